@@ -21,14 +21,14 @@ if TYPE_CHECKING:
     from acdc.frontend.replicas import Replicas
     from acdc.frontend.tensor import Tensor, ops, tensor
     from acdc.frontend.variable import Variable
-    from acdc.ir.builder import Builder
-    from acdc.ir.declarations import register_effects
+    from acdc.ir.build.builder import Builder
+    from acdc.ir.build.expr import Expr
+    from acdc.ir.effects.declarations import register_effects
+    from acdc.ir.effects.resources import register_resolver
     from acdc.ir.errors import Error, PolicyError, RunError, VerificationError
-    from acdc.ir.expr import Expr
-    from acdc.ir.resources import register_resolver
     from acdc.passes.context import Context
+    from acdc.passes.decompositions import register_decomposition
     from acdc.passes.default_pipeline import default_pipeline
-    from acdc.passes.denylist import register_decomposition
     from acdc.passes.gradients import register_gradient
     from acdc.passes.pipeline import Pipeline
     from acdc.passes.result import Result
@@ -37,10 +37,10 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `acdc --help` loads neither onnx nor onnxruntime.
 _HOMES = {
-    "Builder": "ir.builder",
+    "Builder": "ir.build.builder",
     "Context": "passes.context",
     "Error": "ir.errors",
-    "Expr": "ir.expr",
+    "Expr": "ir.build.expr",
     "Graph": "frontend.graph",
     "Optimizer": "frontend.optimizer",
     "Pipeline": "passes.pipeline",
@@ -65,10 +65,10 @@ _HOMES = {
     "kernel": "runtime.kernels",
     "load": "frontend.loading",
     "ops": "frontend.tensor",
-    "register_decomposition": "passes.denylist",
-    "register_effects": "ir.declarations",
+    "register_decomposition": "passes.decompositions",
+    "register_effects": "ir.effects.declarations",
     "register_gradient": "passes.gradients",
-    "register_resolver": "ir.resources",
+    "register_resolver": "ir.effects.resources",
     "rewrite": "driver",
     "scan": "frontend.control_flow",
     "stop_gradient": "frontend.derivatives",

@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from acdc.ir.errors import VerificationError, in_file
-from acdc.ir.load import Source, path_of
-from acdc.passes.config import Config, options_for
+from acdc.ir.files.load import Source, path_of
+from acdc.passes.config.file import Config
+from acdc.passes.config.layers import options_for
+from acdc.passes.config.options import Options
 from acdc.passes.default_pipeline import default_pipeline
-from acdc.passes.options import Options
 from acdc.passes.pipeline import Pipeline
 from acdc.passes.result import Result, compile_model
 from acdc.passes.training import optimizers
@@ -88,7 +89,7 @@ def rewrite(
     if verify:
         judged = result
         if options.optimizer:  # the original has no update to compare, so judge what it is made of
-            options = replace(options, optimizer=None, lr=None, clip_norm=None, accumulate=1)
+            options = options.without_update()
             judged = compile_model(model, options, pipeline or default_pipeline())
             inputs = {n: x for n, x in (inputs or {}).items() if n != result.report.learning_rate}
         with in_file(path_of(model)):
@@ -131,6 +132,7 @@ def train(
     threads: int | None = None,
     custom_ops: Sequence[File] = (),
     config: File | None = None,
+    pipeline: Pipeline | None = None,
 ) -> History:
     """Fine-tune a model, and write it for inference. The keywords are the command's flags.
 
@@ -157,6 +159,7 @@ def train(
             adapters=_path(adapters),
             plot=_path(plot),
             progress=progress,
+            pipeline=pipeline or default_pipeline(),
         )
         return loop.train(model, data, validation, options, plan, engine, world)
 

@@ -16,7 +16,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 from acdc import Session, default_pipeline
-from acdc.passes.options import Options
+from acdc.passes.config.options import Options
 from acdc.passes.result import compile_model
 from acdc.runtime.replicas.session import ReplicaSession
 from acdc.runtime.replicas.world import join

@@ -19,7 +19,7 @@ from acdc.cli import common
     required=True,
     type=click.Path(path_type=Path, readable=False),
 )
-@common.policy_options
+@common.policy_options(judged_only=True)
 @common.config_option
 @common.plugin_option
 @click.option(
@@ -44,7 +44,7 @@ def check(
     from acdc.cli.findings import FORMATS
     from acdc.cli.rewrite import chosen_pipeline
     from acdc.passes import check as checking
-    from acdc.passes.config import Config, find_config
+    from acdc.passes.config.file import Config, find_config
 
     def command(model: Path) -> str:
         file = f"./{model}" if str(model).startswith("-") else str(model)
@@ -58,7 +58,7 @@ def check(
 
 
 def _arguments(flags: Mapping[str, Any]) -> Iterator[str]:
-    from acdc.passes.options import flag
+    from acdc.passes.config.keys import flag
 
     for name, given in flags.items():
         for value in given if isinstance(given, tuple) else [given]:

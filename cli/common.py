@@ -16,6 +16,16 @@ from typing import Any
 import click
 
 from acdc.ir.errors import Error, VerificationError, exit_code, in_file
+from acdc.passes.config.keys import KEYS, flag
+
+Command = Callable[..., None]
+
+_FORMS: dict[type, dict[str, Any]] = {
+    tuple: {"multiple": True},
+    bool: {"is_flag": True},
+    type(None): {"type": int},
+}
+"""How a policy's key is given on the command line, by the type of its default."""
 
 model_argument = click.argument("model", type=click.Path(path_type=Path))
 format_option = click.option(
@@ -44,36 +54,24 @@ custom_ops_option = click.option(
     "--custom-ops", multiple=True, metavar="LIBRARY", help="An onnxruntime custom op library."
 )
 
-_POLICY_OPTIONS = (
-    click.option("--deny", multiple=True, metavar="OP", help="The model must not hold this op."),
-    click.option("--allow", multiple=True, metavar="OP", help="Deny every op but these."),
-    click.option("--max-opset", type=int, metavar="N", help="The latest opset allowed."),
-    click.option(
-        "--target",
-        multiple=True,
-        metavar="cpu|cuda|FILE.toml",
-        help="Deny what this provider has no kernel for, or what this file's policy denies.",
-    ),
-    click.option("--static-shapes", is_flag=True, help="Every size must be a known number."),
-    click.option("--max-rank", type=int, metavar="N", help="The most axes that a tensor may have."),
-    click.option("--types", multiple=True, metavar="A,B", help="The element types allowed."),
-    click.option(
-        "--require-declared-effects", is_flag=True, help="Each custom op must be in [effects]."
-    ),
-    click.option(
-        "--approximate", is_flag=True, help="Approximate an op that has no exact replacement."
-    ),
-    click.option("--break-qdq", is_flag=True, help="Replace an op even in a QDQ group."),
-)
+
+def policy_options(judged_only: bool = False) -> Callable[[Command], Command]:
+    def add(command: Command) -> Command:
+        for name, key in reversed(KEYS.items()):
+            if key.help and (key.is_judged or not judged_only):
+                form = _FORMS[type(key.kind.default)]
+                option = click.option(flag(name), metavar=key.metavar, help=key.help, **form)
+                command = option(command)
+        return command
+
+    return add
 
 
-def policy_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_POLICY_OPTIONS):
-        command = option(command)
-    return command
+def loss_option(help: str) -> Callable[[Command], Command]:
+    return click.option("--loss", metavar="cross-entropy|mse|bce", help=help)
 
 
-def reports_errors(command: Callable[..., None]) -> Callable[..., None]:
+def reports_errors(command: Command) -> Command:
     """Exit 1 for a policy violation or a failed verification, and 2 for every other error."""
 
     @functools.wraps(command)

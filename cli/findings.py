@@ -13,8 +13,8 @@ from urllib.parse import quote
 from acdc.cli.common import printable
 from acdc.ir import ops
 from acdc.passes.check import Audit
-from acdc.passes.denylist.policy import Finding
-from acdc.passes.limits import RULES
+from acdc.passes.config.waivers import RULES
+from acdc.passes.policy import Finding
 
 _SARIF_SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"
 # What a workflow command must have escaped.

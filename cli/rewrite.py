@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from acdc.cli import common
+from acdc.cli.common import Command
 
 if TYPE_CHECKING:
     from acdc.passes.pipeline import Pipeline
-
-Command = Callable[..., None]
 
 
 def _repeatable(flag: str, metavar: str, help: str) -> Callable[[Command], Command]:
@@ -41,11 +40,7 @@ def _repeatable(flag: str, metavar: str, help: str) -> Callable[[Command], Comma
 @click.option(
     "--recompute", is_flag=True, help="Keep fewer forward values, and compute them again."
 )
-@click.option(
-    "--loss",
-    type=click.Choice(["cross-entropy", "mse", "bce"]),
-    help="Add the input `target` and the output `loss`, and differentiate that.",
-)
+@common.loss_option("Add the input `target` and the output `loss`, and differentiate that.")
 @click.option("--shift", is_flag=True, help="Each position predicts the next one's target.")
 @click.option(
     "--optimizer",
@@ -58,10 +53,8 @@ def _repeatable(flag: str, metavar: str, help: str) -> Callable[[Command], Comma
 @_repeatable("--lora", "GLOB", "Add adapters to these layers, and differentiate only those.")
 @click.option("--rank", type=int, default=8, show_default=True, help="The rank of each adapter.")
 @_repeatable("--shape", "NAME=8,128", "Fix the sizes of an input.")
-@common.policy_options
+@common.policy_options()
 @click.option("--opset", type=int, metavar="N", help="Raise or lower the model to this opset.")
-@_repeatable("--strip", "OP", "Remove this pass-through or output-less op.")
-@_repeatable("--unordered", "OP", "Keep this op off the shared chain of effects.")
 @_repeatable("--state", "IN=OUT", "This input and this output are one variable. Takes * globs.")
 @click.option("--embed-state", is_flag=True, help="Keep initial values in the model, as defaults.")
 @common.config_option
@@ -89,8 +82,8 @@ def rewrite(
     """
     import acdc
     from acdc.cli import summary
-    from acdc.ir.save import check_destination
-    from acdc.passes.config import find_config
+    from acdc.ir.files.save import check_destination
+    from acdc.passes.config.file import find_config
 
     if inputs and not flags["verify"]:
         raise acdc.Error("--input gives --verify its data. Add --verify, or use `acdc run`.")

@@ -40,8 +40,9 @@ def run(
     """Run MODEL on onnxruntime. A model with state ops is rewritten first, in memory."""
     import acdc
     from acdc.cli.summary import print_rows
-    from acdc.ir import load, schemas
-    from acdc.passes.config import find_config
+    from acdc.ir import schemas
+    from acdc.ir.files import load
+    from acdc.passes.config.file import find_config
 
     common.load_plugins(plugins)
     feeds = common.read_inputs(inputs)
@@ -94,7 +95,7 @@ def _save(path: Path, arrays: dict[str, Any]) -> None:
 
     import numpy as np
 
-    from acdc.ir.atomic import staging
+    from acdc.ir.files.atomic import staging
 
     # Not numpy.savez, which takes an output named "file" for its own argument.
     with staging(path) as folder, zipfile.ZipFile(folder / path.name, "w") as archive:

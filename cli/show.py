@@ -12,7 +12,7 @@ from acdc.cli.rewrite import chosen_pipeline, shaping_options
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-    from acdc.ir.effects import Effects
+    from acdc.ir.effects.table import Effects
 
 
 @click.command()
@@ -41,11 +41,13 @@ def show(
 ) -> None:
     """Print MODEL with each effect, its resource, and what it must wait for and why."""
     from acdc.cli.summary import print_rows
-    from acdc.ir import load, printer
+    from acdc.ir import printer
     from acdc.ir.errors import Error, in_file
-    from acdc.passes.config import find_config, read_config
+    from acdc.ir.files import load
+    from acdc.passes.config.file import find_config
+    from acdc.passes.config.layers import read_config
     from acdc.passes.context import Context
-    from acdc.passes.normalize import normalize
+    from acdc.passes.prepare.normalize import normalize
 
     config, given = config or find_config(Path()), _given_flags()
     if html is not None:
@@ -101,9 +103,9 @@ def _write_page(
     import acdc
     from acdc.cli import page, summary
     from acdc.cli.page.history import History
-    from acdc.ir.atomic import check_writable
-    from acdc.passes.normalize import normalize
+    from acdc.ir.files.atomic import check_writable
     from acdc.passes.pipeline import Pass, Pipeline, watched
+    from acdc.passes.prepare.normalize import normalize
 
     check_writable(file)
     if file.exists() and model.exists() and file.samefile(model):

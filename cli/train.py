@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from acdc.cli import common
-from acdc.cli.rewrite import rewrite
+from acdc.cli.rewrite import chosen_pipeline, rewrite
 from acdc.ir.errors import Error
 
 _FILE = click.Path(path_type=Path)
@@ -32,11 +32,7 @@ class _Replicated(click.Command):
 @common.model_argument
 @click.option("--data", type=_FILE, required=True, help="An .npz file, or a folder of .npy files.")
 @click.option("-o", "--output", type=_FILE, required=True, help="The model for inference.")
-@click.option(
-    "--loss",
-    type=click.Choice(["cross-entropy", "mse", "bce"]),
-    help="Against the array `target`. Default: the model's own scalar output.",
-)
+@common.loss_option("Against the array `target`. Default: the model's own scalar output.")
 @click.option("--grad", metavar="Y", help="What the loss judges. Default: the first float output.")
 @click.option(
     "--optimizer",
@@ -72,15 +68,16 @@ def train(
 ) -> None:
     """Fine-tune MODEL on arrays named after its inputs, plus `target`."""
     import acdc
-    from acdc.passes.config import find_config
+    from acdc.passes.config.file import find_config
     from acdc.runtime.replicas.world import join
 
     with join().failing_together():
-        common.load_plugins(plugins)
+        pipeline = chosen_pipeline(plugins, ())
         config = config or find_config(Path())
     history = acdc.train(
         validation=_fraction_or_file(validation),
         config=config,
+        pipeline=pipeline,
         progress=output_format == "text",
         **flags,
     )

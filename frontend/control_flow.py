@@ -10,7 +10,8 @@ from acdc.frontend import mode, nests
 from acdc.frontend.function import function
 from acdc.frontend.scope import Scope, Symbolic
 from acdc.frontend.tensor import Tensor, ops, tensor
-from acdc.ir import edits, regions
+from acdc.ir import edits
+from acdc.ir.build import regions
 from acdc.ir.errors import Error, RunError
 from acdc.ir.shapes import Fact, Size
 from acdc.ir.shapes.bodies import covers, either

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from acdc.ir.build.idioms import END
 from acdc.ir.errors import Error
-from acdc.ir.idioms import END
 
 
 def indexed(ops: Any, x: Any, key: Any) -> Any:

@@ -10,19 +10,20 @@ from acdc.frontend.graph import Spec
 from acdc.frontend.scope import Symbolic
 from acdc.frontend.tensor import Tensor
 from acdc.frontend.variable import Variable
-from acdc.ir import edits, functions, init_model, interface, names, opsets, schemas, walk
-from acdc.ir import load as files
-from acdc.ir.builder import Builder
+from acdc.ir import edits, functions, interface, names, opsets, schemas, walk
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr
 from acdc.ir.cloning import Substitution
 from acdc.ir.errors import Error, did_you_mean, in_file, some
-from acdc.ir.expr import Expr
+from acdc.ir.files import init_model
+from acdc.ir.files import load as files
 from acdc.ir.ops import key_of
 from acdc.ir.printer import type_text
 from acdc.passes.context import Context
 from acdc.passes.gradients import remember_custom_gradients, weights
-from acdc.passes.hidden_state import hidden_state
-from acdc.passes.normalize import normalize
-from acdc.passes.resource_serialization import resource_serialization
+from acdc.passes.prepare.normalize import normalize
+from acdc.passes.state.hidden_state import hidden_state
+from acdc.passes.state.resource_serialization import resource_serialization
 from acdc.runtime.feeds import to_array
 from acdc.runtime.kernels import OPSET
 

@@ -14,9 +14,9 @@ from acdc.frontend.scope import Scope
 from acdc.frontend.tensor import Tensor, tensor
 from acdc.frontend.variable import Variable
 from acdc.ir import names
-from acdc.ir.builder import Builder
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr
 from acdc.ir.errors import Error, in_file, some
-from acdc.ir.expr import Expr
 from acdc.passes.training import optimizers
 from acdc.runtime import checkpoint
 

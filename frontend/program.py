@@ -13,8 +13,8 @@ from acdc.frontend.variable import Variable
 from acdc.ir import names, opsets, walk
 from acdc.ir.errors import Error, some
 from acdc.ir.variables import Variables, is_write
+from acdc.passes.config.options import Options
 from acdc.passes.default_pipeline import default_pipeline
-from acdc.passes.options import Options
 from acdc.passes.result import Result, compile_loaded
 from acdc.runtime.engine import Engine, failures
 from acdc.runtime.kernels import Items, sequence_types

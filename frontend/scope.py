@@ -14,12 +14,12 @@ from acdc.frontend.tensor import Tensor
 from acdc.frontend.trace import Trace
 from acdc.frontend.variable import Variable
 from acdc.ir import names, verifier
-from acdc.ir.builder import Builder
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr
 from acdc.ir.edges import Edges
 from acdc.ir.errors import Error
-from acdc.ir.expr import Expr
 from acdc.ir.shapes import Fact
-from acdc.passes.promotion import check_write
+from acdc.passes.state.promotion import check_write
 from acdc.runtime.kernels import Items
 
 SOURCE = "acdc.source"

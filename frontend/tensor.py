@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from acdc.frontend import mode
 from acdc.frontend.indexing import indexed
 from acdc.ir import ops as op_names
-from acdc.ir import signatures
+from acdc.ir.build import signatures
 from acdc.ir.errors import Error
 from acdc.runtime.kernels import Items, Literal, kernel
 

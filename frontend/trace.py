@@ -8,10 +8,10 @@ import onnx_ir as ir
 from acdc.frontend.program import Program
 from acdc.frontend.variable import Variable
 from acdc.ir import edits, names, walk
+from acdc.ir.effects.dead_code import remove_dead_code
 from acdc.ir.schemas import ACDC
 from acdc.ir.shapes import Shapes
 from acdc.passes.context import Context
-from acdc.passes.simplify import remove_dead_code
 from acdc.runtime.kernels import empty_model
 
 if TYPE_CHECKING:

@@ -1,11 +1,11 @@
 """Which values are fixed in the file."""
 
-from typing import cast
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import onnx_ir as ir
 
-from acdc.ir.skim import Unread
+from acdc.ir.errors import Error
 
 CONTENTS_LIMIT = 64
 """Contents are followed for shapes, axes and scalars only, so that weights are never decoded."""
@@ -16,6 +16,15 @@ _LITERAL_TYPES = {
     "value_int": np.int64,
     "value_ints": np.int64,
 }
+
+
+class Unread(ir.ExternalTensor):
+    """A tensor of which only the type and the shape are known."""
+
+    def numpy(self, *_: Any, **__: Any) -> NoReturn:
+        raise Error(f"that takes the values of {self.name!r}, which were not read.")
+
+    __array__ = tobytes = numpy
 
 
 def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:

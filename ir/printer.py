@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from acdc.ir import ops
 from acdc.ir.edges import Edges
-from acdc.ir.effects import Effects
-from acdc.ir.folding import Paths
-from acdc.ir.hazards import hazards
+from acdc.ir.effects.firmness import Paths
+from acdc.ir.effects.hazards import hazards
+from acdc.ir.effects.table import Effects
 
 _BARE = re.compile(r"[\w./:-]+")
 _SHOWN_ELEMENTS = 8

@@ -19,6 +19,19 @@ OpKey = tuple[str, str]
 _ADOPTED = {("", "LayerNormalization"): 17}
 """When the standard took in an op that onnxruntime runs, and writes, in any opset."""
 
+MEANING_CHANGED = {
+    "DFT": 20,
+    "GridSample": 20,
+    "GroupNormalization": 21,
+    "Hardmax": 13,
+    "LogSoftmax": 13,
+    "Resize": 13,
+    "RoiAlign": 16,
+    "Scan": 9,
+    "Softmax": 13,
+}
+"""The opsets before which the same call means something else."""
+
 ALL_REDUCE = (ACDC, "AllReduce")
 """The sum of a tensor over all replicas. The host carries it out, between two stages of a step."""
 

@@ -5,13 +5,12 @@ from graphlib import CycleError, TopologicalSorter
 import numpy as np
 import onnx_ir as ir
 
-from acdc.ir import lossless, schemas, walk
-from acdc.ir.constants import stored_tensor
+from acdc.ir import schemas, walk
+from acdc.ir.constants import Unread, stored_tensor
 from acdc.ir.edges import Edges
 from acdc.ir.errors import Error, did_you_mean
 from acdc.ir.ops import describe
 from acdc.ir.shapes import Shapes
-from acdc.ir.skim import Unread
 
 
 def verify(model: ir.Model) -> None:
@@ -49,7 +48,7 @@ def verify_names(model: ir.Model) -> None:
     Where one branch takes a value from outside, onnxruntime feeds it to the other too, in place of
     an initializer of that name. So renaming either would change the result.
     """
-    for node in (node for graph in lossless.every_graph(model) for node in graph):
+    for node in (node for graph in walk.every_graph(model) for node in graph):
         bodies = walk.bodies(node)
         if len(bodies) < 2 or not any(body.initializers for body in bodies):
             continue
@@ -171,7 +170,7 @@ def _verify_node(node: ir.Node, opsets: dict[str, int]) -> None:
 
 def verify_bodies(model: ir.Model) -> None:
     """Each If, Loop and Scan has as many inputs and outputs as its subgraphs."""
-    for node in (node for graph in lossless.every_graph(model) for node in graph):
+    for node in (node for graph in walk.every_graph(model) for node in graph):
         if node.domain or node.op_type not in ("If", "Loop", "Scan"):
             continue
         takes, gives = len(node.inputs), len(node.outputs) + (node.op_type == "Loop")

@@ -85,3 +85,8 @@ def name(value: ir.Value) -> str:
 def graph_of(node: ir.Node) -> ir.Graph:
     assert node.graph is not None, "the node was removed from its graph"
     return node.graph
+
+
+def every_graph(model: ir.Model) -> list[ir.Graph]:
+    roots = [model.graph, *(function.graph for function in model.functions.values())]
+    return [graph for root in roots for graph in graphs(root)]

@@ -8,18 +8,20 @@ from typing import Any
 
 import onnx_ir as ir
 
-from acdc.ir import load, ops, walk
-from acdc.ir.builder import Builder
+from acdc.ir import ops, walk
+from acdc.ir.build.builder import Builder
 from acdc.ir.errors import Error, in_file
-from acdc.passes import spelling
-from acdc.passes.config import Config, options_for
+from acdc.ir.files import load
+from acdc.passes.config.file import Config
+from acdc.passes.config.layers import options_for
+from acdc.passes.config.options import Options
+from acdc.passes.config.waivers import Waiver
 from acdc.passes.context import Context
-from acdc.passes.denylist import obstacle
-from acdc.passes.denylist.policy import Finding, Unwanted, findings
-from acdc.passes.denylist.policy.subject import Subject
-from acdc.passes.limits import Waiver
-from acdc.passes.options import Options
+from acdc.passes.decompositions import obstacle
 from acdc.passes.pipeline import Pipeline
+from acdc.passes.policy import Finding, Unwanted, findings
+from acdc.passes.policy.subject import Subject
+from acdc.passes.prepare import op_names
 
 _SUFFIXES = (".onnx", ".onnxtxt")
 _REPAIRED = ("opset", "unordered-hazard", *Unwanted.RULES)
@@ -55,7 +57,7 @@ def check(
     command: Callable[[Path], str],
 ) -> Audit:
     """`command` spells the rewrite of a file with this config, these flags and this pipeline."""
-    audit, usage = Audit(), spelling.Usage()
+    audit, usage = Audit(), op_names.Usage()
     policies = [options_for(config, None, flags)]
     for file in dict.fromkeys(file for path in paths for file in _model_files(path)):
         policies.append(options := options_for(config, file, flags))

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from acdc.ir import interface
-from acdc.ir.declarations import Declaration, Declarations
-from acdc.ir.effects import Effects
-from acdc.passes.options import Options
+from acdc.ir.effects.declarations import Declaration, Declarations
+from acdc.ir.effects.table import Effects
+from acdc.passes.config.options import Options
 from acdc.passes.report import Report
 
 
@@ -20,8 +20,17 @@ class Stage(NamedTuple):
     """An output, which the host may overwrite, and the name by which later stages take its sum."""
 
 
+class AddedLoss(NamedTuple):
+    """The names of the input and the output that `--loss` added."""
+
+    target: str
+    output: str
+
+
 @dataclass
 class Context:
+    """Passes hand facts on through the model and these fields. `report` is only written."""
+
     options: Options = field(default_factory=Options)
     report: Report = field(default_factory=Report)
     initial_state: dict[str, ir.TensorProtocol] = field(default_factory=dict)
@@ -36,6 +45,28 @@ class Context:
     """As loaded, to tell whether anything changed."""
     was_lowered: bool = False
     """Whether the model came with the marks of an earlier rewrite."""
+    is_edited: bool = False
+    """Whether ops were added or taken away, which leaves work for simplification."""
+    is_ordered: bool = False
+    """Whether the control edges were added."""
+    adapters: list[str] = field(default_factory=list)
+    loss: AddedLoss | None = None
+    seeds: dict[str, str] = field(default_factory=dict)
+    """From each target to the input that this rewrite added for it."""
+    gradients: dict[str, str] = field(default_factory=dict)
+    """From each source to the output that this rewrite added for it."""
+    learning_rate: str | None = None
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """The names of the values to differentiate."""
+        if self.options.evaluated:
+            return ()
+        return self.options.grad if self.loss is None else (self.loss.output,)
+
+    def note_replaced(self, op_name: str) -> None:
+        self.is_edited = True
+        self.report.decomposed[op_name] = self.report.decomposed.get(op_name, 0) + 1
 
     def effects(self, model: ir.Model) -> Effects:
         """The effect table for the model as it is now."""

@@ -1,31 +1,32 @@
 """The passes of `acdc rewrite`, in order."""
 
-from acdc.passes.control_dependencies import control_dependencies
-from acdc.passes.denylist import check_policy, denylist, strip
 from acdc.passes.gradients import gradients
-from acdc.passes.hidden_state import hidden_state
+from acdc.passes.gradients.split import split
+from acdc.passes.legalize import check_opset, denylist, opset, raise_opset
 from acdc.passes.lowering import lower
-from acdc.passes.normalize import normalize
-from acdc.passes.opset import check_opset, opset, raise_opset
+from acdc.passes.optimize.simplify import simplify
 from acdc.passes.pipeline import Pass, Pipeline
-from acdc.passes.resource_serialization import resource_serialization
-from acdc.passes.simplify import simplify
-from acdc.passes.specialize import specialize
-from acdc.passes.split import split
+from acdc.passes.policy import check_policy
+from acdc.passes.prepare.normalize import normalize
+from acdc.passes.prepare.specialize import specialize
+from acdc.passes.prepare.strip import strip
+from acdc.passes.state.control_dependencies import control_dependencies
+from acdc.passes.state.hidden_state import hidden_state
+from acdc.passes.state.resource_serialization import resource_serialization
 from acdc.passes.training.collectives import collectives
 from acdc.passes.training.lora import lora
-from acdc.passes.training.losses import loss
+from acdc.passes.training.objective import loss
 from acdc.passes.training.stages import stages
 from acdc.passes.training.step import optimizer
 
 _PASSES = (
     Pass(normalize, essential=True),
     Pass(raise_opset, serves=("opset",)),  # early, so that all is built for the new opset
-    Pass(specialize, serves=("shape",)),
+    Pass(specialize, serves=("shape",), poses=True),
     Pass(strip, serves=("strip",)),
     Pass(hidden_state, serves=("state",)),
-    Pass(lora, serves=("lora",)),
-    Pass(loss, serves=("loss",)),
+    Pass(lora, serves=("lora",), poses=True),
+    Pass(loss, serves=("loss",), poses=True),
     Pass(gradients, serves=("grad",)),
     Pass(collectives, serves=("replicated",)),
     Pass(optimizer, serves=("optimizer",)),

@@ -13,9 +13,9 @@ import onnx_ir as ir
 from acdc.ir import names, ops, opsets, printer, verifier, walk
 from acdc.ir.errors import Error, did_you_mean, some
 from acdc.ir.variables import Variables
+from acdc.passes.config.keys import flag
 from acdc.passes.context import Context
-from acdc.passes.options import flag
-from acdc.passes.promotion import promote_variables
+from acdc.passes.state.promotion import promote_variables
 
 PassFunction = Callable[[ir.Model, Context], object]
 Watcher = Callable[[str | None, ir.Model, Context], object]
@@ -28,6 +28,8 @@ class Pass:
     """The options that come to nothing without this pass."""
     essential: bool = False
     """Without it the result is not plain ONNX that obeys the policy, so it always runs."""
+    poses: bool = False
+    """It says what is to be computed, where other passes say how."""
     foreign: bool = False
 
     @property
@@ -96,6 +98,11 @@ def watched(pipeline: Pipeline, watcher: Watcher) -> Pipeline:
     twin = copy.copy(pipeline)
     twin._watcher = watcher
     return twin
+
+
+def posing(pipeline: Pipeline) -> Pipeline:
+    """The passes that make of the original the model with which a result must agree."""
+    return Pipeline(step for step in pipeline._passes if step.poses)
 
 
 def _run(step: Pass, model: ir.Model, context: Context) -> None:

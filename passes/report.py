@@ -41,15 +41,3 @@ class Report:
     """What verification found, if it was asked for."""
     seconds: dict[str, float] = field(default_factory=dict)
     """For each pass that ran."""
-
-    @property
-    def edited(self) -> bool:
-        """Whether ops were added or taken away, which leaves work for simplification."""
-        return bool(
-            self.gradients
-            or self.derivatives
-            or self.trained
-            or self.fixed_shapes
-            or self.decomposed
-            or self.stripped
-        )

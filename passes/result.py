@@ -6,14 +6,15 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from acdc.ir import data_files, init_model, interface, load, save, walk
+from acdc.ir import interface, walk
 from acdc.ir.errors import in_file
-from acdc.ir.load import beside
+from acdc.ir.files import data_files, init_model, load, save
+from acdc.ir.files.load import beside
+from acdc.passes.config.options import Options
 from acdc.passes.context import Context, Stage
-from acdc.passes.denylist import check_policy
 from acdc.passes.lowering import lower
-from acdc.passes.options import Options
 from acdc.passes.pipeline import Pipeline
+from acdc.passes.policy import check_policy
 
 
 class Result:

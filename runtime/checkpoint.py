@@ -8,8 +8,8 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from acdc.ir.atomic import staging
 from acdc.ir.errors import Error, in_file
+from acdc.ir.files.atomic import staging
 
 _FORMAT_KEY, _FORMAT = "acdc.format", "1"
 

@@ -11,8 +11,8 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from acdc.ir import save
 from acdc.ir.errors import Error, RunError, did_you_mean
+from acdc.ir.files import save
 from acdc.ir.runtime_facts import RUNTIME_ERRORS
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}

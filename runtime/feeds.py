@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from acdc.ir import raw_text
 from acdc.ir.errors import Error, did_you_mean
+from acdc.ir.files import raw_text
 from acdc.ir.printer import type_text
 
 

@@ -13,14 +13,15 @@ import onnx_ir as ir
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from acdc.ir import names, ops, opsets, schemas, signatures, verifier, walk
-from acdc.ir.builder import Builder
-from acdc.ir.effects import is_training_batch_norm
+from acdc.ir import names, ops, opsets, schemas, verifier, walk
+from acdc.ir.build import signatures
+from acdc.ir.build.builder import Builder
+from acdc.ir.effects.table import is_training_batch_norm
 from acdc.ir.errors import Error
 from acdc.ir.runtime_facts import RUNTIME_ERRORS, runtime_kernels
+from acdc.passes.config.options import Options
 from acdc.passes.context import Context
-from acdc.passes.denylist.policy import findings
-from acdc.passes.options import Options
+from acdc.passes.policy import findings
 from acdc.runtime.engine import Engine, failures
 from acdc.runtime.seeds import seed_afresh
 

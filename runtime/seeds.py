@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from acdc.ir import walk
-from acdc.ir.effects import is_random
+from acdc.ir.effects.table import is_random
 
 _EXACT_IN_FLOAT = 2**24
 

@@ -10,9 +10,10 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from acdc.ir import init_model, interface, load, walk
+from acdc.ir import interface, walk
+from acdc.ir.effects.in_place import InPlace
 from acdc.ir.errors import Error, RunError, did_you_mean, in_file, some
-from acdc.ir.in_place import InPlace
+from acdc.ir.files import init_model, load
 from acdc.ir.schemas import ACDC
 from acdc.passes.result import Result, initial_state
 from acdc.runtime import checkpoint, feeds

@@ -23,7 +23,7 @@ import onnxruntime as ort
 from acdc.ir import ops
 from acdc.ir.runtime_facts import RUNTIME_ERRORS, runtime_kernels
 
-FOLDER = Path(__file__).parents[1] / "ir" / "kernel_tables"
+FOLDER = Path(__file__).parents[1] / "passes" / "targets"
 OPEN_END = 2**31 - 1
 
 

@@ -6,10 +6,10 @@ python scripts/op_table.py
 from pathlib import Path
 
 from acdc.ir import ops, schemas
-from acdc.passes.denylist.repair import DECOMPOSITIONS
+from acdc.passes.decompositions import DECOMPOSITIONS
 from acdc.passes.gradients.control_flow import REGION_RULES
 from acdc.passes.gradients.path import IGNORED_INPUTS
-from acdc.passes.gradients.rules import PIECEWISE_CONSTANT, RULES
+from acdc.passes.gradients.registry import PIECEWISE_CONSTANT, RULES
 
 PAGE = Path(__file__).parents[1] / "docs" / "ops.md"
 LOWERED_DOMAINS = (schemas.ACDC, "ai.onnx.preview.training")

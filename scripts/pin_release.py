@@ -107,7 +107,7 @@ if __name__ == "__main__":
     from surface import surface
 
     folder = Path(sys.argv[1])
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     write_models(folder)
     facts = surface() | {
         "step": write_step(folder),

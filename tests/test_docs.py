@@ -10,7 +10,7 @@ import pytest
 
 import acdc
 from acdc.cli.main import main
-from acdc.passes.config import read_config
+from acdc.passes.config.layers import read_config
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

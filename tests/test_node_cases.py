@@ -5,7 +5,8 @@ import numpy as np
 from node_cases import assert_outputs, failing
 
 import acdc
-from acdc.ir import load, names, opsets, save, verifier
+from acdc.ir import names, opsets, verifier
+from acdc.ir.files import load, save
 from acdc.ir.shapes import Shapes
 
 

@@ -7,7 +7,7 @@ from node_cases import assert_outputs, failing
 
 import acdc
 from acdc.ir import schemas
-from acdc.passes.denylist import registry
+from acdc.passes.decompositions import registry
 
 REFUSED = {
     "no other op compares strings": ["equal_string", "equal_string_broadcast"],

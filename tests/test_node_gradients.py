@@ -13,7 +13,8 @@ import pytest
 from differences import Differences, flat, is_float, leaves, map_leaves, shaped_like
 
 import acdc
-from acdc.ir import load, walk
+from acdc.ir import walk
+from acdc.ir.files import load
 
 # Float inputs that say what to do, or how large the result is. They stay as the case gives them.
 SETTINGS = {

@@ -10,7 +10,7 @@ from pathlib import Path
 from string import Template
 
 from acdc.cli.common import printable
-from acdc.ir.atomic import staging
+from acdc.ir.files.atomic import staging
 
 
 def write(path: Path, title: str, facts: Mapping[str, object]) -> None:

@@ -16,9 +16,9 @@ from acdc.cli.common import printable
 from acdc.ir import interface, marks, ops, printer, walk
 from acdc.ir.shapes import Shapes
 from acdc.ir.variables import Variables
+from acdc.passes.config.waivers import RULES
 from acdc.passes.context import Context
-from acdc.passes.denylist.policy import findings
-from acdc.passes.limits import RULES
+from acdc.passes.policy import findings
 
 Box = dict[str, Any]
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import onnx
 import onnx_ir as ir
 
-from acdc.ir import schemas, walk
+from acdc.ir import exporters, schemas, walk
 from acdc.ir.constants import CONTENTS_LIMIT, stored_tensor
 from acdc.ir.control_flow import is_if, is_loop
 from acdc.ir.shapes import bodies, containers, contents, standard
@@ -16,9 +16,6 @@ from acdc.ir.shapes.fused import FUSED_RULES
 from acdc.ir.shapes.rules import RULES, Shape
 from acdc.ir.shapes.sizes import Size, Symbols
 from acdc.ir.variables import Variables
-
-# What exporters call a size when they mean "any", not "the same as there".
-_ANONYMOUS = {None, "", "?", "-1", "None", "unk", "unknown", "dynamic"}
 
 # ONNX's inference reads an open size as 0 in some ops, such as Attention. These do not.
 _SOUND_ON_SYMBOLS = {
@@ -129,9 +126,8 @@ class Shapes:
         def size(declared: int | ir.SymbolicDim) -> Size:
             if isinstance(declared, int):
                 return declared if declared >= 0 else self.symbols.fresh()
-            if declared.value is None or declared.value in _ANONYMOUS:
-                return self.symbols.fresh()
-            return self.symbols.named(declared.value)
+            name = exporters.size_name(declared)
+            return self.symbols.fresh() if name is None else self.symbols.named(name)
 
         return Fact(value.type, tuple(map(size, value.shape)))
 

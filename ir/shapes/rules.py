@@ -11,8 +11,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from acdc.ir import einsum
 from acdc.ir.constants import CONTENTS_LIMIT
+from acdc.ir.shapes import einsum
 from acdc.ir.shapes.facts import Fact
 from acdc.ir.shapes.sizes import Monomial, Size, Symbols, product, quotient
 from acdc.ir.walk import attribute

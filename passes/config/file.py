@@ -9,10 +9,10 @@ from glob import iglob
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from acdc.ir.declarations import Declaration
+from acdc.ir.effects.declarations import Declaration
 from acdc.ir.errors import Error, did_you_mean, in_file
-from acdc.passes.config.values import POLICY, check_keys, names
-from acdc.passes.limits import RULES, Waiver
+from acdc.passes.config.keys import KEYS, check_keys, names
+from acdc.passes.config.waivers import RULES, Waiver
 
 _TABLES = ("effects", "policy", "overrides", "waivers")
 
@@ -138,8 +138,8 @@ def _policy(table: Mapping[str, Any], where: str) -> dict[str, Any]:
     table = {key.replace("-", "_"): value for key, value in table.items()}  # as the flag is spelt
     for key in table.keys() & _TABLES:
         raise Error(f"{key!r} does not belong in {where}. Give it a table at the top level.")
-    check_keys(table, POLICY, f"in {where}")
-    return {key: POLICY[key](value, f"{key!r} in {where}") for key, value in table.items()}
+    check_keys(table, KEYS, f"in {where}")
+    return {key: KEYS[key].kind.read(value, f"{key!r} in {where}") for key, value in table.items()}
 
 
 def _override(table: dict[str, Any]) -> Override:

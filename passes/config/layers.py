@@ -7,11 +7,11 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from acdc.ir import kernel_tables
 from acdc.ir.errors import Error, did_you_mean, in_file
+from acdc.passes import targets as kernel_tables
 from acdc.passes.config.file import Config
-from acdc.passes.config.values import POLICY
-from acdc.passes.options import Options, flag
+from acdc.passes.config.keys import KEYS, flag, union
+from acdc.passes.config.options import Options
 
 
 def read_config(path: Path, model: Path | None = None) -> Options:
@@ -34,7 +34,7 @@ def options_for(
         if given is None or given is False:
             continue
         value = _as_tuple(given) if getattr(Options, key) == () else given
-        value = POLICY[key](value, flag(key)) if key in POLICY else value
+        value = KEYS[key].kind.read(value, flag(key)) if key in KEYS else value
         if key == "target":
             targets += [_target(Path(), name, model, outer) for name in value]
         else:
@@ -69,19 +69,10 @@ def _target(folder: Path, name: str, model: Path | None, outer: tuple[Path, ...]
 
 def _within(own: Options, target: Options) -> Options:
     """Both hold, so that no config or flag can loosen what a device demands."""
-    types = tuple(dtype for dtype in own.types if dtype in target.types)
-    if own.types and target.types and not types:
-        raise Error("the policy and its target have no element type in common. Correct 'types'.")
-    merged: dict[str, Any] = {
-        "types": types or own.types or target.types,
-        "allow_lists": (*own.allow_lists, *target.allow_lists, *filter(None, [target.allow])),
-        "effects": {**target.effects, **own.effects},
-    }
-    for key in ("deny", "strip", "unordered", "attributes", "target", "waivers"):
-        merged[key] = tuple(dict.fromkeys(getattr(own, key) + getattr(target, key)))
-    for key in ("require_declared_effects", "static_shapes", "approximate", "break_qdq"):
-        merged[key] = getattr(own, key) or getattr(target, key)
-    for key in ("max_opset", "max_rank"):
-        limits = (getattr(own, key), getattr(target, key))
-        merged[key] = min((limit for limit in limits if limit is not None), default=None)
-    return replace(own, **merged)
+    return replace(
+        own,
+        allow_lists=(*own.allow_lists, *target.allow_lists, *filter(None, [target.allow])),
+        effects={**target.effects, **own.effects},
+        waivers=union(own.waivers, target.waivers),
+        **{n: key.kind.within(getattr(own, n), getattr(target, n)) for n, key in KEYS.items()},
+    )

@@ -1,13 +1,14 @@
-"""The keys of a policy, and how the value of each is checked. Flags pass through here too."""
+"""Reading the values of a policy that need ONNX to be understood: types and attributes."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import onnx_ir as ir
 
 from acdc.ir import ops, schemas
 from acdc.ir.errors import Error, did_you_mean
-from acdc.passes.limits import AttributeLimit
+from acdc.passes.config.attribute_limits import AttributeLimit
+from acdc.passes.config.keys import check_keys, names
 
 _TYPES = {
     **{t.name.lower(): t for t in ir.DataType if t != ir.DataType.UNDEFINED},
@@ -19,33 +20,7 @@ _NUMBER_LISTS = (ir.AttributeType.INTS, ir.AttributeType.FLOATS)
 _TEXTS = (ir.AttributeType.STRING, ir.AttributeType.STRINGS)
 
 
-def check_keys(table: Mapping[str, Any], known: Collection[str], where: str) -> None:
-    for key in table:
-        if key not in known:
-            hint = " It belongs under [policy]." if key in POLICY else did_you_mean(key, known)
-            raise Error(f"unknown key {key!r} {where}.{hint or f' The keys are {list(known)}.'}")
-
-
-def names(value: object, what: str, kind: str = "ops") -> tuple[str, ...]:
-    listed = value if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(item, str) and item.strip() for item in listed):
-        raise Error(f'{what} must list {kind}, as in ["a", "b"], not {value!r}.')
-    return tuple(str(item).strip() for item in listed)
-
-
-def _switch(value: object, what: str) -> bool:
-    if not isinstance(value, bool):
-        raise Error(f"{what} must be true or false, without quotes, not {value!r}.")
-    return value
-
-
-def _count(value: object, what: str) -> int:
-    if not isinstance(value, int) or isinstance(value, bool) or value < 0:
-        raise Error(f"{what} must be a whole number, without quotes, not {value!r}.")
-    return value
-
-
-def _types(value: object, what: str) -> tuple[ir.DataType, ...]:
+def types(value: object, what: str) -> tuple[ir.DataType, ...]:
     listed = ",".join(names(value, what, "element types")).replace(",", " ").split()
     for name in listed:
         if name.lower() not in _TYPES:
@@ -55,7 +30,7 @@ def _types(value: object, what: str) -> tuple[ir.DataType, ...]:
     return tuple(_TYPES[name.lower()] for name in listed)
 
 
-def _attributes(value: object, what: str) -> tuple[AttributeLimit, ...]:
+def attributes(value: object, what: str) -> tuple[AttributeLimit, ...]:
     if not isinstance(value, dict) or not all(isinstance(t, dict) for t in value.values()):
         raise Error(f"{what} must hold a table for each op, as in [policy.attributes.Conv].")
     return tuple(limit for op, table in value.items() for limit in _limits(op.strip(), table))
@@ -96,21 +71,3 @@ def _limit(op: str, name: str, entry: object, type: ir.AttributeType | None) -> 
         form = 'text, as in ["a", "b"]' if type in _TEXTS else "numbers, or be { min = 1, max = 3 }"
         raise Error(f"{where} must list {form}, not {entry!r}.")
     return limit
-
-
-POLICY: dict[str, Callable[[object, str], Any]] = {
-    "deny": names,
-    "allow": names,
-    "strip": names,
-    "unordered": names,
-    "max_opset": _count,
-    "require_declared_effects": _switch,
-    "static_shapes": _switch,
-    "max_rank": _count,
-    "types": _types,
-    "attributes": _attributes,
-    "target": lambda value, what: names(value, what, "providers or files"),
-    "approximate": _switch,
-    "break_qdq": _switch,
-}
-"""Each key is a field of `Options`."""

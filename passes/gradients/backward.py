@@ -6,18 +6,19 @@ from functools import partial, reduce
 
 import onnx_ir as ir
 
-from acdc.ir import calls, idioms, schemas
-from acdc.ir.builder import Builder, scope_of
-from acdc.ir.effects import Effects
+from acdc.ir import schemas
+from acdc.ir.build import calls, idioms
+from acdc.ir.build.builder import Builder, scope_of
+from acdc.ir.build.expr import Expr
+from acdc.ir.effects.table import Effects
 from acdc.ir.errors import Error
-from acdc.ir.expr import Expr
 from acdc.ir.ops import describe, key_of
 from acdc.ir.shapes import Fact
 from acdc.passes.gradients import containers
 from acdc.passes.gradients.codes import in_floats
 from acdc.passes.gradients.control_flow import REGION_RULES, Region
 from acdc.passes.gradients.path import Path
-from acdc.passes.gradients.rules import RULES, Outputs
+from acdc.passes.gradients.registry import RULES, Outputs
 from acdc.passes.gradients.untaken import Masked, only_in_branches
 
 Seeds = Iterable[tuple[ir.Value, Expr]]

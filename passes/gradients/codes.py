@@ -8,10 +8,11 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from acdc.ir import calls, ops, schemas, walk
-from acdc.ir.builder import Builder
+from acdc.ir import ops, schemas, walk
+from acdc.ir.build import calls
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.idioms import cast
 from acdc.ir.errors import Error
-from acdc.ir.idioms import cast
 from acdc.ir.shapes import Fact, Shapes
 
 GRADIENT_TYPE = ir.DataType.FLOAT

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from acdc.ir import edits, functions, names, opsets, walk
 from acdc.ir.errors import Error, some
 from acdc.ir.interface import Interface
-from acdc.ir.ranges import make_range_limits_scalars
+from acdc.ir.opsets.ranges import make_range_limits_scalars
 from acdc.ir.shapes import Shapes
 from acdc.passes.context import Context
 from acdc.passes.gradients.custom import forget_custom_gradients
@@ -17,16 +17,18 @@ from acdc.passes.gradients.path import Flow
 from acdc.passes.gradients.problem import Problem
 from acdc.passes.gradients.selection import Values
 from acdc.passes.gradients.traced import is_traced_with_gradients, lower_traced_gradients
-from acdc.passes.promotion import promote_variables
+from acdc.passes.state.promotion import promote_variables
 
 _OPSET = 13  # the rules take axes as inputs
 
 
 def wants_gradients(model: ir.Model, context: Context) -> bool:
-    return bool(context.options.grad or gradient_ops(model) or is_traced_with_gradients(model))
+    return bool(context.targets or gradient_ops(model) or is_traced_with_gradients(model))
 
 
 def gradients(model: ir.Model, context: Context) -> None:
+    if context.options.evaluated:
+        _expose(model, context.options.grad)
     if not wants_gradients(model, context):
         return
     _prepare(model)
@@ -36,9 +38,16 @@ def gradients(model: ir.Model, context: Context) -> None:
     names.settle(model)
     for node in gradient_ops(model):
         lower_gradient_op(model, context, node)
-    if context.options.grad:
+    if context.targets:
         DERIVATIVES[context.options.derivative](_requested(model, context))
     forget_custom_gradients(model)
+
+
+def _expose(model: ir.Model, wanted: Sequence[str]) -> None:
+    functions.inline(model)
+    names.settle(model)
+    for name in wanted:
+        Interface(model).expose(Values(model.graph).named(name, "--grad"), Shapes(model))
 
 
 def _prepare(model: ir.Model) -> None:
@@ -50,7 +59,7 @@ def _prepare(model: ir.Model) -> None:
 
 def _requested(model: ir.Model, context: Context) -> Problem:
     options, values = context.options, Values(model.graph)
-    targets = [values.named(name, "--grad") for name in dict.fromkeys(options.grad)]
+    targets = [values.named(name, "--grad") for name in dict.fromkeys(context.targets)]
     stops = [values.named(name, "--stop-gradient") for name in options.stop_gradient]
     flow = Flow(Shapes(model), stops)
     upstream = flow.upstream(targets)
@@ -59,8 +68,8 @@ def _requested(model: ir.Model, context: Context) -> Problem:
     unused = [walk.name(source) for source in sources if source not in upstream]
     if unused and not options.allow_unused:
         raise Error(
-            f"{some(options.grad)} does not depend on {some(unused)}, or only through integers or "
-            "a stop-gradient. Leave that out of --wrt, or pass --allow-unused to get zeros."
+            f"{some(context.targets)} does not depend on {some(unused)}, or only through integers "
+            "or a stop-gradient. Leave that out of --wrt, or pass --allow-unused to get zeros."
         )
     boundary = Interface(model)
     for source in sources:

@@ -8,16 +8,16 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from acdc.ir import containers, idioms
-from acdc.ir.builder import Builder
+from acdc.ir.build import containers, idioms
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr
+from acdc.ir.build.regions import branch, repeat
 from acdc.ir.errors import Error
-from acdc.ir.expr import Expr
-from acdc.ir.regions import branch, repeat
 from acdc.ir.shapes import Fact
 from acdc.ir.shapes.containers import drops_axis
 from acdc.passes.gradients import codes
-from acdc.passes.gradients.rules import Gradients
-from acdc.passes.gradients.rules import register_gradient as vjp
+from acdc.passes.gradients.registry import Gradients
+from acdc.passes.gradients.registry import register_gradient as vjp
 
 
 def gradient_fact(fact: Fact) -> Fact:

@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from acdc.ir import control_flow, edits, idioms, limits, regions, walk
-from acdc.ir.builder import Builder
-from acdc.ir.containers import empty, pack, unpack
-from acdc.ir.effects import Effects
+from acdc.ir import control_flow, edits, limits, walk
+from acdc.ir.build import idioms, regions
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.containers import empty, pack, unpack
+from acdc.ir.build.expr import Expr
+from acdc.ir.effects.table import Effects
 from acdc.ir.errors import Error
-from acdc.ir.expr import Expr
 from acdc.ir.ops import key_of
 from acdc.ir.shapes.bodies import steadiness
 from acdc.ir.variables import before_identities

@@ -9,16 +9,17 @@ from typing import Any
 
 import onnx_ir as ir
 
-from acdc.ir import calls, edits, functions, idioms, names, ops, walk
-from acdc.ir.builder import Builder, scope_of
+from acdc.ir import edits, functions, names, ops, walk
+from acdc.ir.build import calls, idioms
+from acdc.ir.build.builder import Builder, scope_of
+from acdc.ir.build.expr import Expr
 from acdc.ir.cloning import Substitution
 from acdc.ir.errors import Error, did_you_mean
-from acdc.ir.expr import Expr
 from acdc.ir.schemas import ACDC, CUSTOM_GRADIENT
 from acdc.ir.variables import is_write
 from acdc.passes.gradients import containers
-from acdc.passes.gradients.rules import RULES, Gradients, Outputs
-from acdc.passes.gradients.rules import register_gradient as vjp
+from acdc.passes.gradients.registry import RULES, Gradients, Outputs
+from acdc.passes.gradients.registry import register_gradient as vjp
 
 _NAMED = "acdc.gradient"
 """In a function's metadata, its gradient function. On the node after a call, a call of that."""

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from acdc.ir import idioms, regions, walk
+from acdc.ir import walk
+from acdc.ir.build import idioms, regions
+from acdc.ir.build.expr import Expr
 from acdc.ir.errors import Error
-from acdc.ir.expr import Expr
 from acdc.passes.gradients import containers, terminals
 from acdc.passes.gradients.problem import Problem
 from acdc.passes.gradients.recomputation import recompute

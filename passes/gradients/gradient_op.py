@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from acdc.ir import lossless, ops, verifier, walk
-from acdc.ir.builder import Builder, scope_of
+from acdc.ir import ops, verifier, walk
+from acdc.ir.build.builder import Builder, scope_of
 from acdc.ir.cloning import Substitution
 from acdc.ir.errors import Error
 from acdc.passes.context import Context
@@ -17,7 +17,7 @@ _DOMAIN = "ai.onnx.preview.training"
 def gradient_ops(model: ir.Model) -> list[ir.Node]:
     if _DOMAIN not in model.opset_imports:
         return []
-    nodes = (node for graph in lossless.every_graph(model) for node in graph)
+    nodes = (node for graph in walk.every_graph(model) for node in graph)
     return [node for node in nodes if ops.key_of(node) == (_DOMAIN, "Gradient")]
 
 
@@ -46,8 +46,7 @@ def lower_gradient_op(model: ir.Model, context: Context, node: ir.Node) -> None:
     verifier.sort(graph)  # the function may stand after the node
     if not any(other.domain == _DOMAIN for other in walk.nodes(graph)):
         del model.opset_imports[_DOMAIN]
-    decomposed = context.report.decomposed
-    decomposed["Gradient"] = decomposed.get("Gradient", 0) + 1
+    context.note_replaced("Gradient")
 
 
 def _between(

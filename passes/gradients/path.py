@@ -6,14 +6,14 @@ from collections.abc import Collection, Container, Iterable, Iterator
 import onnx_ir as ir
 
 from acdc.ir import control_flow, walk
-from acdc.ir.effects import Effects, Kind
+from acdc.ir.effects.resources import ANYTHING, SHARED, Resource
+from acdc.ir.effects.table import Effects, Kind
 from acdc.ir.errors import Error
 from acdc.ir.ops import describe, key_of
-from acdc.ir.resources import ANYTHING, SHARED, Resource
 from acdc.ir.schemas import ACDC, CUSTOM_GRADIENT, OpKey
 from acdc.ir.shapes import Shapes
 from acdc.passes.gradients.codes import Codes
-from acdc.passes.gradients.rules import PIECEWISE_CONSTANT
+from acdc.passes.gradients.registry import PIECEWISE_CONSTANT
 
 # The inputs on whose value the result does not depend, or is not meant to.
 IGNORED_INPUTS: dict[OpKey, Container[int]] = {

@@ -6,17 +6,18 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from acdc.ir import names, ops, opsets, walk
-from acdc.ir.builder import Builder
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr
 from acdc.ir.control_flow import is_if
 from acdc.ir.errors import Error
-from acdc.ir.expr import Expr
 from acdc.passes.context import Context
-from acdc.passes.denylist import Policy, decompose
+from acdc.passes.decompositions import decompose
 from acdc.passes.gradients.backward import pull_back
 from acdc.passes.gradients.control_flow import REGION_RULES
-from acdc.passes.gradients.fusion import fuse
 from acdc.passes.gradients.path import Flow, Path
-from acdc.passes.gradients.rules import PIECEWISE_CONSTANT, RULES
+from acdc.passes.gradients.registry import PIECEWISE_CONSTANT, RULES
+from acdc.passes.optimize.fusion import fuse
+from acdc.passes.policy import Policy
 
 _HANDLED = (RULES, REGION_RULES, PIECEWISE_CONSTANT)
 

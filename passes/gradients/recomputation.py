@@ -13,7 +13,7 @@ from itertools import accumulate
 import onnx_ir as ir
 
 from acdc.ir import cloning, walk
-from acdc.ir.builder import scope_of
+from acdc.ir.build.builder import scope_of
 from acdc.ir.edges import Edges
 from acdc.ir.shapes import Fact
 from acdc.passes.gradients.problem import Problem

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 import onnx_ir as ir
 
 from acdc.ir import walk
-from acdc.ir.builder import Builder
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr
 from acdc.ir.cloning import Substitution
-from acdc.ir.effects import Effects
-from acdc.ir.expr import Expr
+from acdc.ir.effects.table import Effects
 from acdc.ir.ops import key_of
 
 _MEASUREMENTS = {("", name) for name in ("OptionalHasElement", "SequenceLength", "Shape", "Size")}

@@ -36,8 +36,8 @@ class Values:
     def sources(self, upstream: Container[ir.Value], context: Context) -> list[ir.Value]:
         """An exact name matches any value, a glob only weights; the default is all that matter."""
         candidates = [v for v in self._graph.initializers.values() if weights.is_candidate(v)]
-        adapters = [v for name in context.report.adapters if (v := self._by_name[name]) in upstream]
-        if context.report.adapters and not adapters:
+        adapters = [v for name in context.adapters if (v := self._by_name[name]) in upstream]
+        if context.adapters and not adapters:
             raise Error("the target depends on no layer that --lora matches.")
         if not context.options.wrt and not adapters:
             found = _weights([value for value in candidates if value in upstream], context)

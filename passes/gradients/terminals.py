@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from acdc.ir import idioms, interface, walk
-from acdc.ir.builder import Builder
+from acdc.ir import interface, walk
+from acdc.ir.build import idioms
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr
 from acdc.ir.errors import Error
-from acdc.ir.expr import Expr
 from acdc.ir.interface import Interface
 from acdc.passes.gradients import containers
 from acdc.passes.gradients.problem import Problem
@@ -41,7 +42,9 @@ def seed(problem: Problem, y: Expr) -> Expr:
     if kind == "ones" or (is_tensor and target.shape is not None and len(target.shape) == 0):
         return containers.ones(op, y)
     if kind == "input":
-        return _add_input(problem, y, "grad", "seeds", problem.context.report.seeds)
+        fed = _add_input(problem, y, "grad", "seeds", problem.context.seeds)
+        problem.context.report.seeds = dict(problem.context.seeds)
+        return fed
     require_tensors(problem)
     classes = idioms.positions(op, idioms.extent(op, y, -1))
     return idioms.cast(op, op.Equal(op.ArgMax(y, axis=-1), classes), y)
@@ -65,24 +68,29 @@ def require_tensors(problem: Problem) -> None:
 def add_outputs(
     problem: Problem, kind: str, named: Sequence[Terminal], results: Sequence[Expr]
 ) -> list[ir.Value]:
-    boundary, report = Interface(problem.model), problem.context.report
+    boundary, context = Interface(problem.model), problem.context
     outputs = [
         boundary.add_output(result.value, f"{name}_{kind}", type, shape)
         for (name, type, shape), result in zip(named, results, strict=True)
     ]
     entries = {x.name: walk.name(output) for x, output in zip(named, outputs, strict=True)}
-    (report.gradients if kind == "grad" else report.derivatives).update(entries)
+    context.is_edited = True
+    if kind == "grad":
+        context.gradients |= entries
+        context.report.gradients |= entries
+    else:
+        context.report.derivatives |= entries
     interface.extend_table(problem.model, "gradients" if kind == "grad" else kind, entries)
     return outputs
 
 
-def _add_input(problem: Problem, x: Expr, suffix: str, table: str, report: dict[str, str]) -> Expr:
+def _add_input(problem: Problem, x: Expr, suffix: str, table: str, added: dict[str, str]) -> Expr:
     op, (name, type, shape) = problem.op, Terminal.of(problem.op, x.value)
     if type is None:
         raise Error(f"the type of {name!r} is not known. Declare it, or use --seed ones.")
     fed = ir.Value(type=type, shape=shape)
-    report[name] = Interface(problem.model).add_input(fed, f"{name}_{suffix}")
-    interface.extend_table(problem.model, table, {name: report[name]})
+    added[name] = Interface(problem.model).add_input(fed, f"{name}_{suffix}")
+    interface.extend_table(problem.model, table, {name: added[name]})
     if x.fact.static_shape is not None and shape is not None and shape.is_static():
         return op(fed)
 

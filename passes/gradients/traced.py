@@ -6,7 +6,8 @@ back through a write: a second training step does not differentiate the first on
 
 import onnx_ir as ir
 
-from acdc.ir import idioms, ops, walk
+from acdc.ir import ops, walk
+from acdc.ir.build import idioms
 from acdc.ir.errors import Error, some
 from acdc.ir.schemas import ACDC, CUSTOM_GRADIENT, GRADIENT
 from acdc.passes.context import Context
@@ -23,7 +24,7 @@ def lower_traced_gradients(model: ir.Model, context: Context) -> None:
     """In program order, so that a later one can differentiate an earlier one."""
     while node := next((n for n in walk.nodes(model.graph) if ops.key_of(n) == GRADIENT), None):
         _lower(model, context, node)
-        context.report.decomposed["Gradient"] = context.report.decomposed.get("Gradient", 0) + 1
+        context.note_replaced("Gradient")
 
 
 def _lower(model: ir.Model, context: Context, node: ir.Node) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from acdc.ir import walk
-from acdc.ir.expr import Expr
+from acdc.ir.build.expr import Expr
 from acdc.ir.ops import key_of
 
 # A zero in the gradient of these leaves zeros in their inputs'. Others, like MatMul, mix it away.

@@ -1,12 +1,11 @@
 """Which initializers are weights. Exporters store statistics, masks and scales beside them."""
 
-import re
 from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
 
-from acdc.ir import schemas, walk
+from acdc.ir import exporters, schemas, walk
 from acdc.ir.ops import key_of
 from acdc.ir.variables import is_state_op, is_write
 from acdc.passes.gradients.codes import is_code_type, is_quantized_op
@@ -23,10 +22,8 @@ _ROLES: dict[str, dict[str, tuple[str, ...]]] = {
         "Upsample": ("scales",),
     },
 }
-_ROTARY_NAME = re.compile(r"(cos|sin)_cache|inv_freq|freqs_(cis|cos|sin)")
 _VIEWS = {"Identity", "Cast", "CastLike", "Expand", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
 _APPLIES_A_MASK = {"Add", "Sub", "Mul", "Where", "Equal"}
-_MINUS_INFINITY = -1e4  # the mildest stand-in that exporters write
 
 
 def is_candidate(value: ir.Value) -> bool:
@@ -50,9 +47,9 @@ def other_role(value: ir.Value) -> str | None:
             return "a quantization scale"
         if name in ("cos_cache", "sin_cache"):
             return "a rotary cache"
-        if "mask" in name:
+        if exporters.names_mask(name):
             return "a mask"
-    if _ROTARY_NAME.search(value.name or ""):
+    if exporters.names_rotary_table(walk.name(value)):
         return "a rotary cache"
     if uses and all(node.op_type in _APPLIES_A_MASK for node, _ in uses) and _is_mask(value, uses):
         return "a mask"
@@ -82,7 +79,7 @@ def _is_quantization_parameter(node: ir.Node, name: str) -> bool:
 def _is_mask(value: ir.Value, uses: list[tuple[ir.Node, int]]) -> bool:
     assert value.const_value is not None
     array = value.const_value.numpy().astype(np.float32, copy=False)
-    blocked = array <= _MINUS_INFINITY
+    blocked = exporters.blocked(array)
     if ((array == 0) | blocked).all():  # a bias that starts at zero is none of these
         return bool(blocked.any()) or all(node.op_type == "Where" for node, _ in uses)
     if array.ndim < 2 or array.shape[-1] != array.shape[-2] or array.shape[-1] < 2:

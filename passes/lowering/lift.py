@@ -9,7 +9,7 @@ from acdc.ir.marks import Role
 from acdc.ir.ops import describe
 from acdc.ir.schemas import ACDC
 from acdc.passes.lowering.own_ops import lift_own_op
-from acdc.passes.promotion import lift_variable
+from acdc.passes.state.promotion import lift_variable
 
 _TOKEN_ROLES = (Role.TAP, Role.SCAFFOLD)
 

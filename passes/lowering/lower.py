@@ -5,15 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from acdc.ir import control_flow, edges, edits, folding, interface, marks, names, ops, opsets, walk
-from acdc.ir.builder import Builder, scope_of
+from acdc.ir import control_flow, edges, edits, interface, marks, names, ops, opsets, walk
+from acdc.ir.build.builder import Builder, scope_of
+from acdc.ir.build.expr import Expr
+from acdc.ir.build.idioms import INT64
 from acdc.ir.edges import Edges
-from acdc.ir.effects import ASSERT, Effects
+from acdc.ir.effects import firmness
+from acdc.ir.effects.order_proof import must_stay_whole, order_faults
+from acdc.ir.effects.table import ASSERT, Effects
 from acdc.ir.errors import Error
-from acdc.ir.expr import Expr
-from acdc.ir.idioms import INT64
 from acdc.ir.marks import Role
-from acdc.ir.order_proof import must_stay_whole, order_faults
 from acdc.ir.schemas import ACDC
 from acdc.passes.context import Context
 from acdc.passes.lowering import tokens
@@ -51,7 +52,7 @@ def lower(model: ir.Model, context: Context) -> None:
 def _needs_tokens(model: ir.Model, effects: Effects) -> bool:
     return any(
         any(edges.has_edges(node) or must_stay_whole(node, effects) for node in graph)
-        or folding.unanchored(graph, effects, Edges(graph))
+        or firmness.unanchored(graph, effects, Edges(graph))
         for graph in walk.graphs(model.graph)
     )
 
@@ -60,7 +61,7 @@ class _Lowering:
     def __init__(self, op: Builder, effects: Effects) -> None:
         self._op = op
         self._effects = effects
-        self._run_time = folding.run_time_values(op.model)
+        self._run_time = firmness.run_time_values(op.model)
         self.edge_count = 0
 
     def graph(self, graph: ir.Graph) -> Expr | None:
@@ -68,7 +69,7 @@ class _Lowering:
         for node in list(graph):
             self._bodies(node)
         order = Edges(graph)
-        anchored = folding.unanchored(graph, self._effects, order)
+        anchored = firmness.unanchored(graph, self._effects, order)
         awaited = {*anchored, *(earlier for earlier, _ in order.pairs())}
         taps: dict[ir.Node, Expr] = {}
         for node in list(graph):
@@ -115,7 +116,7 @@ class _Lowering:
         if not (waits or is_awaited or must_hide):
             return None
         op.scope = scope_of(node)
-        index = folding.witness(node, bool(waits))
+        index = firmness.witness(node, bool(waits))
         entry = tokens.handiest(op, walk.inputs(node))
         exit = tokens.handiest(op, node.outputs) if index is None else edits.output(node, index)
         needs_wrapper = (waits and entry is None) or (is_awaited and exit is None)
@@ -156,7 +157,7 @@ def _prove_order(model: ir.Model, context: Context) -> None:
     fault = next((text for _, text in order_faults(model, context.effects(model))), None)
     if fault is None:
         return
-    if "control_dependencies" in context.report.seconds:
+    if context.is_ordered:
         raise Error(
             f"the result is not in program order: {fault}. A pass that adds effects must come "
             "before control_dependencies."

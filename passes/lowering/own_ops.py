@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from acdc.ir import edges, edits, marks, walk
-from acdc.ir.builder import Builder, scope_of
+from acdc.ir.build.builder import Builder, scope_of
+from acdc.ir.build.idioms import INT64
 from acdc.ir.errors import Error
-from acdc.ir.idioms import INT64
 from acdc.ir.marks import Role
 from acdc.ir.ops import describe, key_of
 from acdc.ir.schemas import ACDC, ALL_REDUCE

@@ -8,8 +8,8 @@ with Identity nodes that its optimizer then removes.
 import onnx_ir as ir
 
 from acdc.ir import walk
-from acdc.ir.builder import Builder
-from acdc.ir.effects import is_random
+from acdc.ir.build.builder import Builder
+from acdc.ir.effects.table import is_random
 from acdc.passes.lowering.tokens import scaffold
 
 _BERNOULLI_NODES = 4  # at most; onnxruntime expands Bernoulli after the graph's last node

@@ -13,11 +13,11 @@ from functools import reduce
 import onnx_ir as ir
 
 from acdc.ir import edges, edits, marks, names, walk
-from acdc.ir.builder import Builder, scope_of
+from acdc.ir.build.builder import Builder, scope_of
+from acdc.ir.build.expr import Expr
+from acdc.ir.build.idioms import INT64
 from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error
-from acdc.ir.expr import Expr
-from acdc.ir.idioms import INT64
 from acdc.ir.marks import Role
 from acdc.ir.ops import describe
 

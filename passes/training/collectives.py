@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from acdc.ir import idioms, names, walk
-from acdc.ir.builder import Builder
+from acdc.ir import names, walk
+from acdc.ir.build import idioms
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr
 from acdc.ir.errors import Error
-from acdc.ir.expr import Expr
 from acdc.ir.schemas import ACDC
 from acdc.ir.variables import is_write
 from acdc.passes.context import Context
@@ -35,7 +36,7 @@ def collectives(model: ir.Model, context: Context) -> None:
     graph, op = model.graph, Builder(model)
     model.opset_imports[ACDC] = 1
     op.scope = "replicas"
-    averaged = {*context.report.gradients.values(), *context.options.grad}
+    averaged = {*context.gradients.values(), *context.targets}
     # In the order in which they are made, which the optimizer keeps.
     outputs = [
         op(v) for node in graph for v in node.outputs if v.is_graph_output() and v.name in averaged
@@ -43,7 +44,7 @@ def collectives(model: ir.Model, context: Context) -> None:
     writes = [node for node in graph if is_write(node) and node.inputs[0] in context.statistics]
     statistics = [op(write.inputs[1]) for write in writes]
     rows = _rows(op)
-    terms = losses.terms(op, context) if context.options.loss else rows
+    terms = rows if context.loss is None else _terms(op, context.loss.target, context)
     means = _means(op, [(outputs, terms), (statistics, rows)])
     op.append(graph, *means.values())
     for output in outputs:
@@ -54,6 +55,11 @@ def collectives(model: ir.Model, context: Context) -> None:
         graph.append(write)
     if writes:
         context.warn("BatchNormalization normalizes each replica's slice of the batch on its own.")
+
+
+def _terms(op: Builder, target: str, context: Context) -> Expr:
+    (fed,) = (value for value in op.model.graph.inputs if value.name == target)
+    return losses.chosen(context.options).terms(op, op(fed))
 
 
 def _rows(op: Builder) -> Expr:

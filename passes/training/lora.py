@@ -10,10 +10,12 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from acdc.ir import data_files, edits, functions, idioms, interface, names, walk
-from acdc.ir.builder import Builder, scope_of
+from acdc.ir import edits, exporters, functions, interface, names, walk
+from acdc.ir.build import idioms
+from acdc.ir.build.builder import Builder, scope_of
 from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error, did_you_mean
+from acdc.ir.files import data_files
 from acdc.ir.ops import key_of
 from acdc.passes.context import Context
 
@@ -39,15 +41,9 @@ class Layer:
     outputs: int
 
     @property
-    def module(self) -> str | None:
-        """PyTorch's name for it, which one exporter keeps in metadata and one in node names."""
-        scopes = self.node.metadata_props.get("pkg.torch.onnx.name_scopes", "").split("'")[1::2]
-        path = (self.node.name or "").rpartition("/")[0].strip("/").replace("/", ".")
-        return (scopes[-2] if len(scopes) > 1 else path) or None
-
-    @property
     def names(self) -> list[str]:
-        known = (self.module, self.weight.name, self.node.name, self.node.outputs[0].name)
+        module = exporters.module_of(self.node)
+        known = (module, self.weight.name, self.node.name, self.node.outputs[0].name)
         return [name for name in known if name]
 
 
@@ -89,7 +85,7 @@ def lora(model: ir.Model, context: Context) -> None:
     chosen = adapters(model, options.lora)
     values = {name: x for one in chosen for name, x in one.initial(options.rank).items()}
     attach(model, chosen, values)
-    context.report.adapters = list(values)
+    context.adapters, context.report.adapters = list(values), list(values)
 
 
 def layers(model: ir.Model) -> Iterator[Layer]:

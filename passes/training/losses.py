@@ -1,97 +1,150 @@
-"""Adds the input `target` and the output `loss`, which becomes what is differentiated."""
+"""The losses. Each says how it is computed in the graph, and what it asks of its targets."""
 
-from dataclasses import replace
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
+import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
-from acdc.ir import functions, idioms, opsets, walk
-from acdc.ir.builder import Builder
-from acdc.ir.errors import Error
-from acdc.ir.expr import Expr
-from acdc.ir.interface import Interface
-from acdc.ir.ops import key_of
-from acdc.passes.context import Context
-from acdc.passes.gradients.selection import Values
+from acdc.ir.build import idioms
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr
+from acdc.ir.errors import Error, did_you_mean
+from acdc.passes.config.options import Options
 
 IGNORED = -100
 """The class index that counts for nothing, as in PyTorch."""
 
-_OPSET = 13
+_Size = TypeVar("_Size")
 
 
-def loss(model: ir.Model, context: Context) -> None:
-    options = context.options
-    if options.loss is None:
-        return
-    functions.inline(model)
-    opsets.require(model, _OPSET)
-    op, boundary = Builder(model), Interface(model)
-    op.scope = "loss"
-    y = op(Values(model.graph).named(options.grad[0], "--grad"))
-    if y.dtype is None or not y.dtype.is_floating_point():
-        raise Error(f"--loss needs {y.value.name!r} to be a float tensor.")
-    sizes = list(op.shapes.declaration(y.value) or ())
-    is_classes = options.loss == "cross-entropy"
-    if y.rank < is_classes + options.shift:
-        wanted = (
-            "an axis of positions and one of classes" if options.shift else "an axis of classes"
-        )
-        raise Error(f"this loss needs {y.value.name!r} to have {wanted}, last.")
-    fed = ir.val(
-        "", idioms.INT64 if is_classes else y.dtype, ir.Shape(sizes[: y.rank - is_classes])
-    )
-    target_name = boundary.add_input(fed, "target")
-    # onnxruntime does not compare open sizes, and a smaller target would silently broadcast.
-    shape = idioms.extents(op, y)[: y.rank - is_classes]
-    target = idioms.reshape(op, op(fed), shape)
-    if is_classes:
-        classes = _next_tokens(op, target) if options.shift else target
-        mean = _cross_entropy(op, _before(op, y, "Softmax", context), classes)
-    elif options.loss == "bce":
-        logits = _before(op, y, "Sigmoid", context)
-        mean = op.ReduceMean(op.Softplus(logits) - logits * idioms.widened(op, target), keepdims=0)
-    else:
-        error = idioms.widened(op, y) - idioms.widened(op, target)
-        mean = op.ReduceMean(op.Pow(error, 2.0), keepdims=0)
-    op.append(model.graph, mean)
-    output = boundary.add_output(mean.value, "loss", mean.fact.type, ir.Shape([]))
-    context.report.loss = {"kind": options.loss, "target": target_name, "output": walk.name(output)}
-    context.options = replace(options, grad=(walk.name(output),))
+class Demand(NamedTuple):
+    """What every target must be."""
+
+    is_broken: Callable[[NDArray[Any]], Any]
+    text: str
 
 
-def terms(op: Builder, context: Context) -> Expr:
-    """How many numbers the loss is the mean of."""
-    (target,) = (op(v) for v in op.model.graph.inputs if v.name == context.report.loss["target"])
-    if context.options.loss != "cross-entropy":
+@dataclass(frozen=True)
+class Loss(ABC):
+    """A mean of terms. Unless a subclass says otherwise, each element of the prediction has one."""
+
+    shift: bool = False
+
+    squashing: ClassVar[str | None] = None
+    """The op that makes probabilities of the logits which this loss takes."""
+    target_type: ClassVar[ir.DataType | None] = None
+    """Where it is not the prediction's."""
+    has_classes: ClassVar[bool] = False
+
+    @abstractmethod
+    def mean(self, op: Builder, y: Expr, target: Expr) -> Expr: ...
+
+    def check_rank(self, y: Expr) -> None:
+        if y.rank < self.has_classes + self.shift:
+            wanted = "an axis of positions and one" if self.shift else "an axis"
+            raise Error(f"this loss needs {y.value.name!r} to have {wanted} of classes, last.")
+
+    def target_sizes(self, predicted: Sequence[_Size]) -> list[_Size]:
+        return list(predicted)
+
+    def aligned(self, op: Builder, target: Expr) -> Expr:
+        """Each target in the place of the prediction that it judges."""
+        return target
+
+    def terms(self, op: Builder, target: Expr) -> Expr:
+        """How many numbers the loss is the mean of."""
         return op.Size(target)
-    classes = _next_tokens(op, target) if context.options.shift else target
-    return op.ReduceSum(op.Cast(op.Not(op.Equal(classes, IGNORED)), to=idioms.INT64), keepdims=0)
+
+    def weight(self, target: NDArray[Any]) -> int:
+        """That of a batch's loss in a mean over batches."""
+        return len(target)
+
+    def hits(self, y: NDArray[Any], target: NDArray[Any]) -> int:
+        """How many predictions are right, where there are classes."""
+        return 0
+
+    def demand(self, shape: Sequence[int], name: str) -> Demand | None:
+        """For the prediction of that shape and name."""
+        return None
 
 
-def _before(op: Builder, y: Expr, squashing: str, context: Context) -> Expr:
-    """The logits, also where the model has turned them into probabilities."""
-    node = y.value.producer()
-    if node is not None and key_of(node) == ("", squashing):  # noqa: SIM102
-        if walk.attribute(node, "axis", -1) in (-1, y.rank - 1):
-            context.warn(
-                f"{y.value.name!r} is a {squashing}'s result, so the loss takes its input."
+class MeanSquaredError(Loss):
+    def mean(self, op: Builder, y: Expr, target: Expr) -> Expr:
+        return op.ReduceMean(op.Pow(y - idioms.widened(op, target), 2.0), keepdims=0)
+
+
+class BinaryCrossEntropy(Loss):
+    squashing = "Sigmoid"
+
+    def mean(self, op: Builder, y: Expr, target: Expr) -> Expr:
+        return op.ReduceMean(op.Softplus(y) - y * idioms.widened(op, target), keepdims=0)
+
+    def demand(self, shape: Sequence[int], name: str) -> Demand:
+        return Demand(lambda x: (x < 0) | (x > 1), "bce needs targets from 0 to 1")
+
+
+class CrossEntropy(Loss):
+    squashing, target_type, has_classes = "Softmax", idioms.INT64, True
+
+    def mean(self, op: Builder, y: Expr, target: Expr) -> Expr:
+        classes = op.Unsqueeze(target, [-1])
+        is_ignored = op.Equal(classes, IGNORED)
+        # Another negative index would count from the end. Past the end, it fails the run.
+        checked = op.Where(classes < 0, idioms.extent(op, y, -1), classes)
+        picked = op.GatherElements(op.LogSoftmax(y), op.Where(is_ignored, 0, checked), axis=-1)
+        count = op.ReduceSum(idioms.cast(op, op.Not(is_ignored), y), keepdims=0)
+        total = op.ReduceSum(op.Where(is_ignored, 0, picked), keepdims=0)
+        return -total / op.Max(count, 1)
+
+    def target_sizes(self, predicted: Sequence[_Size]) -> list[_Size]:
+        return list(predicted[:-1])
+
+    def aligned(self, op: Builder, target: Expr) -> Expr:
+        """Moving the targets spares a copy of the logits."""
+        if not self.shift:
+            return target
+        later = op.Slice(target, [1], [idioms.END], [-1])
+        return op.Pad(later, [*[0] * (2 * target.rank - 1), 1], IGNORED)
+
+    def terms(self, op: Builder, target: Expr) -> Expr:
+        counts = op.Not(op.Equal(self.aligned(op, target), IGNORED))
+        return op.ReduceSum(op.Cast(counts, to=idioms.INT64), keepdims=0)
+
+    def weight(self, target: NDArray[Any]) -> int:
+        return int(np.count_nonzero(target[..., int(self.shift) :] != IGNORED))
+
+    def hits(self, y: NDArray[Any], target: NDArray[Any]) -> int:
+        guesses = y.argmax(-1)
+        if self.shift:
+            target, guesses = target[..., 1:], guesses[..., :-1]
+        return int(np.count_nonzero(target == guesses))
+
+    def demand(self, shape: Sequence[int], name: str) -> Demand:
+        if (count := shape[-1]) == 1:
+            raise Error(
+                f"{name!r} has the shape {list(shape)}, which is one class. "
+                "For one logit, use --loss bce."
             )
-            y = op(node.inputs[0])
-    return idioms.widened(op, y)
+        return Demand(
+            lambda x: ((x < 0) | (x >= count)) & (x != IGNORED),
+            f"{name!r} has {count} classes: a label is 0 to {count - 1}, or {IGNORED}",
+        )
 
 
-def _next_tokens(op: Builder, tokens: Expr) -> Expr:
-    """Moving the targets spares a copy of the logits."""
-    later = op.Slice(tokens, [1], [idioms.END], [-1])
-    return op.Pad(later, [*[0] * (2 * tokens.rank - 1), 1], IGNORED)
+LOSSES: dict[str, type[Loss]] = {
+    "cross-entropy": CrossEntropy,
+    "mse": MeanSquaredError,
+    "bce": BinaryCrossEntropy,
+}
 
 
-def _cross_entropy(op: Builder, logits: Expr, target: Expr) -> Expr:
-    classes = op.Unsqueeze(target, [-1])
-    is_ignored = op.Equal(classes, IGNORED)
-    # Another negative index would count from the end. Past the end, it fails the run.
-    checked = op.Where(classes < 0, idioms.extent(op, logits, -1), classes)
-    picked = op.GatherElements(op.LogSoftmax(logits), op.Where(is_ignored, 0, checked), axis=-1)
-    count = op.ReduceSum(idioms.cast(op, op.Not(is_ignored), logits), keepdims=0)
-    total = op.ReduceSum(op.Where(is_ignored, 0, picked), keepdims=0)
-    return -total / op.Max(count, 1)
+def chosen(options: Options) -> Loss:
+    if (kind := LOSSES.get(name := str(options.loss))) is None:
+        raise Error(f"the loss must be one of {tuple(LOSSES)}.{did_you_mean(name, LOSSES)}")
+    if options.shift and not kind.has_classes:
+        raise Error("--shift is for --loss cross-entropy.")
+    return kind(options.shift)

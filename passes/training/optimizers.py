@@ -11,10 +11,10 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
-from acdc.ir import idioms
-from acdc.ir.builder import Builder
+from acdc.ir.build import idioms
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr
 from acdc.ir.errors import Error, did_you_mean
-from acdc.ir.expr import Expr
 
 DOUBLE = ir.DataType.DOUBLE
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from acdc.ir import edits, extraction, interface, names, ops, walk
-from acdc.ir.builder import Builder
-from acdc.ir.effects import Effects, is_random
+from acdc.ir.build.builder import Builder
+from acdc.ir.effects.table import Effects, is_random
 from acdc.ir.errors import Error, some
 from acdc.ir.schemas import ALL_REDUCE
 from acdc.ir.shapes import Shapes
 from acdc.passes.context import Context, Stage
-from acdc.passes.control_dependencies import control_dependencies
 from acdc.passes.lowering import lower
+from acdc.passes.state.control_dependencies import control_dependencies
 
 
 @dataclass
@@ -58,7 +58,7 @@ def _is_collective(node: ir.Node) -> bool:
 def _refuse_drift(model: ir.Model, context: Context) -> None:
     """Every replica must leave a step with the same state, since only one of them saves it."""
     pairs = interface.state_pairs(model)
-    common = {context.report.learning_rate, *(variable.name for variable, _ in pairs)}
+    common = {context.learning_rate, *(variable.name for variable, _ in pairs)}
     own = {v for v in model.graph.inputs if v.name not in common and not v.is_initializer()}
     for node in model.graph:
         differs = not own.isdisjoint(walk.operands(node)) or any(map(is_random, walk.nodes([node])))

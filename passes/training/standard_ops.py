@@ -9,10 +9,11 @@ from typing import Any
 
 import onnx_ir as ir
 
-from acdc.ir import calls, functions, idioms, opsets, walk
-from acdc.ir.builder import Builder, scope_of
+from acdc.ir import functions, opsets, walk
+from acdc.ir.build import calls, idioms
+from acdc.ir.build.builder import Builder, scope_of
+from acdc.ir.build.expr import Expr
 from acdc.ir.errors import Error
-from acdc.ir.expr import Expr
 from acdc.ir.ops import describe
 from acdc.passes.context import Context
 
@@ -71,10 +72,10 @@ def lower_optimizer_ops(model: ir.Model, context: Context) -> None:
         return
     if any(map(is_optimizer, walk.nodes(model.graph))):
         opsets.require(model, _OPSET)
-    op, decomposed = Builder(model), context.report.decomposed
+    op = Builder(model)
     for node in list(filter(is_optimizer, walk.nodes(model.graph))):
         op.scope = scope_of(node)
-        decomposed[node.op_type] = decomposed.get(node.op_type, 0) + 1
+        context.note_replaced(node.op_type)
         op.replace(node, *_results(op, node))
     if not any(node.domain == _DOMAIN for node in walk.nodes(model.graph)):
         del model.opset_imports[_DOMAIN]

@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from acdc.ir import idioms, interface, names, regions, walk
-from acdc.ir.builder import Builder
+from acdc.ir import interface, names, walk
+from acdc.ir.build import idioms, regions
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr
 from acdc.ir.errors import Error
-from acdc.ir.expr import Expr
-from acdc.ir.init_model import Zeros
+from acdc.ir.files.init_model import Zeros
 from acdc.ir.interface import Interface
 from acdc.ir.schemas import ACDC
 from acdc.passes.context import Context
@@ -29,7 +30,7 @@ def optimizer(model: ir.Model, context: Context) -> None:
 
 class _Step:
     def __init__(self, model: ir.Model, context: Context, formula: optimizers.SGD) -> None:
-        self._graph, self._options, self._report = model.graph, context.options, context.report
+        self._graph, self._options, self._context = model.graph, context.options, context
         self._namer = names.Namer(value.name for value in walk.values(model.graph))
         self._model, self._formula = model, formula
         model.opset_imports[ACDC] = 1
@@ -51,10 +52,10 @@ class _Step:
 
     def _take_gradients(self) -> dict[ir.Value, ir.Value]:
         """They stop being outputs. Their order is the one that frees memory soonest."""
-        graph, report = self._graph, self._report
+        graph, context = self._graph, self._context
         inputs = {value.name: value for value in graph.inputs}
-        source_of = {output: source for source, output in report.gradients.items()}
-        for source in report.gradients:
+        source_of = {output: source for source, output in context.gradients.items()}
+        for source in context.gradients:
             if source not in inputs or not inputs[source].is_initializer():
                 raise Error(f"--optimizer updates weights, and {source!r} is no initializer.")
         made = (value for node in graph for value in node.outputs if value.name in source_of)
@@ -64,7 +65,8 @@ class _Step:
         self._model.metadata_props["acdc.gradients"] = "{}"
         others = {source: name for source, name in table.items() if name not in source_of}
         interface.extend_table(self._model, "gradients", others)
-        report.trained, report.gradients = list(report.gradients), {}
+        context.report.trained, context.report.gradients = list(context.gradients), {}
+        context.gradients = {}
         return found
 
     def _variable(self, name: str, dtype: type | np.dtype, shape: Sequence[int]) -> ir.Value:
@@ -83,7 +85,8 @@ class _Step:
         given = self._options.lr
         if given == FED:
             fed = ir.val("", ir.DataType.FLOAT, ())
-            self._report.learning_rate = Interface(self._model).add_input(fed, "learning_rate")
+            name = Interface(self._model).add_input(fed, "learning_rate")
+            self._context.learning_rate = self._context.report.learning_rate = name
             return self._op(fed)
         try:
             formula = self._formula if given is None else replace(self._formula, lr=float(given))

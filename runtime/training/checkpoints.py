@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from acdc.ir.errors import Error, in_file
-from acdc.passes.options import flag
+from acdc.passes.config.keys import flag
 from acdc.runtime import checkpoint
 from acdc.runtime.training.arrays import Arrays
 from acdc.runtime.training.history import Epoch, History

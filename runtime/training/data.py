@@ -1,7 +1,6 @@
 """Arrays, checked against a model before the first step, and cut into batches."""
 
 import hashlib
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,17 +8,15 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from acdc.ir import walk
+from acdc.ir import exporters, walk
 from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error, did_you_mean, some
 from acdc.ir.printer import type_text
-from acdc.passes.training.losses import IGNORED
+from acdc.passes.training.losses import IGNORED, Loss
 from acdc.runtime.training.arrays import Arrays
 from acdc.runtime.training.inference import is_training_switch
 
 _CHUNK_BYTES = 1 << 24
-_CACHE = re.compile("past|cache", re.IGNORECASE)
-_CACHE_SWITCH = "use_cache_branch"
 _KEEP_ELEMENTS = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 
 
@@ -45,33 +42,26 @@ class Dataset:
     def names(self) -> set[str]:
         return set(self._arrays)
 
-    def fit_target(self, loss: str, y: NDArray[Any], batch: int, y_name: str) -> None:
+    def fit_target(self, loss: Loss, y: NDArray[Any], batch: int, y_name: str) -> None:
         """`y` is what the model gave for a batch of that size."""
         name = self._target
         assert name is not None
-        is_classes = loss == "cross-entropy"
-        shape, given = y.shape[: y.ndim - is_classes], self._arrays[name].shape
+        shape, given = tuple(loss.target_sizes(y.shape)), self._arrays[name].shape
         about = f"{y_name!r} has the shape {list(y.shape)} for a batch of {batch}"
         if shape[:1] != (batch,):
             raise Error(f"{about}, so its first axis is not the batch. Choose another --grad.")
         if not given or _without_ones(given[1:]) != _without_ones(shape[1:]):
-            one_hot = is_classes and given[1:] == y.shape[1:]
+            one_hot = loss.has_classes and given[1:] == y.shape[1:]
             raise Error(
                 f"{about}, so {name!r} must have the shape {[self.rows, *shape[1:]]}, not "
                 f"{list(given)}.{' Give class indices, from argmax(-1).' if one_hot else ''}"
             )
         self._arrays[name] = self._arrays[name].reshape(self.rows, *shape[1:])
-        self._convert(name, np.dtype(np.int64) if is_classes else y.dtype)
-        if is_classes:
-            count = y.shape[-1]
-            if count == 1:
-                raise Error(f"{about}, which is one class. For one logit, use --loss bce.")
-            rule = f"{y_name!r} has {count} classes: a label is 0 to {count - 1}, or {IGNORED}"
-            self._refuse(name, lambda x: ((x < 0) | (x >= count)) & (x != IGNORED), rule)
-            if all((chunk == IGNORED).all() for _, chunk in self._chunks(name)):
-                raise Error(f"every label is {IGNORED}, which is ignored.")
-        elif loss == "bce":
-            self._refuse(name, lambda x: (x < 0) | (x > 1), "bce needs targets from 0 to 1")
+        self._convert(name, y.dtype if loss.target_type is None else loss.target_type.numpy())
+        if demand := loss.demand(y.shape, y_name):
+            self._refuse(name, *demand)
+        if not any(loss.weight(chunk) for _, chunk in self._chunks(name)):
+            raise Error(f"every label is {IGNORED}, which is ignored.")
 
     def batch(self, rows: NDArray[Any], training: bool) -> Arrays:
         """Until `fit_target`, it is without the target."""
@@ -117,10 +107,13 @@ class Dataset:
 
     def _is_cache(self, value: ir.Value) -> bool:
         name = walk.name(value)
-        if name == _CACHE_SWITCH:
+        if name == exporters.CACHE_SWITCH:
             return True
         # Without that switch, a decoder reads what the encoder left in its cache.
-        if not _CACHE.search(name) or ("encoder" in name and _CACHE_SWITCH not in self._inputs):
+        is_read = (
+            exporters.names_encoders_cache(name) and exporters.CACHE_SWITCH not in self._inputs
+        )
+        if is_read or not exporters.names_cache(name):
             return False
         is_float = isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
         shape = list(value.shape or ())
@@ -135,7 +128,7 @@ class Dataset:
             shape.append(self._sizes.get(label or "", (rows,))[0] if _is_open(size) else size)
             if _is_open(size) and label not in self._sizes and label not in self._batch_names:
                 past = axis
-        if past is not None and cache.name != _CACHE_SWITCH:
+        if past is not None and cache.name != exporters.CACHE_SWITCH:
             shape[past] = 0
         return np.zeros(shape, cache.dtype.numpy())  # type: ignore[arg-type]
 
@@ -195,7 +188,7 @@ class Dataset:
             raise Error(f"{name!r} must hold {dtype} numbers, not {given}.{hint}")
         self._types[name] = dtype
         if dtype.kind not in "biu":
-            blocks = -np.inf if "mask" in name else 0  # an additive mask may hold it
+            blocks = -np.inf if exporters.names_mask(name) else 0  # an additive mask may hold it
             rule = f"it must be finite in {dtype}"
             self._refuse(name, lambda x: ~np.isfinite(x.astype(dtype)) & (x != blocks), rule)
         elif given != dtype:

@@ -10,9 +10,10 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from acdc.ir import data_files, edits, interface, load, lossless, names, opsets, save, walk
-from acdc.ir.effects import is_training_batch_norm
+from acdc.ir import edits, interface, names, opsets, walk
+from acdc.ir.effects.table import is_training_batch_norm
 from acdc.ir.errors import Error
+from acdc.ir.files import data_files, load, save
 from acdc.ir.ops import key_of
 from acdc.ir.variables import before_identities, is_identity
 from acdc.passes.result import Result, initial_state
@@ -96,7 +97,7 @@ def is_training_switch(value: ir.Value) -> bool:
 
 
 def _every_node(model: ir.Model) -> Iterator[ir.Node]:
-    return (node for graph in lossless.every_graph(model) for node in graph)
+    return (node for graph in walk.every_graph(model) for node in graph)
 
 
 def _switch_to_inference(node: ir.Node) -> None:

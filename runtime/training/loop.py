@@ -13,13 +13,14 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from acdc.ir import load, save, walk
-from acdc.ir.atomic import check_writable, remove_leftovers, staging
+from acdc.ir import walk
 from acdc.ir.errors import Error, RunError, in_file, some
+from acdc.ir.files import load, save
+from acdc.ir.files.atomic import check_writable, remove_leftovers, staging
 from acdc.ir.names import Namer
-from acdc.passes.default_pipeline import default_pipeline
-from acdc.passes.options import Options
-from acdc.passes.result import Result, compile_model, stages_of
+from acdc.passes.config.options import Options
+from acdc.passes.result import Result, compile_loaded, compile_model, stages_of
+from acdc.passes.training.losses import chosen as chosen_loss
 from acdc.runtime import checkpoint
 from acdc.runtime.engine import Engine
 from acdc.runtime.replicas.session import ReplicaSession
@@ -81,6 +82,7 @@ class _Run:
     ) -> None:
         self._plan, self._engine, self._world = plan, engine, world
         self._history = History()
+        self._has_classes = options.loss is not None and chosen_loss(options).has_classes
         with in_file(load.path_of(source)):
             self._original = Original(source)
             model = self._original.model
@@ -89,9 +91,7 @@ class _Run:
         if world.rank == 0:
             self._check_files(data, validation)
         self._prepare_data(data, validation, load.path_of(source))
-        step = compile_model(
-            source, replace(options, replicated=world.size > 1), default_pipeline()
-        )
+        step = compile_model(source, replace(options, replicated=world.size > 1), plan.pipeline)
         with in_file(load.path_of(source)):
             self._original.locate(step, options.lora, options.rank)
         self._report, self._history.trained = step.report, step.report.trained
@@ -189,7 +189,7 @@ class _Run:
             self._held_out = apart, np.arange(apart.rows)
         self._size_batches()
         with in_file(file):
-            trial = Evaluator(self._original.with_state({}), self._options, self._engine, False)
+            trial = self._evaluator({}, with_loss=False)
         for examples, source in checked:
             with in_file(arrays.path_of(source)):
                 trial.fit(examples, self._batch)
@@ -282,8 +282,7 @@ class _Run:
         if self._held_out is None:
             return None, None
         (data, rows), world = self._held_out, self._world
-        model = self._original.with_state(self._finite_state(), merge=False)
-        evaluator = Evaluator(model, self._options, self._engine, True)
+        evaluator = self._evaluator(self._finite_state(), with_loss=True)
         size, own, sums = math.ceil(self._batch / world.size), world.share(rows), np.zeros(3)
         for start in range(0, len(own), size):
             sums += evaluator.sums(data, own[start : start + size])
@@ -293,7 +292,14 @@ class _Run:
             return None, None
         if not math.isfinite(loss):
             raise self._diverged(f"the validation loss is {loss}")
-        return loss / count, correct / count if self._options.loss == "cross-entropy" else None
+        return loss / count, correct / count if self._has_classes else None
+
+    def _evaluator(self, state: Arrays, with_loss: bool) -> Evaluator:
+        """The pipeline that makes the step makes this too, so that both compute the same."""
+        model = self._original.with_state(state, merge=False)
+        options = self._options.for_evaluation(with_loss)
+        forward = compile_loaded(model, None, options, self._plan.pipeline)
+        return Evaluator(forward, self._options, self._engine)
 
     def _finite_state(self) -> Arrays:
         state = self._session.get_state()

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from acdc.ir.errors import Error
-from acdc.passes.options import flag
+from acdc.passes.config.keys import flag
+from acdc.passes.pipeline import Pipeline
 
 SCHEDULES = ("constant", "cosine")
 
@@ -15,6 +16,7 @@ _LEAST = {"epochs": 1, "batch_size": 1, "checkpoint_every": 1, "warmup": 0, "see
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     output: Path
+    pipeline: Pipeline
     lr: float
     epochs: int = 1
     batch_size: int | None = None

@@ -14,7 +14,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from acdc.ir import walk
-from acdc.ir.effects import is_random
+from acdc.ir.effects.table import is_random
 from acdc.ir.ops import name_of
 
 _SPLIT, _ORDER, _DRAWS = range(3)

@@ -12,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from acdc.cli.main import main
-from acdc.ir import skim
+from acdc.ir.files import skim
 
 SOFTSIGN = "g (float[2] x) => (float[2] y) { [act] y = Softsign(x) }"
 STATEFUL = """g (float[2] x) => (float[2] y) <float[2] v = {0, 0}> {

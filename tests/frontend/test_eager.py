@@ -10,7 +10,8 @@ import pytest
 
 import acdc
 from acdc import ops
-from acdc.ir import load, opsets
+from acdc.ir import opsets
+from acdc.ir.files import load
 from acdc.runtime import engine, kernels
 
 X = np.arange(24, dtype=np.float32).reshape(2, 3, 4) - 7.5

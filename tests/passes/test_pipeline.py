@@ -5,7 +5,7 @@ import pytest
 from onnx_ir.passes import common
 
 import acdc
-from acdc.ir import declarations
+from acdc.ir.effects import declarations
 
 MODEL = "g (float[2] x) => (float[2] y) { [first] h = Neg(x)  [second] y = Relu(h) }"
 X = kit.floats(-3, 4)

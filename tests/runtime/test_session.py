@@ -6,7 +6,7 @@ import pytest
 
 import acdc
 from acdc.ir import interface
-from acdc.ir.in_place import InPlace
+from acdc.ir.effects.in_place import InPlace
 
 COUNTER = """g (float x) => (float y) <float v = {1}, float zero = {0}> {
     y = acdc.AssignAdd(v, x)  ok = Greater(x, zero)  = acdc.Assert<message = "positive">(ok) }"""

@@ -6,7 +6,8 @@ import onnxruntime as ort
 import onnxruntime_extensions
 import pytest
 
-from acdc.ir import load, walk
+from acdc.ir import walk
+from acdc.ir.files import load
 
 EXTENSIONS = onnxruntime_extensions.get_library_path()
 

@@ -1,0 +1,245 @@
+"""The op builder: `op.Relu(x @ w + 1.0)`. Every pass, rule and decomposition writes with it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Protocol, cast, overload
+
+import numpy as np
+import onnx_ir as ir
+
+from acdc.ir import (
+    edges, edits, names, ops, schemas, walk
+)
+from acdc.ir.build import (
+    signatures
+)
+from acdc.ir.cloning import Substitution, clone
+from acdc.ir.errors import Error
+from acdc.ir.build.expr import (
+    Expr
+)
+from acdc.ir.shapes import Fact, Shapes
+
+_DEFAULT_TYPES = {"b": ir.DataType.BOOL, "i": ir.DataType.INT64, "f": ir.DataType.FLOAT}
+
+
+class _Op(Protocol):
+    @overload
+    def __call__(self, *inputs: Any, outputs: None = None, **attributes: Any) -> Expr: ...
+    @overload
+    def __call__(self, *inputs: Any, outputs: int, **attributes: Any) -> tuple[Expr, ...]: ...
+
+
+class Builder:
+    """Builds nodes for a model, and holds them until they are placed.
+
+    `op.Foo(...)` is a standard op and `op["domain::Foo"](...)` any other. Calls take the op's
+    newest form, with attributes as keywords and `outputs=N` for a tuple of N results. The builder
+    spells a call for the model's opset, and asks for a later one only where it must. Python
+    numbers and lists take the type that the op needs. Nodes that no result needs are dropped.
+    """
+
+    def __init__(self, model: ir.Model, shapes: Shapes | None = None) -> None:
+        self.shapes = shapes or Shapes(model)
+        self.scope = "acdc"
+        """What the names of new nodes and values start with."""
+        self.model = model
+        self._pending: list[ir.Node] = []
+        self._constants: dict[tuple[Any, ...], Expr] = {}
+
+    @property
+    def opset(self) -> int:
+        return self.model.opset_imports.get("", 1)
+
+    def __call__(self, x: Any, like: Expr | ir.DataType | None = None) -> Expr:
+        """Wrap a value of the graph, or make a constant, of the element type of `like`."""
+        if isinstance(x, Expr | ir.Value):
+            return x if isinstance(x, Expr) else Expr(self, x)
+        if isinstance(x, list | tuple) and any(isinstance(item, Expr) for item in x):
+            pieces = [item if isinstance(item, Expr) else [item] for item in x]
+            return self.Concat(*pieces, axis=0) if len(x) > 1 else self(x[0])
+        if isinstance(like, Expr) and like.dtype is None:
+            return self.CastLike(np.asarray(x), like)
+        return self._constant(x, like.dtype if isinstance(like, Expr) else like)
+
+    def __getattr__(self, op_type: str) -> _Op:
+        if not op_type[0].isupper():
+            raise AttributeError(op_type)
+        return self[op_type]
+
+    def __getitem__(self, name: str) -> _Op:
+        return cast(_Op, partial(self._call, ops.parse(name)))
+
+    def lift(self, name: str, inputs: Sequence[Any]) -> list[Expr | None]:
+        """An op's inputs, with numbers and lists as constants of the types that it needs."""
+        history = schemas.history(ops.parse(name))
+        values = self._lift(history[-1] if history else schemas.Schema(1, (), ()), inputs)
+        return [None if value is None else self(value) for value in values]
+
+    def body(self, block: Callable[..., Sequence[Expr]], *inputs: Fact) -> ir.Graph:
+        """A subgraph that computes `block(*inputs)`. The block may use any value from outside."""
+        outer = self._pending, self._constants
+        self._pending, self._constants = [], {}
+        try:
+            arguments = [ir.Value() for _ in inputs]
+            for value, fact in zip(arguments, inputs, strict=True):
+                names.propose(value, f"{self.scope}/input")
+                self.shapes.assume(value, fact)
+            results = block(*map(self, arguments))
+            unclaimed = {value for node in self._pending for value in node.outputs}
+            outputs = []
+            for result in results:
+                outputs.append(result if result.value in unclaimed else self.Identity(result))
+                unclaimed.discard(result.value)
+            ends = [output.value for output in outputs]
+            for value in (*arguments, *ends):
+                value.type, value.shape = self.shapes[value].type, self.shapes[value].declared_shape
+            return ir.Graph(arguments, ends, nodes=self.take(outputs), name="body")
+        finally:
+            self.take(())
+            self._pending, self._constants = outer
+
+    def replay(
+        self, nodes: Iterable[ir.Node], values: Substitution, settings: Mapping[str, ir.Attr] = {}
+    ) -> None:
+        """Build copies of nodes on other values. `values` gains what stands for their outputs."""
+        self._pending += [clone(node, values, self.scope, settings) for node in nodes]
+
+    def insert_before(self, node: ir.Node, *results: Expr) -> list[ir.Node]:
+        """Place the nodes that `results` need, and those with effects, before `node`."""
+        placed = self.take(results)
+        walk.graph_of(node).insert_before(node, placed)
+        return placed
+
+    def insert_after(self, node: ir.Node, *results: Expr) -> list[ir.Node]:
+        placed = self.take(results)
+        walk.graph_of(node).insert_after(node, placed)
+        return placed
+
+    def append(self, graph: ir.Graph, *results: Expr) -> list[ir.Node]:
+        placed = self.take(results)
+        graph.extend(placed)
+        return placed
+
+    def replace(
+        self, node: ir.Node, *results: Expr | None, keep: Iterable[Expr] = ()
+    ) -> list[ir.Node]:
+        """Put `results` in the place of a node's outputs, with their names, and remove it.
+
+        The values in `keep` are placed too, though they replace nothing.
+        """
+        pairs = []
+        for index, old in enumerate(node.outputs):
+            new = results[index] if index < len(results) else None
+            if new is not None and old.name:
+                pairs.append((old, new))
+            elif walk.is_used(old):
+                raise Error(f"nothing replaces output {old.name!r} of {ops.describe(node)}.")
+        placed = self.insert_before(node, *keep, *(new for _, new in pairs))
+        unclaimed = {value for made in placed for value in made.outputs}
+        for old, new in pairs:
+            if new.value in unclaimed:
+                unclaimed.remove(new.value)
+                edits.succeed(old, new.value)
+            else:
+                edits.redirect(old, new.value)
+        heirs = [made for made in placed if made.op_type != "Constant"] or placed
+        for heir in heirs:
+            edges.inherit(node, heir)
+        if edges.has_edges(node) and not heirs:
+            edges.Edges(walk.graph_of(node)).bypass([node])
+        edits.remove([node])
+        return placed
+
+    def take(self, results: Iterable[Expr]) -> list[ir.Node]:
+        """Hand over the nodes built so far that `results` need, or that have effects."""
+        needed = {result.value for result in results}
+        taken = []
+        for node in reversed(self._pending):
+            if _may_have_effects(node) or not needed.isdisjoint(node.outputs):
+                needed.update(walk.operands(node))
+                taken.append(node)
+            else:
+                edits.detach(node)
+        self._pending, self._constants = [], {}
+        return taken[::-1]
+
+    def _call(
+        self, key: schemas.OpKey, *arguments: Any, outputs: int | None = None, **keywords: Any
+    ) -> Any:
+        inputs = [self(x) if isinstance(x, ir.Value) else x for x in arguments]
+        version = self.model.opset_imports.get(key[0], 1)
+        if schemas.history(key):
+            call = signatures.fit(key, version, inputs, keywords)
+            version, attributes = max(version, call.schema.since), call.attributes
+            values = self._lift(call.schema, call.inputs)
+            if not call.schema.outputs:
+                outputs = 0
+        else:
+            signatures.check_names(key, keywords)
+            attributes = list(ir.convenience.convert_attributes(keywords))
+            values = [None if x is None else self(x).value for x in inputs]
+        results = self._emit(key, values, attributes, 1 if outputs is None else outputs, version)
+        return results[0] if outputs is None else results
+
+    def _lift(self, schema: schemas.Schema, inputs: Sequence[Any]) -> list[ir.Value | None]:
+        parameters = [schema.input(index) or schemas.Parameter("") for index in range(len(inputs))]
+        typed = {
+            parameter.type_variable: x
+            for parameter, x in zip(parameters, inputs, strict=True)
+            if isinstance(x, Expr) and parameter.type_variable
+        }
+        return [
+            None if x is None else self(x, typed.get(p.type_variable, _only_type(p))).value
+            for p, x in zip(parameters, inputs, strict=True)
+        ]
+
+    def _constant(self, x: Any, dtype: ir.DataType | None) -> Expr:
+        array = np.asarray(x)
+        if dtype is None and not isinstance(x, np.ndarray | np.generic):
+            dtype = _DEFAULT_TYPES.get(array.dtype.kind)
+        if dtype is not None:
+            exact, array = array, array.astype(dtype.numpy())
+            if dtype.is_integer() and not np.array_equal(exact, array):
+                raise Error(f"the constant {x!r} does not fit the type {dtype.name}.")
+        key = (array.dtype, array.shape, array.tobytes())
+        if key not in self._constants:
+            value = ir.AttrTensor("value", ir.tensor(array))
+            # Constant has held integers since opset 9.
+            (self._constants[key],) = self._emit(
+                ("", "Constant"), [], [value], 1, max(self.opset, 9)
+            )
+        return self._constants[key]
+
+    def _emit(
+        self,
+        key: schemas.OpKey,
+        inputs: Sequence[ir.Value | None],
+        attributes: Sequence[ir.Attr],
+        outputs: int,
+        version: int,
+    ) -> tuple[Expr, ...]:
+        node = ir.Node(*key, inputs, attributes, num_outputs=outputs, version=version)
+        names.propose(node, name := f"{self.scope}/{key[1]}")
+        for value in node.outputs:
+            names.propose(value, name)
+        self._pending.append(node)
+        return tuple(Expr(self, value) for value in node.outputs)
+
+
+def scope_of(node: ir.Node) -> str:
+    """A start for the names of what is built for `node`, so that a profile shows their source."""
+    return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
+
+
+def _may_have_effects(node: ir.Node) -> bool:
+    if node.domain == schemas.ACDC or not schemas.history(ops.key_of(node)):
+        return True
+    return any(_may_have_effects(inner) for body in walk.bodies(node) for inner in body)
+
+
+def _only_type(parameter: schemas.Parameter) -> ir.DataType | None:
+    if len(parameter.types) != 1:
+        return None
+    (spelled,) = parameter.types
+    return ir.DataType.__members__.get(spelled.removeprefix("tensor(").removesuffix(")").upper())

@@ -1,0 +1,72 @@
+"""A node as a rule sees it: inputs and attributes in the op's newest form, whatever its opset."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import onnx_ir as ir
+
+from acdc.ir import (
+    schemas, walk
+)
+from acdc.ir.build import (
+    signatures
+)
+from acdc.ir.build.builder import (
+    Builder
+)
+from acdc.ir.errors import Error
+from acdc.ir.build.expr import (
+    Expr
+)
+from acdc.ir.ops import key_of
+
+_signature = cache(inspect.signature)
+
+
+def arguments(op: Builder, node: ir.Node) -> tuple[list[Expr | None], dict[str, Any]]:
+    """A node's inputs, and its attributes with the defaults filled in."""
+    inputs = [None if value is None else op(value) for value in node.inputs]
+    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    history = schemas.history(key_of(node))
+    if not history:
+        return inputs, attributes
+    newest = history[-1]
+    for index, parameter in enumerate(newest.inputs):
+        name = signatures.former_attribute(parameter)
+        if name in attributes and name not in newest.attributes:
+            inputs += [None] * (index + 1 - len(inputs))
+            shares_type = parameter.type_variable == newest.inputs[0].type_variable
+            inputs[index] = op(attributes.pop(name), inputs[0] if shares_type else None)
+    while inputs and inputs[-1] is None:
+        inputs.pop()
+    defaults = {name: attribute.default for name, attribute in newest.attributes.items()}
+    return inputs, defaults | attributes
+
+
+def call_rule(rule: Callable[..., Any], op: Builder, node: ir.Node, *leading: Any) -> Any:
+    """`rule(op, *leading, *inputs, **attributes)`, with the attributes that the rule names."""
+    inputs, attributes = arguments(op, node)
+    return rule(op, *leading, *inputs, **keywords(rule, attributes, len(node.outputs)))
+
+
+def keywords(rule: Callable[..., Any], attributes: dict[str, Any], outputs: int) -> dict[str, Any]:
+    """A rule that names `outputs` gets their number, as a call of the builder gives it."""
+    parameters = _signature(rule).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        attributes = {name: value for name, value in attributes.items() if name in parameters}
+    given = attributes | ({"outputs": outputs} if "outputs" in parameters else {})
+    for name, p in parameters.items():
+        if p.kind is p.KEYWORD_ONLY and p.default is p.empty and name not in given:
+            raise Error(f"it lacks the attribute {name!r}, and no installed schema has a default")
+    return given
+
+
+def as_results(returned: Any) -> list[Any]:
+    """A rule may return one result bare."""
+    return list(returned) if isinstance(returned, tuple | list) else [returned]
+
+
+def used_outputs(node: ir.Node) -> list[int]:
+    return [index for index, value in enumerate(node.outputs) if walk.is_used(value)]

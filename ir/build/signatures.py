@@ -1,0 +1,154 @@
+"""Calls are written in an op's newest form, and fitted here to the oldest opset that has them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from acdc.ir import ops, schemas
+from acdc.ir.errors import Error, did_you_mean
+from acdc.ir.build.expr import (
+    Expr
+)
+from acdc.ir.schemas import OpKey, Schema
+
+
+_FLOORED_MOD_OF_FLOATS = 28
+_FORMER_ATTRIBUTE = {"K": "k", "constant_value": "value"}
+
+
+def former_attribute(parameter: schemas.Parameter) -> str:
+    """What an input was called while it was an attribute."""
+    return _FORMER_ATTRIBUTE.get(parameter.name, parameter.name)
+
+
+@dataclass(frozen=True)
+class Call:
+    schema: Schema
+    inputs: list[Any]
+    attributes: list[ir.Attr]
+
+
+def fit(key: OpKey, opset: int, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Call:
+    """The call in the first version of the op, from `opset` on, that can express it."""
+    history = schemas.history(key)
+    newest = history[-1]
+    inputs, attributes = _bind(key, newest, inputs, attributes)
+    floor = max(opset, 0 if key[0] else schemas.MEANING_CHANGED.get(key[1], 0))
+    if key == ("", "Mod") and not attributes.get("fmod") and any(map(_is_float, inputs)):
+        floor = max(floor, _FLOORED_MOD_OF_FLOATS)
+    current = schemas.find(key, floor)
+    for schema in history[0 if current is None else history.index(current) :]:
+        if call := _express(schema, newest, inputs, attributes):
+            return call
+    given = ", ".join(x.dtype.name for x in inputs if isinstance(x, Expr) and x.dtype is not None)
+    raise Error(f"{ops.spell(key)} does not take inputs of the types {given}.")
+
+
+def bind(
+    key: OpKey, inputs: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """A call's inputs in order, and its attributes."""
+    history = schemas.history(key)
+    return _bind(key, history[-1], inputs, keywords) if history else (list(inputs), dict(keywords))
+
+
+def check_names(key: OpKey, keywords: Iterable[str]) -> None:
+    """Refuses an op that the standard lacks, and a keyword that its schema lacks."""
+    if history := schemas.history(key):
+        known = [*history[-1].attributes, *(parameter.name for parameter in history[-1].inputs)]
+        for name in keywords:
+            if name not in known:
+                hint = did_you_mean(name, known)
+                raise Error(f"{ops.spell(key)} has no attribute or input {name!r}.{hint}")
+    elif not key[0]:
+        standard = (op_type for domain, op_type in schemas.known_ops() if not domain)
+        raise Error(f"ONNX has no op {key[1]!r}.{did_you_mean(key[1], standard)}")
+
+
+def _bind(
+    key: OpKey, schema: Schema, inputs: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """Sort keywords into inputs and attributes, and refuse a call that no version accepts."""
+    positions = {parameter.name: index for index, parameter in enumerate(schema.inputs)}
+    bound = [*inputs, *[None] * (len(schema.inputs) - len(inputs))]
+    attributes = {}
+    for name, value in keywords.items():
+        if name in schema.attributes:
+            attributes[name] = value
+        elif name in positions:
+            bound[positions[name]] = value
+        else:
+            check_names(key, [name])
+    if bound and schema.input(len(bound) - 1) is None:
+        raise Error(f"{ops.spell(key)} takes {len(schema.inputs)} inputs, not {len(bound)}.")
+    missing = [
+        *(p.name for p, x in zip(schema.inputs, bound, strict=False) if x is None and _needed(p)),
+        *(n for n, a in schema.attributes.items() if a.required and attributes.get(n) is None),
+    ]
+    if missing:
+        raise Error(f"{ops.spell(key)} needs {' and '.join(map(repr, missing))}.")
+    return bound, {name: value for name, value in attributes.items() if value is not None}
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, Expr) and x.dtype is not None and x.dtype.is_floating_point()
+
+
+def _needed(parameter: schemas.Parameter) -> bool:
+    return not parameter.optional and not parameter.variadic
+
+
+def _express(
+    schema: Schema, newest: Schema, inputs: Sequence[Any], attributes: Mapping[str, Any]
+) -> Call | None:
+    kept: list[Any] = []
+    values = {
+        name: value
+        for name, value in attributes.items()
+        if name in schema.attributes or value != newest.attributes[name].default
+    }
+    for index, argument in enumerate(inputs):
+        parameter = schema.input(index)
+        if parameter is not None:
+            type = argument.fact.type if isinstance(argument, Expr) else None
+            if type is not None and type.dtype is not None and not parameter.allows(type):
+                return None
+            if argument is None and _needed(parameter):
+                return None
+            kept.append(argument)
+        elif argument is not None:
+            values[former_attribute(newest.inputs[index])] = literal = _literal(argument)
+            if literal is None:
+                return None
+    if not values.keys() <= schema.attributes.keys():
+        return None
+    while kept and kept[-1] is None:
+        kept.pop()
+    typed = [coerce(name, schema.attributes[name].type, v) for name, v in values.items()]
+    return Call(schema, kept, typed)
+
+
+def _literal(argument: Any) -> Any:
+    """An input's value as an attribute could hold it, or None."""
+    if isinstance(argument, Expr):
+        return argument.constant
+    is_mixed = isinstance(argument, list | tuple) and any(isinstance(x, Expr) for x in argument)
+    return None if is_mixed else argument
+
+
+def coerce(name: str, type: ir.AttributeType, value: Any) -> ir.Attr:
+    match type:
+        case ir.AttributeType.INT:
+            value = int(np.asarray(value).item())
+        case ir.AttributeType.FLOAT:
+            value = float(np.asarray(value).item())
+        case ir.AttributeType.INTS:
+            value = [int(item) for item in np.ravel(value)]
+        case ir.AttributeType.FLOATS:
+            value = [float(item) for item in np.ravel(value)]
+        case ir.AttributeType.TENSOR:
+            value = ir.tensor(value)
+    return ir.Attr(name, type, value)

@@ -1,0 +1,1 @@
+"""Reading and writing models, without loss and without leaving half a file."""

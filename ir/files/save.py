@@ -1,0 +1,140 @@
+"""Writing models. Nothing is replaced until every file is whole."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import EncodeError
+
+from acdc.ir import limits
+from acdc.ir.errors import Error, in_file
+from acdc.ir.files import data_files, lossless
+from acdc.ir.files.atomic import check_writable, staging
+from acdc.ir.files.data_files import Tensors, in_memory
+
+_PROTOBUF_LIMIT = 2**31 - 2**27  # leaves room for the graph
+_ALIGNMENT = 4096  # lets onnxruntime map a weight in place of copying it
+
+
+def needs_data_file(model: ir.Model) -> bool:
+    """A model keeps its weights apart if it came that way, or is too large for one file."""
+    tensors = data_files.large_tensors(model).values()
+    return any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors) or (
+        sum(tensor.nbytes for tensor in tensors) > _PROTOBUF_LIMIT
+    )
+
+
+def whole_proto(model: ir.Model) -> onnx.ModelProto:
+    """The model with all of its weights inside."""
+    weights = data_files.large_tensors(model)
+    if sum(tensor.nbytes for tensor in weights.values()) > _PROTOBUF_LIMIT:
+        raise Error("the model is larger than one ModelProto can be (2 GB). Save it to a file.")
+    loaded = {v: in_memory(t) for v, t in weights.items() if isinstance(t, ir.ExternalTensor)}
+    with _holding(loaded, weights):
+        return lossless.to_proto(model)
+
+
+def referring(model: ir.Model) -> tuple[bytes, Path | None] | None:
+    """The model's bytes, with weights left in their data files, and the folder of those files.
+
+    None if the other weights are too large for one ModelProto, or the files cannot be named so.
+    """
+    weights = data_files.large_tensors(model)
+    apart = {holder: t for holder, t in weights.items() if isinstance(t, ir.ExternalTensor)}
+    if sum(t.nbytes for holder, t in weights.items() if holder not in apart) > _PROTOBUF_LIMIT:
+        return None
+    if not apart:
+        return _serialized(model), None
+    files = {tensor.path: Path(tensor.path).resolve() for tensor in apart.values()}
+    try:
+        folder = Path(os.path.commonpath([file.parent for file in files.values()]))
+        "".join(map(str, files.values())).encode()
+    except ValueError:  # they are on several drives, or onnxruntime cannot spell their paths
+        return None
+    placed: Tensors = {
+        holder: data_files.external(t, files[t.path].relative_to(folder), t.offset)
+        for holder, t in apart.items()
+    }
+    with _holding(placed, weights):
+        return _serialized(model), folder
+
+
+def check_destination(path: Path) -> None:
+    check_writable(path)
+    if path.suffix.lower() == ".onnxtxt":
+        with in_file(path):
+            raise Error("acdc writes binary ONNX. Name it *.onnx, and read it with `acdc show`.")
+
+
+def save(
+    models: Mapping[Path, ir.Model], spared: frozenset[Path] = frozenset(), in_place: bool = False
+) -> list[Path]:
+    """Write models into one folder, and replace no `spared` file. Returns the files written.
+
+    In place, weights stay in the data file that they are in: another model may read it too.
+    """
+    *_, last = models
+    check_destination(last)
+    for path in filter(lambda path: path.resolve() in spared, models):
+        with in_file(path):
+            raise Error("it is part of the source model. Choose another name.")
+    written: list[Path] = []
+    with staging(last) as folder:
+        for path, model in models.items():
+            apart = data_files.large_tensors(model) if needs_data_file(model) else {}
+            found = {
+                h: in_place and data_files.as_found_from(path.parent, t) for h, t in apart.items()
+            }
+            placed: Tensors = {holder: tensor for holder, tensor in found.items() if tensor}
+            if rest := {holder: t for holder, t in apart.items() if holder not in placed}:
+                written.append(data := _data_path(path, spared))
+                placed |= _write_data(rest, folder / data.name)
+            with _holding(placed, apart):
+                (folder / path.name).write_bytes(_serialized(model))
+            written.append(path)
+    return written
+
+
+def _serialized(model: ir.Model) -> bytes:
+    try:
+        content = lossless.to_proto(model).SerializeToString()
+    except EncodeError:
+        content = None
+    if content is None or len(content) > limits.FILE_BYTES:
+        raise Error(
+            "even without its weights, the model is larger than an ONNX file can be (2 GB)."
+        )
+    return content
+
+
+def _data_path(model: Path, spared: frozenset[Path]) -> Path:
+    paths = (model.with_name(f"{model.name}.data{n if n > 1 else ''}") for n in count(1))
+    return next(path for path in paths if path.resolve() not in spared)
+
+
+def _write_data(tensors: Tensors, path: Path) -> Tensors:
+    placed: Tensors = {}
+    with path.open("wb") as file:
+        for holder, tensor in tensors.items():
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            placed[holder] = data_files.external(tensor, path.name, file.tell())
+            if isinstance(tensor, ir.ExternalTensor):
+                tensor.tofile(file)
+            else:
+                file.write(tensor.tobytes())
+    return placed
+
+
+@contextmanager
+def _holding(tensors: Tensors, originals: Tensors) -> Iterator[None]:
+    try:
+        for holder, tensor in tensors.items():
+            data_files.hold(holder, tensor)
+        yield
+    finally:
+        for holder in tensors:
+            data_files.hold(holder, originals[holder])

@@ -1,0 +1,28 @@
+"""The decompositions, by op family. None overflows where its op would not."""
+
+from acdc.passes.decompositions.rules import (  # noqa: F401  (they register theirs)
+    arithmetic,
+    attention,
+    codes,
+    control_flow,
+    convolution,
+    einsum,
+    elementwise,
+    fused,
+    fused_attention,
+    grid_sample,
+    indexing,
+    layout,
+    linear,
+    linear_attention,
+    logic,
+    losses,
+    normalization,
+    padding,
+    pooling,
+    quantization,
+    recurrent,
+    reductions,
+    roi_align,
+    transcendental,
+)

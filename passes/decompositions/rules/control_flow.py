@@ -1,0 +1,96 @@
+"""Scan as a Loop, a Loop of known length unrolled, and an If as the branch that it takes."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from acdc.ir import walk
+from acdc.ir.build import idioms, regions
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr, Results
+from acdc.ir.cloning import Substitution
+from acdc.ir.effects.table import is_random
+from acdc.ir.errors import Error
+from acdc.passes.decompositions.registry import register_decomposition as decomposition
+
+_MOST_UNROLLED = 512
+
+
+def _inlined(op: Builder, body: ir.Graph, arguments: Sequence[Expr]) -> list[Expr]:
+    values: Substitution = {v: x.value for v, x in zip(body.inputs, arguments, strict=True)}
+    op.replay(body, values)
+    return [op(values.get(value, value)) for value in body.outputs]
+
+
+def trip_count(op: Builder, x: Expr, axis: int) -> int | Expr:
+    size = idioms.extent(op, x, axis)
+    return size if isinstance(size, int) else op.Gather(op.Shape(x), axis)
+
+
+@decomposition("If")
+def taken_branch(
+    op: Builder, condition: Expr, *, then_branch: ir.Graph, else_branch: ir.Graph
+) -> Results:
+    if condition.constant is None:
+        raise Error("its condition is known only at run time")
+    return tuple(_inlined(op, then_branch if condition.constant.all() else else_branch, []))
+
+
+@decomposition("Scan")
+def scan(
+    op: Builder,
+    *inputs: Expr,
+    body: ir.Graph,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] | None,
+    scan_input_directions: Sequence[int] | None,
+    scan_output_axes: Sequence[int] | None,
+    scan_output_directions: Sequence[int] | None,
+) -> Results:
+    if None in inputs:
+        raise Error("it has the batched form of opset 8")
+    states, zeros = inputs[:-num_scan_inputs], [0] * (len(inputs) + len(body.outputs))
+    axes = scan_input_axes or zeros
+    tables = [
+        idioms.flip(op, x, axis) if backwards else x
+        for x, axis, backwards in zip(
+            inputs[len(states) :], axes, scan_input_directions or zeros, strict=False
+        )
+    ]
+
+    def step(index: Expr, *carried: Expr) -> list[Expr]:
+        items = [op.Gather(x, index, axis=axis) for x, axis in zip(tables, axes, strict=False)]
+        return _inlined(op, body, [*carried, *items])
+
+    results = regions.repeat(op, trip_count(op, tables[0], axes[0]), step, states)
+    layouts = scan_output_axes or zeros, scan_output_directions or zeros
+    stacks = [
+        idioms.move_axis(op, idioms.flip(op, x, 0) if backwards else x, 0, axis)
+        for x, axis, backwards in zip(results[len(states) :], *layouts, strict=False)
+    ]
+    return *results[: len(states)], *stacks
+
+
+@decomposition("Loop")
+def unrolled(
+    op: Builder, count: Expr | None, go_on: Expr | None = None, *carried: Expr, body: ir.Graph
+) -> Results:
+    def require_true(condition: Expr) -> None:
+        if condition.constant is None or not condition.constant.all():
+            raise Error("its condition may end it early")
+
+    if count is None:
+        raise Error("it has no trip count")
+    (trips,) = idioms.integers(count, "trip count")
+    if not 0 < trips <= _MOST_UNROLLED:
+        raise Error(f"it runs {trips} times, and only 1 to {_MOST_UNROLLED} are unrolled")
+    if any(map(is_random, walk.nodes(body))):
+        raise Error("copies of a random op could draw the same numbers")
+    go_on = op(True) if go_on is None else go_on
+    rows = []
+    for index in range(trips):
+        require_true(go_on)
+        go_on, *results = _inlined(op, body, [op(index), go_on, *carried])
+        carried = tuple(results[: len(carried)])
+        rows.append([op.Unsqueeze(x, [0]) for x in results[len(carried) :]])
+    return *carried, *(op.Concat(*column, axis=0) for column in zip(*rows, strict=True))

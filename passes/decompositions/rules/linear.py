@@ -1,0 +1,50 @@
+"""Matrix products."""
+
+from string import ascii_uppercase
+
+from acdc.ir.build import idioms
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr, Results
+from acdc.ir.errors import Error
+from acdc.passes.decompositions.registry import fallback
+from acdc.passes.decompositions.registry import register_decomposition as decomposition
+from acdc.passes.decompositions.rules.elements import element_type, require_float
+
+
+@decomposition("Gemm")
+def gemm(
+    op: Builder,
+    a: Expr,
+    b: Expr,
+    c: Expr | None = None,
+    *,
+    alpha: float,
+    beta: float,
+    transA: int,
+    transB: int,
+) -> Results:
+    left = op.Transpose(a, perm=[1, 0]) if transA else a
+    right = op.Transpose(b, perm=[1, 0]) if transB else b
+    product = idioms.scaled(left @ right, alpha)
+    return product if c is None or beta == 0 else product + idioms.scaled(c, beta)
+
+
+@decomposition("MatMul")
+def matmul_by_gemm(op: Builder, a: Expr, b: Expr) -> Results:
+    require_float(a)
+    if b.rank != 2:
+        raise Error("its second operand is not a matrix")
+    if a.rank == 2:
+        return op.Gemm(a, b)
+    rows = op.Gemm(idioms.as_matrix(op, a, 1), b)
+    return idioms.reshape(op, rows, [*idioms.extents(op, a)[:-1], idioms.extent(op, b, 1)])
+
+
+@fallback("MatMul")
+def matmul_by_einsum(op: Builder, a: Expr, b: Expr) -> Results:
+    if element_type(a).is_integer() and not element_type(a).is_signed():
+        raise Error("onnxruntime has no Einsum for unsigned integers")
+    rank = max(a.rank, b.rank, 2)
+    batch, row, column = ascii_uppercase[: rank - 2], "i" * (a.rank > 1), "j" * (b.rank > 1)
+    left, right = batch[rank - a.rank :] + row + "k", batch[rank - b.rank :] + "k" + column
+    return op.Einsum(a, b, equation=f"{left},{right}->{batch}{row}{column}")

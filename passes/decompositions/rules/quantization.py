@@ -1,0 +1,131 @@
+"""onnxruntime's quantized matrix products, in the standard's quantized ops."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import onnx_ir as ir
+
+from acdc.ir import names
+from acdc.ir.build import idioms
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr, Results
+from acdc.ir.constants import stored_tensor
+from acdc.ir.errors import Error
+from acdc.passes.decompositions.registry import register_decomposition as decomposition
+
+_CODE_TYPES = {2: ir.DataType.UINT2, 4: ir.DataType.UINT4, 8: ir.DataType.UINT8}
+
+
+@decomposition("com.microsoft::MatMulIntegerToFloat")
+def matmul_integer_to_float(
+    op: Builder,
+    a: Expr,
+    b: Expr,
+    a_scale: Expr,
+    b_scale: Expr,
+    a_zero: Expr | None = None,
+    b_zero: Expr | None = None,
+    bias: Expr | None = None,
+) -> Expr:
+    y = idioms.cast(op, op.MatMulInteger(a, b, a_zero, b_zero), b_scale) * (a_scale * b_scale)
+    return y if bias is None else y + bias
+
+
+@decomposition("com.microsoft::DynamicQuantizeMatMul")
+def dynamic_quantize_matmul(
+    op: Builder, a: Expr, b: Expr, b_scale: Expr, *zero_and_bias: Expr | None
+) -> Results:
+    codes, scale, zero = op.DynamicQuantizeLinear(a, outputs=3)
+    return matmul_integer_to_float(op, codes, b, scale, b_scale, zero, *zero_and_bias)
+
+
+@decomposition("com.microsoft::MatMulNBits")
+def matmul_n_bits(
+    op: Builder,
+    a: Expr,
+    packed: Expr,
+    scales: Expr,
+    zeros: Expr | None = None,
+    groups: Expr | None = None,
+    bias: Expr | None = None,
+    **settings: Any,
+) -> Results:
+    weights = BlockedWeights.of(op, packed, zeros, groups, settings).dequantized(scales)
+    y = a @ op.Transpose(weights, perm=[1, 0])
+    return y if bias is None else y + bias
+
+
+@dataclass(frozen=True)
+class BlockedWeights:
+    """The weights of a MatMulNBits: a row for each output, cut into blocks that share a scale.
+
+    They are read by DequantizeLinear, which onnxruntime does not fold into a float constant.
+    """
+
+    op: Builder
+    codes: Expr
+    """Each row is padded to whole blocks."""
+    zeros: Expr | None
+    bits: int
+    rows: int
+    width: int
+    block_size: int
+
+    @classmethod
+    def of(
+        cls,
+        op: Builder,
+        packed: Expr,
+        zeros: Expr | None,
+        groups: Expr | None,
+        settings: dict[str, Any],
+    ) -> Self:
+        bits, rows, width, block_size = (settings[n] for n in ("bits", "N", "K", "block_size"))
+        if groups is not None or settings["weight_prepacked"] or bits not in _CODE_TYPES:
+            raise Error("it has g_idx or weight_prepacked, or other than 2, 4 or 8 bits.")
+        shape = (rows, math.ceil(width / block_size) * block_size)
+        return cls(op, _retyped(op, packed, bits, shape), zeros, bits, rows, width, block_size)
+
+    @property
+    def blocks(self) -> int:
+        return math.ceil(self.width / self.block_size)
+
+    def dequantized(self, scales: Expr) -> Expr:
+        op, zeros = self.op, self.zeros
+        scales = op.Reshape(scales, [self.rows, self.blocks])
+        if zeros is None or zeros.dtype == ir.DataType.UINT8:
+            levels = op.Cast(self._unpacked_zeros(), to=ir.DataType.FLOAT)
+            zero_codes = op.QuantizeLinear(levels, op(1.0), op(0, _CODE_TYPES[self.bits]))
+            padded = op.DequantizeLinear(self.codes, scales, zero_codes, block_size=self.block_size)
+        else:  # zero points between the codes
+            shifted = op.DequantizeLinear(self.codes, scales, block_size=self.block_size)
+            offsets = op.Reshape(zeros, [-1, 1]) * op.Reshape(scales, [-1, 1])
+            padded = op.Reshape(shifted, [-1, self.block_size]) - offsets
+            padded = op.Reshape(padded, [self.rows, -1])
+        return op.Slice(padded, [0], [self.width], [1]) if self.width % self.block_size else padded
+
+    def _unpacked_zeros(self) -> Expr:
+        op, levels = self.op, 2**self.bits
+        if self.zeros is None:
+            return op.Expand(levels // 2, [self.rows, self.blocks])
+        packed = op.Reshape(op.Cast(self.zeros, to=idioms.INT64), [self.rows, -1, 1])
+        fields = op.Mod(packed / (levels ** np.arange(8 // self.bits)), levels)
+        return op.Slice(op.Reshape(fields, [self.rows, -1]), [0], [self.blocks], [1])
+
+
+def _retyped(op: Builder, packed: Expr, bits: int, shape: tuple[int, int]) -> Expr:
+    """The same bytes as a tensor of narrow integers. No op can do that, so they are stored anew."""
+    if bits == 8:
+        return op.Reshape(packed, shape)
+    stored = stored_tensor(packed.value)
+    if stored is None or stored.size * 8 != math.prod(shape) * bits:
+        raise Error(f"its weights {packed.value.name!r} are fed, computed or empty.")
+    graph, dtype = op.model.graph, _CODE_TYPES[bits]
+    name = names.Namer(graph.initializers).fresh(f"{packed.value.name}/codes")
+    tensor = ir.LazyTensor(
+        lambda: ir.PackedTensor(stored.numpy().ravel(), dtype, shape=shape), dtype, ir.Shape(shape)
+    )
+    graph.register_initializer(value := ir.val(name, dtype, shape, const_value=tensor))
+    return op(value)

@@ -1,3 +1,0 @@
-"""RNN, GRU and LSTM as a Loop over their cells. Their gradients use the same formulas."""
-
-from acdc.passes.denylist.decompositions.recurrent import layers  # noqa: F401  (it registers them)

@@ -1,0 +1,1 @@
+"""Passes that keep what a model computes, and make it cheaper."""

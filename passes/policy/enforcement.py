@@ -1,0 +1,83 @@
+"""The policy in a rewrite: which nodes to replace, and the verdict on the result."""
+
+from collections.abc import Iterator
+from functools import cache
+
+import onnx_ir as ir
+
+from acdc.ir import ops, schemas
+from acdc.ir.errors import PolicyError
+from acdc.ir.shapes import Shapes
+from acdc.passes.config.options import Options
+from acdc.passes.config.waivers import RULES
+from acdc.passes.context import Context
+from acdc.passes.policy.attributes import breaches
+from acdc.passes.policy.kernels import missing_kernel
+from acdc.passes.policy.lists import Policy
+from acdc.passes.policy.rules import findings
+from acdc.passes.policy.subject import label, node_paths
+
+_LISTED = 10
+
+
+class Unwanted:
+    """Whether a decomposition should replace a node, be it the model's or one that is on trial."""
+
+    RULES = ("denied-op", "attribute", "no-kernel")
+
+    def __init__(self, options: Options, shapes: Shapes) -> None:
+        self._options, self._shapes = options, shapes
+        self._objection = cache(Policy.of(options).objection)
+        self._paths = node_paths(shapes.model) if options.waivers else {}
+
+    def __call__(self, node: ir.Node) -> bool:
+        return self.reason(node) is not None
+
+    def reason(self, node: ir.Node) -> str | None:
+        if ops.key_of(node) == ("", "Constant"):  # where denied, they all become initializers
+            return None
+        for rule, reason in self._offences(node):
+            path = self._paths.get(node) or (label(node),)
+            if not any(w.covers(rule, ops.key_of(node), path) for w in self._options.waivers):
+                return reason
+        return None
+
+    def _offences(self, node: ir.Node) -> Iterator[tuple[str, str]]:
+        if reason := self._objection(ops.key_of(node)):
+            yield "denied-op", reason
+        if node.domain == schemas.ACDC or node.op_identifier() in self._shapes.model.functions:
+            return  # it is judged by what it stands for
+        if self._options.attributes:
+            for reason in breaches(self._options.attributes, node, self._shapes):
+                yield "attribute", reason
+        for provider in self._options.target:
+            if reason := missing_kernel(provider, node, self._shapes):
+                yield "no-kernel", reason
+
+
+def refusal(lines: list[str]) -> PolicyError:
+    return _error(
+        "denied ops cannot be replaced:",
+        lines,
+        "Allow them, --strip them, or give them a decomposition (acdc.register_decomposition).",
+    )
+
+
+def check_policy(model: ir.Model, context: Context) -> None:
+    """The policy holds for the final model, so also for the ops that other passes added."""
+    lines = []
+    # Lowering has proven the order.
+    for found in findings(model, context, (rule for rule in RULES if rule != "unordered-hazard")):
+        line = f"{found.rule} at {found.where}: {found.reason}"
+        if found.waivers:
+            context.warn(f"Waived ({found.waivers[0].reason}): {line}.")
+        else:
+            lines.append(line)
+    if lines:
+        advice = "Change the model or the policy, or waive a finding under [[waivers]]."
+        raise _error("the result would break the policy:", lines, advice)
+
+
+def _error(title: str, lines: list[str], advice: str) -> PolicyError:
+    rest = [f"and {len(lines) - _LISTED} more"] if len(lines) > _LISTED else []
+    return PolicyError("\n  ".join([title, *lines[:_LISTED], *rest]) + "\n" + advice)

@@ -1,0 +1,184 @@
+"""The rules of a policy. Each yields where the model breaks it, and why."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+
+import onnx_ir as ir
+
+from acdc.ir import marks, ops, printer, walk
+from acdc.ir.effects.order_proof import order_faults
+from acdc.ir.shapes import Fact
+from acdc.passes.config.waivers import RULES, Waiver
+from acdc.passes.context import Context
+from acdc.passes.policy.attributes import breaches
+from acdc.passes.policy.kernels import missing_kernel
+from acdc.passes.policy.lists import Policy
+from acdc.passes.policy.subject import NodePath, Subject
+
+Offences = Iterator[tuple[ir.Node | ir.Value | None, str]]
+"""A node, an input or initializer of the main graph, or None for the whole model; and a reason."""
+
+_SIZED_BY_DATA = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    path: NodePath
+    reason: str
+    node: ir.Node | None = field(default=None, repr=False)
+    waivers: tuple[Waiver, ...] = ()
+    obstacle: str | None = None
+    """Why no rewrite repairs it, where `acdc check` looked for a way."""
+    fix: str | None = None
+    """A command whose result passes."""
+
+    @property
+    def where(self) -> str:
+        return " > ".join(self.path) or "model"
+
+
+def findings(model: ir.Model, context: Context, rules: Iterable[str] = RULES) -> Iterator[Finding]:
+    """All that a model breaks, waived or not, inside subgraphs and functions too."""
+    subject = Subject(model, context)
+    for rule in rules:
+        found = (_finding(subject, rule, *offence) for offence in _CHECKS[rule](subject))
+        yield from dict.fromkeys(found)  # the calls of a function may break a rule alike
+
+
+def _finding(subject: Subject, rule: str, place: ir.Node | ir.Value | None, reason: str) -> Finding:
+    if isinstance(place, ir.Node):
+        node = subject.original(place)
+        key, path = ops.key_of(node), subject.paths[node]
+        if marks.role(node) not in (None, marks.Role.CARRIER):
+            reason += " (control edges and Assert are spelled with it)"
+    else:
+        node, key, path = None, None, () if place is None else (walk.name(place),)
+    waivers = tuple(w for w in subject.options.waivers if w.covers(rule, key, path))
+    return Finding(rule, path, reason, node, waivers)
+
+
+def _denied_op(subject: Subject) -> Offences:
+    policy = Policy.of(subject.options)
+    objection = cache(policy.objection)
+    for node in () if policy.is_empty else subject.paths:
+        if reason := objection(ops.key_of(node)):
+            yield node, reason
+
+
+def _opset(subject: Subject) -> Offences:
+    model, limit = subject.model, subject.options.max_opset
+    imports = (model.opset_imports, *(f.opset_imports for f in model.functions.values()))
+    opset = max(versions.get("", 0) for versions in imports)
+    if limit is not None and opset > limit:
+        yield None, f"the opset is {opset}, and must be at most {limit}"
+
+
+def _undeclared_effect(subject: Subject) -> Offences:
+    if subject.options.require_declared_effects:
+        for node in filter(subject.effects.is_undeclared, walk.nodes(subject.program.graph)):
+            name = ops.name_of(node)
+            yield node, f'{name} may do anything. Say what it does under [effects."{name}"]'
+
+
+def _unordered_hazard(subject: Subject) -> Offences:
+    return order_faults(subject.program, subject.effects)
+
+
+def _dynamic_shape(subject: Subject) -> Offences:
+    if not subject.options.static_shapes:
+        return
+    shapes = subject.shapes
+    for place, value in _values(subject):
+        if shapes[value].static_shape is not None:
+            continue
+        by_data = isinstance(place, ir.Node) and place.op_type in _SIZED_BY_DATA
+        if by_data or _starts_at(subject, place, lambda fact: fact.static_shape is None):
+            shown = printer.type_text(shapes[value].type, shapes.declaration(value))
+            is_declared = place is value and value.shape is not None
+            verdict = "is dynamic" if by_data or is_declared else "is not proven to be static"
+            yield place, f"the shape of {value.name!r} {verdict}: {shown}"
+
+
+def _rank(subject: Subject) -> Offences:
+    limit = subject.options.max_rank
+    if limit is None:
+        return
+    for place, value in _values(subject):
+        rank = _rank_of(subject.shapes[value])
+        if rank is not None and rank > limit:
+            yield place, f"{value.name!r} has rank {rank}, and the limit is {limit}"
+        elif rank is None and _starts_at(subject, place, lambda fact: _rank_of(fact) is None):
+            yield place, f"the rank of {value.name!r} is not proven to be at most {limit}"
+
+
+def _element_type(subject: Subject) -> Offences:
+    allowed = subject.options.types
+    listed = ", ".join(dtype.name.lower() for dtype in allowed)
+    for place, value in _values(subject) if allowed else ():
+        dtype = _element_type_of(subject.shapes[value].type)
+        if dtype is not None and dtype not in allowed:
+            yield place, f"{value.name!r} is {dtype.name.lower()}, not one of {listed}"
+        elif dtype is None and _starts_at(subject, place, lambda fact: fact.type is None):
+            yield place, f"the type of {value.name!r} is not proven to be one of {listed}"
+
+
+def _attribute(subject: Subject) -> Offences:
+    limits = subject.options.attributes
+    for node in walk.nodes(subject.flat.graph) if limits else ():
+        yield from ((node, reason) for reason in breaches(limits, node, subject.shapes))
+
+
+def _no_kernel(subject: Subject) -> Offences:
+    for provider in subject.options.target:
+        for node in walk.nodes(subject.flat.graph):
+            untyped = (v for v in node.outputs if v.uses() and subject.shapes[v].type is None)
+            if reason := missing_kernel(provider, node, subject.shapes):
+                yield node, reason
+            elif (value := next(untyped, None)) and _starts_at(subject, node, lambda f: not f.type):
+                yield node, f"the type of {value.name!r} is not proven, so nor are later kernels"
+
+
+_CHECKS: dict[str, Callable[[Subject], Offences]] = {
+    "denied-op": _denied_op,
+    "opset": _opset,
+    "undeclared-effect": _undeclared_effect,
+    "unordered-hazard": _unordered_hazard,
+    "dynamic-shape": _dynamic_shape,
+    "rank": _rank,
+    "element-type": _element_type,
+    "attribute": _attribute,
+    "no-kernel": _no_kernel,
+}
+
+
+def _values(subject: Subject) -> Iterator[tuple[ir.Node | ir.Value, ir.Value]]:
+    """Each value with its place. What a body is given is found at the node that holds it."""
+    graph = subject.flat.graph
+    yield from ((value, value) for value in _given(graph))
+    for node in walk.nodes(graph):
+        yield from ((node, value) for body in walk.bodies(node) for value in _given(body))
+        yield from ((node, value) for value in node.outputs if value.name)
+
+
+def _given(graph: ir.Graph) -> Iterable[ir.Value]:
+    return dict.fromkeys([*graph.inputs, *graph.initializers.values()])
+
+
+def _starts_at(
+    subject: Subject, place: ir.Node | ir.Value, is_open: Callable[[Fact], bool]
+) -> bool:
+    """What one value leaves open is open in most that follow, so only the first is reported."""
+    operands = walk.operands(place) if isinstance(place, ir.Node) else []
+    return not any(is_open(subject.shapes[value]) for value in operands)
+
+
+def _rank_of(fact: Fact) -> int | None:
+    return fact.element_rank if fact.shape is None else len(fact.shape)
+
+
+def _element_type_of(type: ir.TypeProtocol | None) -> ir.DataType | None:
+    while isinstance(type, ir.SequenceType | ir.OptionalType):
+        type = type.elem_type
+    return type.dtype if isinstance(type, ir.TensorType) else None

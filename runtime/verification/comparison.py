@@ -1,0 +1,274 @@
+"""Runs the original and the result on the same inputs, and judges each output."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from acdc.ir import edits, functions, interface, names, ops, opsets, walk
+from acdc.ir.errors import Check, Error, RunError
+from acdc.ir.files import load
+from acdc.passes.config.options import Options
+from acdc.passes.context import Context
+from acdc.passes.default_pipeline import default_pipeline
+from acdc.passes.pipeline import posing
+from acdc.passes.result import Result, initial_state
+from acdc.runtime import feeds
+from acdc.runtime.engine import Engine, failures
+from acdc.runtime.seeds import seed_in_order
+from acdc.runtime.verification import sample_inputs
+from acdc.runtime.verification.derivative_checks import DerivativeChecks
+from acdc.runtime.verification.probe import Probe
+from acdc.runtime.verification.straight_through import (
+    QuantizedInterpreter,
+    expose_codes,
+    hidden_rounding,
+)
+
+_STEPS_WITH_STATE = 3
+_AS_GOOD_AS_EXACT = 1e-5
+"""An approximation with a larger error is held to the tolerance of float16."""
+
+
+def succeeded(checks: list[Check]) -> bool:
+    statuses = {check.status for check in checks}
+    return "passed" in statuses and "failed" not in statuses
+
+
+def verify(
+    source: load.Source, result: Result, options: Options, given: Mapping[str, Any], engine: Engine
+) -> list[Check]:
+    """A check for each output of the result."""
+    graphs = [part.model.graph for part in (result, result.backward) if part]
+    inputs_by_name = {walk.name(value): value for graph in graphs for value in graph.inputs}
+    given = feeds.checked(given, inputs_by_name)
+    outputs = [walk.name(v) for graph in graphs for v in graph.outputs if v.name != interface.DONE]
+    comparison = _Comparison(source, result, options, engine)
+    try:
+        inputs = comparison.workable_inputs(given)
+    except Error as error:
+        reason = f"the original does not run: {str(error).rstrip('.')}. Try --input"
+        return [Check(name, "not checked", reason) for name in outputs]
+    try:
+        found = {check.output: check for check in comparison.checks(inputs, given)}
+    except RunError as error:
+        return [Check(name, "failed", str(error)) for name in outputs]
+    # What only passes from a forward model to its backward one shows in the gradients.
+    return [
+        found.get(name, Check(name, "not checked", "the original lacks it"))
+        for name in outputs
+        if name in found or name not in inputs_by_name
+    ]
+
+
+class _Comparison:
+    def __init__(
+        self, source: load.Source, result: Result, options: Options, engine: Engine
+    ) -> None:
+        self._original = _pinned(load.load(source))
+        _strip(self._original, options)
+        context = Context(options)
+        posing(default_pipeline()).run(self._original, context)
+        if options.grad:  # as in the result, a subgraph's weights can then be fed by name
+            edits.hoist_all(self._original.graph)
+        opsets.harmonize(self._original)
+        names.settle(self._original)
+        predicted = options.grad[0] if options.loss else None
+        options = replace(options, grad=context.targets)
+        self._plain_engine = replace(engine, optimize=False, threads=1, provider="cpu")
+        self._reference = QuantizedInterpreter(self._original, self._plain_engine)
+        self._parts = [_pinned(part.model.clone()) for part in (result, result.backward) if part]
+        self._result, self._options, self._engine = result, options, engine
+        self._values = {walk.name(value): value for value in walk.values(self._original.graph)}
+        self._predicted = None if predicted is None else self._values[predicted]
+        self._initial = {name: feeds.to_array(t) for name, t in initial_state(result).items()}
+
+    def workable_inputs(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Inputs on which the original runs, with finite outputs if any attempt gives those."""
+        graph, failure, fallback = self._original.graph, None, None
+        own = [*graph.inputs, *graph.initializers.values()]
+        given = {name: array for name, array in given.items() if name in self._values}
+        for inputs in sample_inputs.attempts(own, given):
+            try:
+                inputs |= self._fitted_target(inputs) | given
+                self._reference.reset()
+                outputs = self._reference.run(inputs)
+            except RunError as error:
+                failure = failure or error
+                continue
+            if all(np.isfinite(x).all() for x in outputs.values() if _is_float(x)):
+                return inputs
+            fallback = fallback or inputs
+        if fallback is None and failure is not None:
+            raise failure
+        return fallback or {}
+
+    def _fitted_target(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """A loss's target has the sizes of the prediction, which may show only in a run."""
+        if self._predicted is None:
+            return {}
+        name = self._result.report.loss["target"]
+        fitted = {}
+
+        def watch(value: ir.Value, content: Any) -> Any:
+            if value is self._predicted:
+                fitted[name] = np.resize(inputs[name], content.shape[: inputs[name].ndim])
+            return content
+
+        with suppress(RunError):
+            self._reference.run(inputs, watch)
+        return fitted
+
+    def checks(self, inputs: dict[str, Any], given: Mapping[str, Any]) -> Iterator[Check]:
+        options, report = self._options, self._result.report
+        watched = {*options.grad, *report.gradients, *report.derivatives, *report.tangents}
+        probe = partial(Probe, watched=watched, stops=options.stop_gradient)
+        original = probe(self._reference, inputs)
+        derivatives = DerivativeChecks(options, report, original.known, given)
+        fed = self._initial | inputs | derivatives.feeds
+        first = self._run_rewritten(fed)
+        if self._reference.roundings:  # now with the rewritten model's codes
+            original = probe(self._reference, inputs)
+        exposed = {name: x for name, x in original.known.items() if name in watched}
+        checks = self._compare(exposed | original.outputs, first)
+
+        @cache
+        def rewritten() -> Probe:
+            interpreter = QuantizedInterpreter(self._parts[0], self._plain_engine)
+            return probe(interpreter, fed, watched={*watched, *report.gradients.values()})
+
+        failed = [name for name, check in checks.items() if check.status == "failed"]
+        if unsteady := failed and original.unsteady(failed, _agree):
+            # Two runs that round differently part ways, so the result must be its own reference.
+            first = self._run_rewritten(fed, forward=rewritten().outputs)
+            checks = self._compare(exposed | original.outputs, first)
+            checks |= {name: _excused(checks[name]) for name in unsteady}
+            if rewritten().known.keys() >= set(options.grad):
+                original = rewritten()
+        else:
+            checks |= self._failures_in_later_steps(inputs, fed, original.outputs, first)
+        yield from checks.values()
+        yield from derivatives.run(first, original, rewritten)
+
+    def _failures_in_later_steps(
+        self,
+        inputs: Mapping[str, Any],
+        fed: Mapping[str, Any],
+        expected: Mapping[str, Any],
+        actual: Mapping[str, Any],
+    ) -> dict[str, Check]:
+        state = self._result.report.state
+        failed: dict[str, Check] = {}
+        for _ in range(_STEPS_WITH_STATE - 1 if state else 0):
+            carried = {v: expected[out] for v, out in state.items() if out in expected}
+            fresh = {name: x for name, x in inputs.items() if name not in state}
+            failure = None
+            try:
+                actual = self._run_rewritten({**fed, **{v: actual[n] for v, n in state.items()}})
+            except RunError as error:
+                failure = error
+            try:
+                expected = self._reference.run(fresh | carried)
+            except RunError:
+                break  # a state that grows can outgrow the other inputs
+            if failure is not None:
+                raise failure
+            later = self._compare(expected, actual)
+            failed |= {name: check for name, check in later.items() if check.status == "failed"}
+        return failed
+
+    @cached_property
+    def _sessions(self) -> list[tuple[ir.Model, ort.InferenceSession]]:
+        return [(part, self._engine.open(expose_codes(part))) for part in self._parts]
+
+    def _run_rewritten(
+        self, fed: Mapping[str, Any], forward: Mapping[str, Any] = {}
+    ) -> dict[str, Any]:
+        """`forward` stands in for a run of the first model, which a backward one may follow."""
+        outputs = dict(forward)
+        for part, session in self._sessions[bool(forward) :]:
+            known = {**fed, **outputs}
+            taken = {v.name: known[v.name] for v in part.graph.inputs if v.name in known}
+            with failures("the rewritten model fails"):
+                results = session.run(None, taken)
+            outputs |= zip(map(walk.name, part.graph.outputs), results, strict=True)
+        self._reference.rival_codes = outputs
+        return outputs
+
+    def _compare(self, expected: Mapping[str, Any], actual: Mapping[str, Any]) -> dict[str, Check]:
+        bounds = self._result.report.approximated.values()
+        is_rough = any(bound is None or bound > _AS_GOOD_AS_EXACT for bound in bounds)
+        held = self._reference.state
+        state = {out: held[v] for v, out in self._result.report.state.items() if v in held}
+        checks = {
+            name: Check(name, *_difference(wanted, actual[name], is_rough))
+            for name, wanted in (state | dict(expected)).items()
+            if name in actual
+        }
+        for name, node in hidden_rounding(self._original.graph).items():
+            check = checks.get(name)
+            if check and check.status == "failed" and check.detail.startswith("relative error"):
+                reason = f"{check.detail}, but {ops.describe(node)} can magnify a last bit so"
+                checks[name] = Check(name, "not checked", reason)
+        return checks
+
+
+def _pinned(model: ir.Model) -> ir.Model:
+    functions.inline(model)
+    names.settle(model)
+    seed_in_order(model.graph)
+    return model
+
+
+def _strip(model: ir.Model, options: Options) -> None:
+    """Switch off in the original the effects that the user asked to be rid of."""
+    for node in list(walk.nodes(model.graph)):
+        if ops.matches_any(options.strip, ops.key_of(node)):
+            if ops.key_of(node) == ("", "Dropout"):
+                node.resize_inputs(1)
+            elif node.op_type == "StopGradient":
+                node.domain, node.op_type = "", "Identity"
+            elif not any(map(walk.is_used, node.outputs)):
+                edits.remove([node])
+
+
+def _is_float(content: Any) -> bool:
+    return isinstance(content, np.ndarray) and content.dtype.kind == "f"
+
+
+def _agree(expected: Any, actual: Any) -> bool:
+    return _difference(expected, actual)[0] != "failed"
+
+
+def _excused(check: Check) -> Check:
+    why = "the original magnifies a change in a last bit"
+    if check.status == "failed":
+        return Check(check.output, "not checked", f"{check.detail}, but {why} as much")
+    return replace(check, detail=f"{check.detail}, without optimizations, since {why}")
+
+
+def _difference(expected: Any, actual: Any, is_rough: bool = False) -> tuple[str, str]:
+    if isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):
+        found = [_difference(a, b, is_rough) for a, b in zip(expected, actual, strict=True)]
+        return next((d for d in found if d[0] == "failed"), ("passed", "every element agrees"))
+    if not _is_float(expected) or not _is_float(actual) or expected.shape != actual.shape:
+        return (
+            ("passed", "equal") if np.array_equal(expected, actual) else ("failed", "they differ")
+        )
+    finite = np.isfinite(expected)
+    if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True):
+        return "failed", "they differ in their infinities or NaNs"
+    if expected.size and not finite.any():
+        return "not checked", "it is not finite on these inputs. Try --input"
+    wanted, got = expected[finite].astype(np.float64), actual[finite].astype(np.float64)
+    # Fused kernels round differently. The median keeps a mask's huge values from hiding the rest.
+    typical = float(np.median(np.abs(wanted[wanted != 0]))) if wanted.any() else 1.0
+    error = float(np.max(np.abs(got - wanted) / (np.abs(wanted) + typical), initial=0))
+    tolerance = 2e-2 if is_rough or expected.dtype == np.float16 else 1e-3
+    detail = f"relative error {error:.1e}" if error else "equal"
+    return "passed" if error <= tolerance else "failed", detail
