@@ -40,7 +40,7 @@ def _stored(value: ir.Value) -> ir.TensorProtocol | None:
         return None if value.is_graph_input() else value.const_value
     if (node.domain, node.op_type) != ("", "Constant"):
         return None
-    for name, attribute in node.attributes.items():
+    for name, attribute in node.attributes.data.items():
         if attribute.is_ref():
             continue
         if name == "value":

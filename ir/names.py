@@ -13,13 +13,13 @@ _PROVISIONAL = "acdc.provisional"
 def propose(item: ir.Value | ir.Node, name: str) -> None:
     """Give a name that yields to every name that the model already has."""
     item.name = name
-    item.meta[_PROVISIONAL] = True
+    item.meta.data[_PROVISIONAL] = True
 
 
 def insist(value: ir.Value, name: str | None) -> None:
     """Give a name that a proposed one cannot take away."""
     value.name = name
-    value.meta.pop(_PROVISIONAL, None)
+    value.meta.data.pop(_PROVISIONAL, None)
 
 
 class Namer:
@@ -42,16 +42,18 @@ def settle(model: ir.Model) -> None:
     """Rename what clashes. The model's inputs and outputs always keep their names."""
     graphs = walk.graphs(model.graph)
     values = [value for graph in graphs for value in walk.values(graph)]
-    proposed = [value for value in values if value.meta.pop(_PROVISIONAL, False)]
+    proposed = [value for value in values if value.meta.data.pop(_PROVISIONAL, False)]
     hints = [value.name for value in proposed]
     for value in proposed:
         value.name = None
-    namer = Namer(value.name for value in values)
+    namer = Namer([value.name for value in values])
     for value, hint in zip(proposed, hints, strict=True):
         value.name = namer.fresh(hint or "value")
-    _settle_values(model.graph, set(), namer)
+    given = {value.name for value in values}
+    if len(given) < len(values) or not all(given):
+        _settle_values(model.graph, set(), namer)
     for graph in graphs:
-        _settle_nodes(graph)
+        _settle_nodes(list(graph))
 
 
 def _settle_values(graph: ir.Graph, visible: set[str | None], namer: Namer) -> None:
@@ -71,12 +73,12 @@ def _settle_values(graph: ir.Graph, visible: set[str | None], namer: Namer) -> N
     visible -= own
 
 
-def _settle_nodes(graph: ir.Graph) -> None:
+def _settle_nodes(nodes: list[ir.Node]) -> None:
     keepers: dict[str, ir.Node] = {}
-    for node in graph:
-        if not node.meta.pop(_PROVISIONAL, False) and node.name:
+    for node in nodes:
+        if not node.meta.data.pop(_PROVISIONAL, False) and node.name:
             keepers.setdefault(node.name, node)
     namer = Namer(keepers)
-    for node in graph:
+    for node in nodes:
         if node.name and keepers.get(node.name) is not node:
             node.name = namer.fresh(node.name)

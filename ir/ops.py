@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from functools import cache
 
 import onnx_ir as ir
 
@@ -14,6 +15,7 @@ def key_of(node: ir.Node) -> OpKey:
     return node.domain, node.op_type
 
 
+@cache
 def parse(name: str) -> OpKey:
     """The one op that `name` stands for. Without a domain it is a standard op."""
     domain, _, op_type = name.rpartition("::")

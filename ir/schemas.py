@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import onnx
@@ -55,12 +55,15 @@ class Parameter:
         return not self.types or spell_type(type) in self.types
 
 
+_TENSOR_TYPES = {dtype: f"tensor({dtype.name.lower()})" for dtype in ir.DataType}
+
+
 def spell_type(type: ir.TypeProtocol | ir.DataType) -> str:
     if isinstance(type, ir.SequenceType | ir.OptionalType):
         holder = "seq" if isinstance(type, ir.SequenceType) else "optional"
         return f"{holder}({spell_type(type.elem_type)})"
     dtype = type if isinstance(type, ir.DataType) else type.dtype
-    return "" if dtype is None else f"tensor({dtype.name.lower()})"
+    return "" if dtype is None else _TENSOR_TYPES[dtype]
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ class Attribute:
     required: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Schema:
     since: int
     inputs: tuple[Parameter, ...]
@@ -85,16 +88,24 @@ class Schema:
     def output(self, index: int) -> Parameter | None:
         return _parameter(self.outputs, index)
 
-    @property
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether it is the standard's, and takes no subgraph."""
+        kinds = {attribute.type for attribute in self.attributes.values()}
+        return self.standard is not None and ir.AttributeType.GRAPH not in kinds
+
+    @cached_property
     def many_outputs(self) -> bool:
         return len(self.outputs) > 1 or any(output.variadic for output in self.outputs)
 
 
+@cache
 def history(key: OpKey) -> list[Schema]:
     """Every version of an op, oldest first. Empty for a custom op."""
     return _standard().get(key) or _OWN.get(key) or _contributed().get(key, [])
 
 
+@cache
 def find(key: OpKey, version: int) -> Schema | None:
     """The schema that holds in opset `version`."""
     return next((schema for schema in reversed(history(key)) if schema.since <= version), None)
@@ -103,7 +114,8 @@ def find(key: OpKey, version: int) -> Schema | None:
 def of(node: ir.Node, opsets: Mapping[str, int]) -> Schema | None:
     """A node's schema. A node that was built for a later opset than its model's says so."""
     key = node.domain, node.op_type
-    return find(key, max(node.version or opsets.get(node.domain, 1), _ADOPTED.get(key, 0)))
+    version = node.version or opsets.get(key[0], 1)
+    return find(key, max(version, _ADOPTED[key]) if key in _ADOPTED else version)
 
 
 def known_ops() -> list[OpKey]:

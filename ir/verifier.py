@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from acdc.ir import schemas, walk
 from acdc.ir.constants import Unread, stored_tensor
-from acdc.ir.edges import Edges
+from acdc.ir.edges import Edges, has_edges
 from acdc.ir.errors import Error, did_you_mean
 from acdc.ir.ops import describe
 from acdc.ir.shapes import Shapes
@@ -102,6 +102,8 @@ def _is_sorted(graph: ir.Graph) -> bool:
 def _verify_graph(graph: ir.Graph, visible: set[ir.Value], opsets: dict[str, int]) -> None:
     own = {*graph.inputs, *graph.initializers.values()}
     visible |= own
+    passed: set[object] = set()
+    has_any_edge = False
     for name, initializer in graph.initializers.items():
         if initializer.const_value is None:
             raise Error(f"the initializer {name!r} has no value.")
@@ -109,15 +111,23 @@ def _verify_graph(graph: ir.Graph, visible: set[ir.Value], opsets: dict[str, int
         for value in node.inputs:
             if value is not None and value not in visible:
                 raise Error(f"{describe(node)} uses {value.name!r}, {_absence(value, visible)}")
-        _verify_node(node, opsets)
-        for body in walk.bodies(node):
+        # Without attributes, a node is judged by its op and by which of its inputs are given.
+        form = None
+        if not node.attributes.data and None not in node.inputs:
+            form = node.domain, node.op_type, node.version, len(node.inputs), len(node.outputs)
+        if form is None or form not in passed:
+            _verify_node(node, opsets)
+            passed.add(form)
+        for body in () if form else walk.bodies(node):
             _verify_graph(body, visible, opsets)
+        has_any_edge = has_any_edge or has_edges(node)
         own.update(node.outputs)
         visible.update(node.outputs)
     for value in graph.outputs:
         if value not in own:
             raise Error(f"an output of {graph.name!r} is {value.name!r}, {_absence(value, own)}")
-    Edges(graph)
+    if has_any_edge:
+        Edges(graph)
     visible -= own
 
 
@@ -131,7 +141,8 @@ def _absence(value: ir.Value, visible: set[ir.Value]) -> str:
 def _verify_node(node: ir.Node, opsets: dict[str, int]) -> None:
     if not node.inputs and not node.outputs:
         raise Error(f"{describe(node)} has no input and no output. ONNX needs one or the other.")
-    for name, setting in node.attributes.items():
+    settings = node.attributes.data
+    for name, setting in settings.items():
         if setting.type == ir.AttributeType.UNDEFINED and not setting.is_ref():
             raise Error(f"{describe(node)} has the attribute {name!r}, which has no type.")
     schema = schemas.of(node, opsets)
@@ -159,7 +170,7 @@ def _verify_node(node: ir.Node, opsets: dict[str, int]) -> None:
     if not node.outputs and schema.outputs and not schema.outputs[0].optional:
         raise Error(f"{describe(node)} lacks its output {schema.outputs[0].name!r}.")
     for name, attribute in schema.attributes.items():
-        given = node.attributes.get(name)
+        given = settings.get(name)
         if given is None and attribute.required:
             raise Error(f"{describe(node)} lacks its attribute {name!r}.")
         if given is not None and not given.is_ref() and given.type != attribute.type:

@@ -5,15 +5,17 @@ from typing import Any
 
 import onnx_ir as ir
 
+_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+
 
 def bodies(node: ir.Node) -> list[ir.Graph]:
     """The subgraphs that a node holds."""
     found = []
     for attribute in node.attributes.data.values():  # the plain dict: this is the hottest loop
-        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
-            found.append(attribute.as_graph())
-        elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
-            found.extend(attribute.as_graphs())
+        if (kind := attribute.type) is _GRAPH and not attribute.is_ref():
+            found.append(attribute.value)
+        elif kind is _GRAPHS and not attribute.is_ref():
+            found.extend(attribute.value)
     return found
 
 
@@ -21,7 +23,7 @@ def graphs(graph: ir.Graph) -> list[ir.Graph]:
     """A graph and all that it holds, outer ones first."""
     found = [graph]
     for outer in found:
-        found.extend(body for node in outer for body in bodies(node))
+        found += [body for node in outer if node.attributes.data for body in bodies(node)]
     return found
 
 
@@ -29,13 +31,14 @@ def nodes(graph: Iterable[ir.Node]) -> Iterator[ir.Node]:
     """The nodes of a graph and its subgraphs, in program order."""
     for node in graph:
         yield node
-        for body in bodies(node):
-            yield from nodes(body)
+        if node.attributes.data:
+            for body in bodies(node):
+                yield from nodes(body)
 
 
 def values(graph: ir.Graph) -> list[ir.Value]:
     """The values that a graph itself defines."""
-    made = (value for node in graph for value in node.outputs)
+    made = [value for node in graph for value in node.outputs]
     return list(dict.fromkeys([*graph.inputs, *graph.initializers.values(), *made]))
 
 
@@ -51,7 +54,7 @@ def input_at(node: ir.Node, index: int) -> ir.Value | None:
 def operands(node: ir.Node) -> list[ir.Value]:
     """All that a node takes from outside: its inputs, and what its subgraphs capture."""
     found = inputs(node)
-    for body in bodies(node):
+    for body in bodies(node) if node.attributes.data else ():
         used = (value for inner in body for value in operands(inner))
         found.extend(value for value in dict.fromkeys(used) if value.graph is not body)
     return found
@@ -74,7 +77,7 @@ def is_used(value: ir.Value) -> bool:
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    found = node.attributes.get(name)
+    found = node.attributes.data.get(name)
     return default if found is None else found.value
 
 

@@ -22,24 +22,24 @@ from acdc.passes.training.step import optimizer
 _PASSES = (
     Pass(normalize, essential=True),
     Pass(raise_opset, serves=("opset",)),  # early, so that all is built for the new opset
-    Pass(specialize, serves=("shape",), poses=True),
-    Pass(strip, serves=("strip",)),
+    Pass(specialize, serves=("shape",), idles=True, poses=True),
+    Pass(strip, serves=("strip",), idles=True),
     Pass(hidden_state, serves=("state",)),
-    Pass(lora, serves=("lora",), poses=True),
-    Pass(loss, serves=("loss",), poses=True),
+    Pass(lora, serves=("lora",), idles=True, poses=True),
+    Pass(loss, serves=("loss",), idles=True, poses=True),
     Pass(gradients, serves=("grad",)),
-    Pass(collectives, serves=("replicated",)),
+    Pass(collectives, serves=("replicated",), idles=True),
     Pass(optimizer, serves=("optimizer",)),
     Pass(resource_serialization, serves=("state", "embed_state")),
     Pass(denylist),  # after the passes that may emit denied ops
     Pass(opset, serves=("opset",)),  # after the passes that may emit later ops
     Pass(simplify),  # emits allowed ops only
-    Pass(split, serves=("split",)),
-    Pass(stages, serves=("replicated",)),
+    Pass(split, serves=("split",), idles=True),
+    Pass(stages, serves=("replicated",), idles=True),
     Pass(control_dependencies, serves=("unordered",)),  # late, so that it sees the final effects
     Pass(lower, essential=True),
-    Pass(check_opset, essential=True),
-    Pass(check_policy, essential=True),  # lowering emits ops too
+    Pass(check_opset, essential=True, edits=False),
+    Pass(check_policy, essential=True, edits=False),  # lowering emits ops too
 )
 
 

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from acdc.ir import names, ops, opsets, printer, verifier, walk
 from acdc.ir.errors import Error, did_you_mean, some
+from acdc.ir.shapes import remembering
 from acdc.ir.variables import Variables
 from acdc.passes.config.keys import flag
 from acdc.passes.context import Context
@@ -26,10 +27,13 @@ class Pass:
     run: PassFunction
     serves: tuple[str, ...] = ()
     """The options that come to nothing without this pass."""
+    idles: bool = False
+    """It has nothing to do without them, and is skipped."""
     essential: bool = False
     """Without it the result is not plain ONNX that obeys the policy, so it always runs."""
     poses: bool = False
     """It says what is to be computed, where other passes say how."""
+    edits: bool = True
     foreign: bool = False
 
     @property
@@ -79,14 +83,20 @@ class Pipeline:
         for step in self._omitted:
             for option in filter(lambda name: getattr(context.options, name), step.serves):
                 raise Error(f"{flag(option)} needs the pass {step.name!r}. Add it to --passes.")
+        with remembering(model):
+            self._run_all(model, context, dump_dir)
+
+    def _run_all(self, model: ir.Model, context: Context, dump_dir: Path | None) -> None:
         self._watcher(None, model, context)
         outline = _outline(model)
         for number, step in enumerate(self._passes, 1):
             start = time.perf_counter()
-            _run(step, model, context)
-            if step.foreign or step.name == "normalize" or _outline(model) != outline:
-                _tidy(step, model)
-                outline = _outline(model)
+            if not step.idles or any(getattr(context.options, name) for name in step.serves):
+                _run(step, model, context)
+                is_suspect = step.foreign or step.name == "normalize"
+                if is_suspect or (step.edits and _outline(model) != outline):
+                    _tidy(step, model)
+                    outline = _outline(model)
             if dump_dir is not None:
                 _dump(model, context, dump_dir / f"{number:02}-{step.name}.txt")
             context.report.seconds[step.name] = time.perf_counter() - start

@@ -10,6 +10,7 @@ from acdc.ir import interface, walk
 from acdc.ir.errors import in_file
 from acdc.ir.files import data_files, init_model, load, save
 from acdc.ir.files.load import beside
+from acdc.passes.collector import collecting_rarely
 from acdc.passes.config.options import Options
 from acdc.passes.context import Context, Stage
 from acdc.passes.lowering import lower
@@ -31,6 +32,7 @@ class Result:
         parts = (model, self._init, *filter(None, [context.backward]))
         self._source_data = frozenset().union(*map(data_files.sources, parts))
 
+    @collecting_rarely()
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
         """Write the model, and its init model if it has one. Returns every file written."""
         target = Path(path)
@@ -68,12 +70,14 @@ def stages_of(result: Result) -> list[Stage]:
     return result._stages
 
 
+@collecting_rarely()
 def compile_model(
     source: load.Source, options: Options, pipeline: Pipeline, dump_dir: Path | None = None
 ) -> Result:
     return compile_loaded(load.load(source), load.path_of(source), options, pipeline, dump_dir)
 
 
+@collecting_rarely()
 def compile_loaded(
     model: ir.Model,
     path: Path | None,

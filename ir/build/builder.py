@@ -1,7 +1,7 @@
 """The op builder: `op.Relu(x @ w + 1.0)`. Every pass, rule and decomposition writes with it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from typing import Any, Protocol, cast, overload
 
 import numpy as np
@@ -19,6 +19,8 @@ from acdc.ir.build.expr import (
     Expr
 )
 from acdc.ir.shapes import Fact, Shapes
+from numpy.typing import NDArray
+from contextlib import contextmanager
 
 _DEFAULT_TYPES = {"b": ir.DataType.BOOL, "i": ir.DataType.INT64, "f": ir.DataType.FLOAT}
 
@@ -45,6 +47,7 @@ class Builder:
         """What the names of new nodes and values start with."""
         self.model = model
         self._pending: list[ir.Node] = []
+        self._replaced: list[ir.Node] | None = None
         self._constants: dict[tuple[Any, ...], Expr] = {}
 
     @property
@@ -53,8 +56,10 @@ class Builder:
 
     def __call__(self, x: Any, like: Expr | ir.DataType | None = None) -> Expr:
         """Wrap a value of the graph, or make a constant, of the element type of `like`."""
-        if isinstance(x, Expr | ir.Value):
-            return x if isinstance(x, Expr) else Expr(self, x)
+        if isinstance(x, Expr):
+            return x
+        if isinstance(x, ir.Value):
+            return Expr(self, x)
         if isinstance(x, list | tuple) and any(isinstance(item, Expr) for item in x):
             pieces = [item if isinstance(item, Expr) else [item] for item in x]
             return self.Concat(*pieces, axis=0) if len(x) > 1 else self(x[0])
@@ -148,7 +153,11 @@ class Builder:
             edges.inherit(node, heir)
         if edges.has_edges(node) and not heirs:
             edges.Edges(walk.graph_of(node)).bypass([node])
-        edits.remove([node])
+        if self._replaced is None or edges.has_edges(node):
+            edits.remove([node])
+        else:
+            edits.detach(node)
+            self._replaced.append(node)
         return placed
 
     def take(self, results: Iterable[Expr]) -> list[ir.Node]:
@@ -156,7 +165,7 @@ class Builder:
         needed = {result.value for result in results}
         taken = []
         for node in reversed(self._pending):
-            if _may_have_effects(node) or not needed.isdisjoint(node.outputs):
+            if not needed.isdisjoint(node.outputs) or _may_have_effects(node):
                 needed.update(walk.operands(node))
                 taken.append(node)
             else:
@@ -167,7 +176,7 @@ class Builder:
     def _call(
         self, key: schemas.OpKey, *arguments: Any, outputs: int | None = None, **keywords: Any
     ) -> Any:
-        inputs = [self(x) if isinstance(x, ir.Value) else x for x in arguments]
+        inputs = [Expr(self, x) if type(x) is ir.Value else x for x in arguments]
         version = self.model.opset_imports.get(key[0], 1)
         if schemas.history(key):
             call = signatures.fit(key, version, inputs, keywords)
@@ -183,6 +192,8 @@ class Builder:
         return results[0] if outputs is None else results
 
     def _lift(self, schema: schemas.Schema, inputs: Sequence[Any]) -> list[ir.Value | None]:
+        if len(values := [x.value for x in inputs if isinstance(x, Expr)]) == len(inputs):
+            return list(values)
         parameters = [schema.input(index) or schemas.Parameter("") for index in range(len(inputs))]
         typed = {
             parameter.type_variable: x
@@ -204,7 +215,7 @@ class Builder:
                 raise Error(f"the constant {x!r} does not fit the type {dtype.name}.")
         key = (array.dtype, array.shape, array.tobytes())
         if key not in self._constants:
-            value = ir.AttrTensor("value", ir.tensor(array))
+            value = ir.AttrTensor("value", _tensor(array))
             # Constant has held integers since opset 9.
             (self._constants[key],) = self._emit(
                 ("", "Constant"), [], [value], 1, max(self.opset, 9)
@@ -219,12 +230,23 @@ class Builder:
         outputs: int,
         version: int,
     ) -> tuple[Expr, ...]:
-        node = ir.Node(*key, inputs, attributes, num_outputs=outputs, version=version)
+        node = ir.Node(*key, inputs, tuple(attributes), num_outputs=outputs, version=version)
         names.propose(node, name := f"{self.scope}/{key[1]}")
         for value in node.outputs:
             names.propose(value, name)
         self._pending.append(node)
-        return tuple(Expr(self, value) for value in node.outputs)
+        return tuple([Expr(self, value) for value in node.outputs])
+
+
+@contextmanager
+def replacing_many(op: Builder) -> Iterator[None]:
+    """Replaced nodes leave at the end, since onnx-ir goes over all outputs for each removal."""
+    op._replaced = []
+    try:
+        yield
+    finally:
+        replaced, op._replaced = op._replaced, None
+        edits.remove(replaced)
 
 
 def scope_of(node: ir.Node) -> str:
@@ -238,6 +260,12 @@ def _may_have_effects(node: ir.Node) -> bool:
     return any(_may_have_effects(inner) for body in walk.bodies(node) for inner in body)
 
 
+def _tensor(array: NDArray[Any]) -> ir.TensorProtocol:
+    """`ir.tensor` checks against protocols, which takes longer than all else about a constant."""
+    return ir.Tensor(array) if array.dtype.kind in "biuf" else ir.tensor(array)
+
+
+@cache
 def _only_type(parameter: schemas.Parameter) -> ir.DataType | None:
     if len(parameter.types) != 1:
         return None

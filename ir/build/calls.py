@@ -22,18 +22,17 @@ from acdc.ir.build.expr import (
 )
 from acdc.ir.ops import key_of
 
-_signature = cache(inspect.signature)
 
 
 def arguments(op: Builder, node: ir.Node) -> tuple[list[Expr | None], dict[str, Any]]:
     """A node's inputs, and its attributes with the defaults filled in."""
     inputs = [None if value is None else op(value) for value in node.inputs]
-    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    attributes = {name: attribute.value for name, attribute in node.attributes.data.items()}
     history = schemas.history(key_of(node))
     if not history:
         return inputs, attributes
     newest = history[-1]
-    for index, parameter in enumerate(newest.inputs):
+    for index, parameter in enumerate(newest.inputs if attributes else ()):
         name = signatures.former_attribute(parameter)
         if name in attributes and name not in newest.attributes:
             inputs += [None] * (index + 1 - len(inputs))
@@ -53,14 +52,21 @@ def call_rule(rule: Callable[..., Any], op: Builder, node: ir.Node, *leading: An
 
 def keywords(rule: Callable[..., Any], attributes: dict[str, Any], outputs: int) -> dict[str, Any]:
     """A rule that names `outputs` gets their number, as a call of the builder gives it."""
-    parameters = _signature(rule).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        attributes = {name: value for name, value in attributes.items() if name in parameters}
-    given = attributes | ({"outputs": outputs} if "outputs" in parameters else {})
-    for name, p in parameters.items():
-        if p.kind is p.KEYWORD_ONLY and p.default is p.empty and name not in given:
+    named, required, takes_any = _parameters(rule)
+    given = {name: value for name, value in attributes.items() if takes_any or name in named}
+    if "outputs" in named:
+        given["outputs"] = outputs
+    for name in required:
+        if name not in given:
             raise Error(f"it lacks the attribute {name!r}, and no installed schema has a default")
     return given
+
+
+@cache
+def _parameters(rule: Callable[..., Any]) -> tuple[set[str], list[str], bool]:
+    every = inspect.signature(rule).parameters.values()
+    required = [p.name for p in every if p.kind is p.KEYWORD_ONLY and p.default is p.empty]
+    return {p.name for p in every}, required, any(p.kind is p.VAR_KEYWORD for p in every)
 
 
 def as_results(returned: Any) -> list[Any]:

@@ -1,8 +1,8 @@
 """Calls are written in an op's newest form, and fitted here to the oldest opset that has them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +13,7 @@ from acdc.ir.build.expr import (
     Expr
 )
 from acdc.ir.schemas import OpKey, Schema
+from acdc.ir.shapes import Fact
 
 
 _FLOORED_MOD_OF_FLOATS = 28
@@ -24,15 +25,34 @@ def former_attribute(parameter: schemas.Parameter) -> str:
     return _FORMER_ATTRIBUTE.get(parameter.name, parameter.name)
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     schema: Schema
     inputs: list[Any]
     attributes: list[ir.Attr]
 
 
+_PLAIN = {int, bool, str, ir.DataType}
+_FITTED: dict[Hashable, Call] = {}
+"""By op, opset, attributes and the types of the inputs, which it does not hold."""
+
+
 def fit(key: OpKey, opset: int, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Call:
     """The call in the first version of the op, from `opset` on, that can express it."""
+    kinds = [_kind(x) for x in inputs]
+    is_plain = all([type(x) in _PLAIN for x in attributes.values()])  # noqa: C419
+    question = (key, opset, *kinds, *attributes.items()) if is_plain else None
+    if known := _FITTED.get(question):
+        return Call(known.schema, list(inputs[: len(known.inputs)]), known.attributes)
+    call = _fit(key, opset, inputs, attributes)
+    # An input that became an attribute, or came as a keyword, would be missing from the question.
+    names_inputs = not attributes.keys() <= call.schema.attributes.keys()
+    keeps_inputs = all(x is None for x in inputs[len(call.inputs) :]) and not names_inputs
+    if question and keeps_inputs and all(type(kind) is not Fact for kind in kinds):
+        _FITTED[question] = Call(call.schema, [None] * len(call.inputs), call.attributes)
+    return call
+
+
+def _fit(key: OpKey, opset: int, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Call:
     history = schemas.history(key)
     newest = history[-1]
     inputs, attributes = _bind(key, newest, inputs, attributes)
@@ -45,6 +65,12 @@ def fit(key: OpKey, opset: int, inputs: Sequence[Any], attributes: Mapping[str, 
             return call
     given = ", ".join(x.dtype.name for x in inputs if isinstance(x, Expr) and x.dtype is not None)
     raise Error(f"{ops.spell(key)} does not take inputs of the types {given}.")
+
+
+def _kind(argument: Any) -> object:
+    if isinstance(argument, Expr):
+        return (fact := argument.fact).dtype or fact
+    return None if argument is None else type(argument)
 
 
 def bind(

@@ -79,7 +79,7 @@ class Effects:
 
     def of(self, node: ir.Node) -> tuple[Effect, ...]:
         if node not in self._known:
-            if self._is_plainly_pure(key_of(node)) and not self._variables.all:
+            if not self._variables.all and self._is_plainly_pure((node.domain, node.op_type)):
                 return ()
             inner = (e for body in walk.bodies(node) for held in body for e in self.of(held))
             found = dict.fromkeys([*self._own(node), *self._on_variables(node), *inner])
@@ -109,6 +109,8 @@ class Effects:
         return self.declaration(node) is None and not self._is_described(node)
 
     def declaration(self, node: ir.Node) -> Declaration | None:
+        if self._is_plainly_pure(key_of(node)):
+            return None
         key = ASSERT if marks.role(node) == marks.Role.ASSERT else key_of(node)
         if marks.role(node) is not None and key != ASSERT:
             return None

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from acdc.ir import limits, schemas, verifier, walk
 from acdc.ir.errors import Error, did_you_mean, in_file
-from acdc.ir.files import data_files, lossless
+from acdc.ir.files import data_files, lossless, splice
 from acdc.ir.files.skim import skim
 
 Source = str | os.PathLike[str] | onnx.ModelProto
@@ -43,14 +43,15 @@ def load(source: Source, weights: bool = True) -> ir.Model:
     path = path_of(source)
     with in_file(path):
         proto = onnx.ModelProto()
+        contents: splice.Contents = {}
         if path is None:
             proto.CopyFrom(source)  # type: ignore[arg-type]
         else:
-            proto = _read(path, weights)
+            proto, contents = _read(path, weights)
         if not proto.HasField("graph") or not proto.opset_import:
             raise Error("it is empty or cut short: it lacks a graph or an opset. Export it again.")
         try:
-            model = lossless.from_proto(proto)
+            model = lossless.from_proto(proto, contents)
             data_files.attach(model, path or Path("model.onnx"), weights)
         except (ir.serde.SerdeError, ValueError, TypeError, LookupError) as error:
             raise Error(f"it is not valid ONNX: {_root_cause(error)} Export it again.") from error
@@ -67,7 +68,7 @@ def load(source: Source, weights: bool = True) -> ir.Model:
         return model
 
 
-def _read(path: Path, weights: bool) -> onnx.ModelProto:
+def _read(path: Path, weights: bool) -> tuple[onnx.ModelProto, splice.Contents]:
     try:
         if path.stat().st_size > limits.FILE_BYTES or path.is_char_device():
             raise Error(
@@ -79,10 +80,12 @@ def _read(path: Path, weights: bool) -> onnx.ModelProto:
             if file.peek().startswith(_ZIP):
                 raise Error("it is a zip archive or a PyTorch checkpoint. Export it to ONNX.")
             if path.suffix.lower() == ".onnxtxt":
-                return _parse(file.read())
-            if weights or not file.seekable():
-                return onnx.ModelProto.FromString(file.read())
-            return skim(file)
+                return _parse(file.read()), {}
+            if not file.seekable():
+                return splice.cut_out(file.read())
+            if not weights:
+                return skim(file), {}
+        return splice.cut_out(path.read_bytes())  # after a peek, `read` would copy all of it twice
     except OSError as error:
         neighbours = (str(other) for other in path.parent.glob("*.onnx*") if other != path)
         hint = did_you_mean(str(path), neighbours) if isinstance(error, FileNotFoundError) else ""

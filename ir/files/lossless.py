@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from acdc.ir import limits, names, walk
-from acdc.ir.files import raw_text, stored
+from acdc.ir.files import raw_text, splice, stored
 
 Scope = onnx.GraphProto | onnx.FunctionProto
 
@@ -15,18 +15,19 @@ _TRAINING_INFO, _RAW_TEXT = "acdc.training_info", "acdc.raw_text"
 _SUBGRAPHS = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS)
 
 
-def from_proto(proto: onnx.ModelProto) -> ir.Model:
+def from_proto(proto: onnx.ModelProto, contents: splice.Contents) -> ir.Model:
     """The model takes over `proto`, and shares its weights."""
     scopes = _scopes(proto)
     has_raw_text = raw_text.disguise(proto)
     _densify(scopes, main=proto.graph)
     for scope in scopes:
-        _prepare(scope)
+        _prepare(scope, contents)
     _merge_opsets(proto)
     for function in proto.functions:
         _merge_opsets(function)
     model = ir.serde.deserialize_model(proto)
     model.meta[_TRAINING_INFO], model.meta[_RAW_TEXT] = list(proto.training_info), has_raw_text
+    splice.attach(model.graph, contents)
     for tensor in tensors(model):
         if isinstance(tensor, ir.TensorProtoTensor):
             tensor.metadata_props.clear()  # its proto has them, and both would be written
@@ -52,7 +53,7 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
 
 def tensor_attributes(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Attr]]:
     for node in graph:
-        for attribute in list(node.attributes.values()):
+        for attribute in list(node.attributes.data.values()):
             if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
                 yield node, attribute
 
@@ -113,9 +114,9 @@ def _densify(scopes: list[Scope], main: onnx.GraphProto) -> None:
         attribute.CopyFrom(onnx.helper.make_attribute("value", dense))
 
 
-def _prepare(scope: Scope) -> None:
+def _prepare(scope: Scope, contents: splice.Contents) -> None:
     for tensor in scope.initializer if isinstance(scope, onnx.GraphProto) else ():
-        stored.check(tensor)
+        stored.check(tensor, contents)
     for attribute in _attributes(scope):
         if attribute.type == onnx.AttributeProto.TENSOR and not attribute.ref_attr_name:
             stored.check(attribute.t)

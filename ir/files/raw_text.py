@@ -12,6 +12,8 @@ import onnx
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
+from acdc.ir.files.wire import varint
+
 _STAND_INS = {0xDC00 + byte: 0x10FE00 + byte for byte in range(0x80, 0x100)}
 _SURROGATES = {stand_in: surrogate for surrogate, stand_in in _STAND_INS.items()}
 _STAND_IN = re.compile("[\U0010fe80-\U0010feff]")
@@ -69,7 +71,3 @@ def _store(message: Message, field: FieldDescriptor, texts: list[bytes]) -> None
     message.ClearField(field.name)
     for text in texts:
         message.MergeFromString(varint(field.number << 3 | 2) + varint(len(text)) + text)
-
-
-def varint(number: int) -> bytes:
-    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + varint(number >> 7)

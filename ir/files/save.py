@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -12,7 +13,7 @@ from google.protobuf.message import EncodeError
 
 from acdc.ir import limits
 from acdc.ir.errors import Error, in_file
-from acdc.ir.files import data_files, lossless
+from acdc.ir.files import data_files, lossless, splice
 from acdc.ir.files.atomic import check_writable, staging
 from acdc.ir.files.data_files import Tensors, in_memory
 
@@ -48,7 +49,7 @@ def referring(model: ir.Model) -> tuple[bytes, Path | None] | None:
     if sum(t.nbytes for holder, t in weights.items() if holder not in apart) > _PROTOBUF_LIMIT:
         return None
     if not apart:
-        return _serialized(model), None
+        return b"".join(_serialized(model)), None
     files = {tensor.path: Path(tensor.path).resolve() for tensor in apart.values()}
     try:
         folder = Path(os.path.commonpath([file.parent for file in files.values()]))
@@ -60,7 +61,7 @@ def referring(model: ir.Model) -> tuple[bytes, Path | None] | None:
         for holder, t in apart.items()
     }
     with _holding(placed, weights):
-        return _serialized(model), folder
+        return b"".join(_serialized(model)), folder
 
 
 def check_destination(path: Path) -> None:
@@ -93,22 +94,26 @@ def save(
             if rest := {holder: t for holder, t in apart.items() if holder not in placed}:
                 written.append(data := _data_path(path, spared))
                 placed |= _write_data(rest, folder / data.name)
-            with _holding(placed, apart):
-                (folder / path.name).write_bytes(_serialized(model))
+            with _holding(placed, apart), (folder / path.name).open("wb") as file:
+                file.writelines(_serialized(model))
             written.append(path)
     return written
 
 
-def _serialized(model: ir.Model) -> bytes:
+def _serialized(model: ir.Model) -> list[splice.Piece]:
+    cut = list(splice.stand_ins(model.graph))
+    originals: dict[Any, Any] = {value: value.const_value for value, _, _ in cut}
     try:
-        content = lossless.to_proto(model).SerializeToString()
+        with _holding({value: short for value, short, _ in cut}, originals):
+            outline = lossless.to_proto(model).SerializeToString()
+        pieces = splice.put_back(outline, {short.raw.raw_data: held for _, short, held in cut})
     except EncodeError:
-        content = None
-    if content is None or len(content) > limits.FILE_BYTES:
+        pieces = None
+    if pieces is None or sum(map(len, pieces)) > limits.FILE_BYTES:
         raise Error(
             "even without its weights, the model is larger than an ONNX file can be (2 GB)."
         )
-    return content
+    return pieces
 
 
 def _data_path(model: Path, spared: frozenset[Path]) -> Path:

@@ -8,12 +8,13 @@ import onnx_ir as ir
 
 from acdc.ir import limits
 from acdc.ir.errors import Error
+from acdc.ir.files.splice import Contents
 
 _DATA_KEYS = {"location", "offset", "length", "checksum", "basepath"}
 _WAS_SPARSE = onnx.StringStringEntryProto(key="acdc.stored", value="sparse")
 
 
-def check(tensor: onnx.TensorProto) -> None:
+def check(tensor: onnx.TensorProto, contents: Contents | None = None) -> None:
     """onnx-ir would read a tensor without contents as zeros, of whatever size it declares."""
     shape, dtype = list(tensor.dims), ir.DataType(tensor.data_type)
     title = f"the tensor {tensor.name!r}" if tensor.name else "a tensor"
@@ -31,7 +32,11 @@ def check(tensor: onnx.TensorProto) -> None:
             )
         return
     if tensor.HasField("raw_data") and not dtype.is_string():
-        held, needed = len(tensor.raw_data), -(-size * dtype.bitwidth // 8)
+        raw = tensor.raw_data
+        held, needed = (
+            len(contents.get(raw, raw) if contents else raw),
+            -(-size * dtype.bitwidth // 8),
+        )
     else:
         held = len(getattr(tensor, onnx.helper.tensor_dtype_to_field(tensor.data_type)))
         packed = not dtype.is_string() and dtype.bitwidth in (2, 4)

@@ -12,6 +12,7 @@ from acdc.ir.shapes import (
 )
 from acdc.ir.shapes.facts import Fact
 from acdc.ir.shapes.inference import Shapes
+from acdc.ir.shapes.memory import remembering
 from acdc.ir.shapes.sizes import Size
 
-__all__ = ["Fact", "Shapes", "Size"]
+__all__ = ["Fact", "Shapes", "Size", "remembering"]

@@ -1,5 +1,6 @@
 """The elements of small tensors, followed through the arithmetic that exporters do on shapes."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -26,7 +27,7 @@ def evaluate(
 ) -> Contents | None:
     """The contents of a standard node's first output, whose type and shape are `result`."""
     shape = result.static_shape
-    if shape is None or np.prod(shape) > CONTENTS_LIMIT or not inputs or inputs[0] is None:
+    if shape is None or math.prod(shape) > CONTENTS_LIMIT or not inputs or inputs[0] is None:
         return None
     items = _items(symbols, node, inputs[0], inputs, result)
     return None if items is None else np.array(items, object).reshape(shape)
@@ -36,7 +37,7 @@ def _elements(fact: Fact | None) -> Contents | None:
     if fact is None or fact.contents is not None:
         return None if fact is None else fact.contents
     shape = fact.static_shape
-    return None if shape is None or np.prod(shape) > CONTENTS_LIMIT else np.full(shape, None)
+    return None if shape is None or math.prod(shape) > CONTENTS_LIMIT else np.full(shape, None)
 
 
 def _items(

@@ -1,6 +1,7 @@
 """What is proven about one value."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,12 @@ class Fact:
     element_rank: int | None = None
     """Of every tensor in a sequence or an optional, or NO_ELEMENTS."""
 
-    @property
+    @cached_property
     def dtype(self) -> ir.DataType | None:
         """The element type, if this is known to be a tensor."""
         return self.type.dtype if isinstance(self.type, ir.TensorType) else None
 
-    @property
+    @cached_property
     def static_shape(self) -> tuple[int, ...] | None:
         if self.shape is None or not all(isinstance(size, int) for size in self.shape):
             return None
@@ -42,6 +43,10 @@ class Fact:
     @property
     def constant(self) -> NDArray[Any] | None:
         """The value, if every element is a known number."""
+        return None if self._constant is None else self._constant.copy()
+
+    @cached_property
+    def _constant(self) -> NDArray[Any] | None:
         if self.contents is None or self.dtype is None:
             return None
         if any(item is None or isinstance(item, Monomial) for item in self.contents.flat):

@@ -3,18 +3,21 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import starmap
 
 import onnx
 import onnx_ir as ir
 
 from acdc.ir import exporters, schemas, walk
-from acdc.ir.constants import CONTENTS_LIMIT, stored_tensor
+from acdc.ir.constants import stored_tensor
 from acdc.ir.control_flow import is_if, is_loop
 from acdc.ir.shapes import bodies, containers, contents, standard
 from acdc.ir.shapes.facts import Fact
 from acdc.ir.shapes.fused import FUSED_RULES
+from acdc.ir.shapes.memory import memory_of
 from acdc.ir.shapes.rules import RULES, Shape
-from acdc.ir.shapes.sizes import Size, Symbols
+from acdc.ir.shapes.sizes import Size
 from acdc.ir.variables import Variables
 
 # ONNX's inference reads an open size as 0 in some ops, such as Attention. These do not.
@@ -40,36 +43,39 @@ class Shapes:
     """`shapes[value]` is what is proven about a value. Edits must not change what it has seen."""
 
     def __init__(self, model: ir.Model) -> None:
-        self.symbols = Symbols()
+        self._memory = memory_of(model)
+        self.symbols = self._memory.symbols
         self.model = model
         self._variables = Variables(model)
         self._facts: dict[ir.Value, Fact] = {}
         self._loops = {
             body: node
             for node in walk.nodes(model.graph)
-            if is_loop(node) and self._fits_its_opset(node)
+            if node.op_type in ("Loop", "Scan") and is_loop(node) and self._fits_its_opset(node)
             for body in walk.bodies(node)
         }
 
     def __getitem__(self, value: ir.Value) -> Fact:
-        if known := self._facts.get(value):
+        facts = self._facts
+        if known := facts.get(value):
             return known
         pending = [value]
         while pending:
             current = pending.pop()
-            if current in self._facts:
+            if current in facts:
                 continue
-            node, tensor = current.producer(), stored_tensor(current)
-            if tensor is not None:
-                self._facts[current] = self._stored(current, tensor)
+            node = current.producer()
+            may_be_stored = node is None or node.op_type == "Constant"
+            if may_be_stored and (tensor := stored_tensor(current)) is not None:
+                facts[current] = self._stored(current, tensor)
             elif node is None:
-                self._facts[current] = self._input(current)
-            elif missing := [v for v in _premises(node) if v not in self._facts]:
+                facts[current] = self._memory.canonical(self._input(current))
+            elif missing := [v for v in _premises(node) if v is not None and v not in facts]:
                 pending += [current, *missing]
             else:
                 for output, fact in zip(node.outputs, self._infer(node), strict=True):
-                    self._facts.setdefault(output, fact)
-        return self._facts[value]
+                    facts.setdefault(output, fact)
+        return facts[value]
 
     def assume(self, value: ir.Value, like: Fact) -> None:
         """Record a type and shape that hold by construction."""
@@ -93,11 +99,8 @@ class Shapes:
         return ir.Shape([spell(axis, size) for axis, size in enumerate(shape)])
 
     def _stored(self, value: ir.Value, tensor: ir.TensorProtocol) -> Fact:
-        fact = Fact(ir.TensorType(tensor.dtype), tuple(tensor.shape.numpy()))
-        fixed = self._variables.of(value) is None and not tensor.dtype.is_string()
-        if fixed and tensor.size <= CONTENTS_LIMIT:
-            return replace(fact, contents=tensor.numpy().astype(object))
-        return fact
+        fact = self._memory.stored(tensor)
+        return fact if self._variables.of(value) is None else replace(fact, contents=None)
 
     def _fits_its_opset(self, loop: ir.Node) -> bool:
         return loop.op_type == "Loop" or (loop.version or self.model.opset_imports[""]) > 8
@@ -123,13 +126,13 @@ class Shapes:
         if value.graph is not self.model.graph or value.shape is None or not is_tensor:
             return self._declared(value)
 
-        def size(declared: int | ir.SymbolicDim) -> Size:
-            if isinstance(declared, int):
-                return declared if declared >= 0 else self.symbols.fresh()
+        def size(axis: int, declared: int | ir.SymbolicDim) -> Size:
+            if isinstance(declared, int) and declared >= 0:
+                return declared
             name = exporters.size_name(declared)
-            return self.symbols.fresh() if name is None else self.symbols.named(name)
+            return self.symbols.of((value, axis)) if name is None else self.symbols.named(name)
 
-        return Fact(value.type, tuple(map(size, value.shape)))
+        return Fact(value.type, tuple(starmap(size, enumerate(value.shape))))
 
     def _declared(self, value: ir.Value) -> Fact:
         if value.shape is None or not isinstance(value.type, ir.TensorType):
@@ -137,7 +140,14 @@ class Shapes:
         return Fact(value.type, tuple(self.symbols.fresh() for _ in value.shape))
 
     def _infer(self, node: ir.Node) -> list[Fact]:
-        inputs = [None if value is None else self._facts[value] for value in node.inputs]
+        inputs = list(map(self._facts.get, node.inputs))  # type: ignore[arg-type]
+        schema = schemas.of(node, self.model.opset_imports)
+        # Where an input's type is unknown, or the op is not the standard's, declarations count.
+        if schema and schema.is_plain and all([x is None or x.type for x in inputs]):  # noqa: C419
+            return self._memory.answer(node, schema, inputs, partial(self._derive, node, inputs))
+        return self._derive(node, inputs)
+
+    def _derive(self, node: ir.Node, inputs: Sequence[Fact | None]) -> list[Fact]:
         if is_if(node):
             ends = zip(*(branch.outputs for branch in walk.bodies(node)), strict=False)
             return [bodies.either(self.symbols, self[a], self[b]) for a, b in ends]
@@ -233,8 +243,10 @@ class Shapes:
         return Fact(ir.serde.deserialize_type_proto_for_type(proto), shape)
 
 
-def _premises(node: ir.Node) -> list[ir.Value]:
-    branches = walk.bodies(node) if is_if(node) else []
+def _premises(node: ir.Node) -> Sequence[ir.Value | None]:
+    if not node.attributes.data or not (held := walk.bodies(node)):
+        return node.inputs
+    branches = held if is_if(node) else []
     return [*walk.operands(node), *(value for branch in branches for value in branch.outputs)]
 
 

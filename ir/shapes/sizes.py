@@ -48,11 +48,13 @@ class Symbols:
         self._absorbs: dict[Size, frozenset[Size]] = {}
         self._clamped_from: dict[Size, Size] = {}
         self._terms: dict[Size, list[Size]] = {}
+        self.fresh_count = 0
 
     def of(self, formula: Hashable) -> Monomial:
         return self._by_formula.setdefault(formula, Monomial(1, (len(self._by_formula),)))
 
     def fresh(self) -> Monomial:
+        self.fresh_count += 1
         return self.of(object())
 
     def named(self, name: str) -> Monomial:

@@ -40,7 +40,7 @@ def infer(
         domain=node.domain,
         input=["" if operand is None else f"in{i}" for i, operand in enumerate(operands)],
         output=[f"out{i}" for i in range(len(node.outputs))],
-        attribute=map(ir.serde.serialize_attribute, node.attributes.values()),
+        attribute=map(ir.serde.serialize_attribute, node.attributes.data.values()),
     ).SerializeToString()
     ask = _ask if len(call) > _KEPT_BYTES else _remembered
     return ask(call, schema, tuple(operands))

@@ -5,6 +5,7 @@ Gradients pass straight through rounding. That of a code is a float32 tensor, in
 
 import re
 from dataclasses import replace
+from functools import cache
 
 import onnx_ir as ir
 
@@ -22,9 +23,15 @@ _INDEX_TYPES = {"tensor(int64)"}
 
 
 def is_quantized_op(node: ir.Node) -> bool:
-    return bool(_QUANTIZED_OP.search(node.op_type))
+    return _is_quantized(node.op_type)
 
 
+@cache
+def _is_quantized(op_type: str) -> bool:
+    return bool(_QUANTIZED_OP.search(op_type))
+
+
+@cache
 def is_code_type(dtype: ir.DataType | None) -> bool:
     if dtype is None:
         return False
@@ -45,6 +52,8 @@ class Codes:
         self._plain: set[ir.Value] = set()
 
     def __contains__(self, value: ir.Value) -> bool:
+        if not is_code_type(self._shapes[value].dtype):
+            return False
         pending, seen = [value], set()
         while pending:
             current = pending.pop()
@@ -89,6 +98,8 @@ def in_floats(op: Builder, node: ir.Node, codes: Codes) -> ir.Node:
         crossing = [*walk.operands(node), *(v for b in bodies for v in (*b.inputs, *b.outputs))]
         if code := next((value for value in crossing if value in codes), None):
             raise Error(f"the quantized value {code.name!r} enters or leaves its subgraph.")
+        return node
+    if not any(value in codes for value in walk.inputs(node)):
         return node
     inputs, attributes = calls.arguments(op, node)
     bound = [(history[-1].input(i) or schemas.Parameter(""), x) for i, x in enumerate(inputs)]

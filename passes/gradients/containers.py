@@ -22,7 +22,7 @@ from acdc.passes.gradients.registry import register_gradient as vjp
 
 def gradient_fact(fact: Fact) -> Fact:
     """The type and shape of a value's gradient."""
-    if isinstance(fact.type, ir.OptionalType):
+    if fact.dtype is None and isinstance(fact.type, ir.OptionalType):
         return Fact(fact.type.elem_type)
     return codes.gradient_fact(fact)
 

@@ -49,6 +49,8 @@ def remember_custom_gradients(model: ir.Model) -> None:
 
 
 def forget_custom_gradients(model: ir.Model) -> None:
+    if ACDC not in model.opset_imports:
+        return
     op = Builder(model)
     for node in [node for node in walk.nodes(model.graph) if ops.key_of(node) == CUSTOM_GRADIENT]:
         op.replace(node, *map(op, node.inputs[-len(node.outputs) :]))

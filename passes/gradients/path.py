@@ -1,7 +1,7 @@
 """Which nodes lie between the sources and the targets of a gradient, at any depth."""
 
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -25,6 +25,10 @@ IGNORED_INPUTS: dict[OpKey, Container[int]] = {
 }
 
 
+_FLOATS = {None, *(dtype for dtype in ir.DataType if dtype.is_floating_point())}
+"""With None for a type that is not known."""
+
+
 class Flow:
     """How gradients can flow through a model: along floats and codes, and not behind a stop."""
 
@@ -41,16 +45,16 @@ class Flow:
 
     def carries_gradient(self, value: ir.Value) -> bool:
         type = self.shapes[value].type
-        is_float = type is None or type.dtype is None or type.dtype.is_floating_point()
-        return is_float or value in self.codes
+        return type is None or type.dtype in _FLOATS or value in self.codes
 
     def inputs(self, node: ir.Node) -> list[ir.Value]:
-        if key_of(node) == CUSTOM_GRADIENT:
-            taken = [*node.inputs[: -len(node.outputs)]]
-        else:
-            ignored = IGNORED_INPUTS.get(key_of(node), ())
+        taken: Sequence[ir.Value | None]
+        if (key := key_of(node)) == CUSTOM_GRADIENT:
+            taken = node.inputs[: -len(node.outputs)]
+        elif ignored := IGNORED_INPUTS.get(key):
             taken = [value for index, value in enumerate(node.inputs) if index not in ignored]
-            taken += walk.operands(node)[len(walk.inputs(node)) :]
+        else:
+            taken = walk.operands(node)
         return [v for v in taken if v is not None and self.carries_gradient(v)]
 
     def _links(self, node: ir.Node) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
@@ -107,16 +111,14 @@ class Path:
         self.flow = flow
         self._active = flow.downstream(sources)
         self._needed = flow.upstream(targets, PIECEWISE_CONSTANT)
+        active, causes = self._active.keys(), flow.causes
+        self._carried = {value for value in self._needed if not active.isdisjoint(causes[value])}
 
     def __contains__(self, value: object) -> bool:
         return value in self._active and value in self._needed
 
     def crosses(self, node: ir.Node) -> bool:
-        return key_of(node) not in PIECEWISE_CONSTANT and any(
-            value in self._needed
-            and any(cause in self._active for cause in self.flow.causes[value])
-            for value in node.outputs
-        )
+        return not self._carried.isdisjoint(node.outputs) and key_of(node) not in PIECEWISE_CONSTANT
 
     def nodes(self, graph: ir.Graph) -> list[ir.Node]:
         return list(filter(self.crosses, graph))
@@ -151,7 +153,7 @@ class Path:
             if written and any(value in self._active for value in self.flow.inputs(node)):
                 writers.update(dict.fromkeys(written, node))
 
-        for node in walk.nodes(self.flow.shapes.model.graph):
+        for node in filter(effects.of, walk.nodes(self.flow.shapes.model.graph)):
             is_needed = any(v in self._needed and v not in self.flow.stops for v in node.outputs)
             for _, resource in touched(node) if is_needed else ():
                 aliases = list(writers) if resource == ANYTHING else [resource, ANYTHING]

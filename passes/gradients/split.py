@@ -13,8 +13,6 @@ from acdc.passes.gradients import residuals
 
 def split(model: ir.Model, context: Context) -> None:
     """The forward model keeps every effect, and returns the values that the backward one needs."""
-    if not context.options.split:
-        return
     graph, effects = model.graph, context.effects(model)
     seeds = [value for value in graph.inputs if value.name in context.seeds.values()]
     gradients = [value for value in graph.outputs if value.name in context.gradients.values()]

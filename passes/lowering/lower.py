@@ -146,9 +146,10 @@ def _record(model: ir.Model, context: Context) -> None:
         interface.stamp(model)
         effects, declared = context.effects(model), {}
         for node in nodes:
+            if (declaration := effects.declaration(node)) is None:
+                continue
             key = ASSERT if marks.role(node) == Role.ASSERT else ops.key_of(node)
-            declaration = effects.declaration(node)
-            if declaration is not None and (key != ASSERT or not declaration.ordered):
+            if key != ASSERT or not declaration.ordered:
                 declared[ops.spell_in_full(key)] = declaration.to_json()
         interface.extend_table(model, "effects", declared)
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import onnx_ir as ir
 
 from acdc.ir import edges, edits, interface, marks, ops, walk
-from acdc.ir.build.builder import Builder, scope_of
+from acdc.ir.build.builder import Builder, replacing_many, scope_of
 from acdc.ir.constants import CONTENTS_LIMIT
 from acdc.ir.effects.dead_code import remove_dead_code
 from acdc.ir.effects.table import Effects
@@ -22,7 +22,8 @@ def simplify(model: ir.Model, context: Context) -> None:
     effects = context.effects(model)
     remove_dead_code(model, effects)
     if not Policy.of(context.options).denies(("", "Constant")):
-        _fold_shapes(model, effects)
+        with replacing_many(op := Builder(model)):
+            _fold_shapes(op, effects)
     for graph in walk.graphs(model.graph):
         _merge_twins(graph, effects)
     _skip_final_copies(model)
@@ -31,28 +32,32 @@ def simplify(model: ir.Model, context: Context) -> None:
 
 def _skip_final_copies(model: ir.Model) -> None:
     """onnxruntime keeps an Identity before an output, and copies, if its input has other uses."""
+    copies = []
     for _, output in interface.state_pairs(model):
         while (node := output.producer()) and is_identity(node) and not _is_pinned(node):
             (source,) = walk.inputs(node)
             if source.producer() is None or source.is_graph_output():
                 break
             edits.succeed(output, source)
-            edits.remove([node])
+            edits.detach(node)
+            copies.append(node)
             output = source
+    edits.remove(copies)
 
 
 def _is_pinned(node: ir.Node) -> bool:
-    return bool(edges.has_edges(node) or marks.role(node) or walk.bodies(node))
+    is_marked = node.metadata_props and (edges.has_edges(node) or marks.role(node))
+    return bool(is_marked or walk.bodies(node))
 
 
 def _is_movable(node: ir.Node, effects: Effects) -> bool:
     pinned = effects.of(node) or _is_pinned(node)
-    return not pinned and not any(value.is_graph_output() for value in node.outputs)
+    return not pinned and not any(map(ir.Value.is_graph_output, node.outputs))
 
 
-def _fold_shapes(model: ir.Model, effects: Effects) -> None:
+def _fold_shapes(op: Builder, effects: Effects) -> None:
     """Compute each shape once, from the first value that has it, so that no tensor waits for it."""
-    op = Builder(model)
+    model = op.model
     first_with_shape: dict[tuple[Size, ...], ir.Value] = {}
     first_with_contents: dict[Hashable, ir.Value] = {}
     for value in model.graph.inputs:
@@ -101,7 +106,7 @@ def _merge_twins(graph: ir.Graph, effects: Effects) -> None:
 
 def _twin_key(node: ir.Node) -> Hashable | None:
     settings: list[Hashable] = []
-    for name, attribute in sorted(node.attributes.items()):
+    for name, attribute in sorted(node.attributes.data.items()):
         if attribute.type == ir.AttributeType.TENSOR:
             tensor = attribute.value
             if tensor.size > CONTENTS_LIMIT or tensor.dtype.is_string():
@@ -111,5 +116,5 @@ def _twin_key(node: ir.Node) -> Hashable | None:
             return None
         else:
             settings.append((name, repr(attribute.value)))  # repr tells 0.0 from -0.0
-    present = tuple(bool(value.name) for value in node.outputs)
+    present = tuple([bool(value.name) for value in node.outputs])
     return node.op_identifier(), tuple(node.inputs), tuple(settings), present

@@ -12,8 +12,6 @@ from acdc.passes.context import Context
 
 def specialize(model: ir.Model, context: Context) -> None:
     """A named size is fixed wherever the inputs have it."""
-    if not context.options.shape:
-        return
     inputs = {walk.name(value): value for value in model.graph.inputs}
     shapes, fixed = Shapes(model), {}
     sizes: dict[Size, int] = {}

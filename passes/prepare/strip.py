@@ -17,8 +17,6 @@ def strip(model: ir.Model, context: Context) -> None:
     def is_listed(node: ir.Node) -> bool:
         return ops.matches_any(context.options.strip, ops.key_of(node))
 
-    if not context.options.strip:
-        return
     functions.inline(model, is_listed)
     op, stripped = Builder(model), context.report.stripped
     for graph in walk.graphs(model.graph):

@@ -17,7 +17,8 @@ from acdc.passes.decompositions.rules.normalization import batch_norm
 
 
 def hidden_state(model: ir.Model, context: Context) -> None:
-    _pair_inputs_with_outputs(model, context)
+    if context.options.state:
+        _pair_inputs_with_outputs(model, context)
     norms = [node for node in walk.nodes(model.graph) if _overwrites_statistics(node, model.graph)]
     op = Builder(model)
     for node in norms:

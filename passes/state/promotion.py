@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from acdc.ir import control_flow, edits, names, printer, walk
 from acdc.ir.build import idioms
-from acdc.ir.build.builder import Builder, scope_of
+from acdc.ir.build.builder import Builder, replacing_many, scope_of
 from acdc.ir.build.expr import Expr
 from acdc.ir.errors import Error
 from acdc.ir.ops import describe
@@ -72,7 +72,8 @@ class _Promotion:
         first = {variable: _first_read(variable) for variable in self._variables.all}
         self._start = start = {variable: read.outputs[0] for variable, read in first.items()}
         self._graph.insert_before(program[0], first.values())
-        end = self._block(self._graph, program, dict(start))
+        with replacing_many(self._op):
+            end = self._block(self._graph, program, dict(start))
         for variable, value in end.items():
             if value is not start[variable]:
                 self._graph.append(_final_write(variable, value))

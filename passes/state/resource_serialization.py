@@ -1,21 +1,26 @@
 """Variables become inputs, `.next` outputs and the init model, which any host can carry."""
 
+from itertools import filterfalse
+
 import onnx_ir as ir
 
 from acdc.ir import edits, interface, names, walk
-from acdc.ir.build.builder import Builder
+from acdc.ir.build.builder import Builder, replacing_many
 from acdc.ir.interface import Interface
+from acdc.ir.schemas import ACDC
 from acdc.ir.variables import is_state_op, is_write
 from acdc.passes.context import Context
 from acdc.passes.state.promotion import promote_variables
 
 
 def resource_serialization(model: ir.Model, context: Context) -> None:
+    if ACDC not in model.opset_imports and not interface.state_pairs(model):
+        return
     promote_variables(model)
     graph, op = model.graph, Builder(model)
     accesses = [node for node in graph if is_state_op(node)]
-    for read in accesses:
-        if not is_write(read):
+    with replacing_many(op):
+        for read in filterfalse(is_write, accesses):
             op.replace(read, op(read.inputs[0]))
     writes = [node for node in accesses if is_write(node)]
     carried = dict(interface.state_pairs(model))

@@ -31,8 +31,6 @@ class _Bucket(NamedTuple):
 
 
 def collectives(model: ir.Model, context: Context) -> None:
-    if not context.options.replicated:
-        return
     graph, op = model.graph, Builder(model)
     model.opset_imports[ACDC] = 1
     op.scope = "replicas"

@@ -80,8 +80,6 @@ class Adapter:
 
 def lora(model: ir.Model, context: Context) -> None:
     options = context.options
-    if not options.lora:
-        return
     chosen = adapters(model, options.lora)
     values = {name: x for one in chosen for name, x in one.initial(options.rank).items()}
     attach(model, chosen, values)

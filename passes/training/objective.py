@@ -18,8 +18,6 @@ _OPSET = 13
 
 def loss(model: ir.Model, context: Context) -> None:
     options = context.options
-    if options.loss is None:
-        return
     kind = losses.chosen(options)
     functions.inline(model)
     opsets.require(model, _OPSET)
@@ -38,7 +36,7 @@ def loss(model: ir.Model, context: Context) -> None:
     op.append(model.graph, mean)
     output = boundary.add_output(mean.value, "loss", mean.fact.type, ir.Shape([]))
     context.loss = AddedLoss(target_name, walk.name(output))
-    context.report.loss = {"kind": options.loss, **context.loss._asdict()}
+    context.report.loss = {"kind": str(options.loss), **context.loss._asdict()}
 
 
 def _before(op: Builder, y: Expr, squashing: str | None, context: Context) -> Expr:

@@ -23,8 +23,6 @@ class _Cut:
 
 def stages(model: ir.Model, context: Context) -> None:
     """Fills `context.stages`. The model stays the step of a single replica, whose sum is itself."""
-    if not context.options.replicated:
-        return
     graph = model.graph
     _refuse_drift(model, context)
     for node in list(filter(_is_collective, graph)):

@@ -1,3 +1,6 @@
+import gc
+from pathlib import Path
+
 import kit
 import onnx_ir as ir
 import probes
@@ -6,6 +9,9 @@ from onnx_ir.passes import common
 
 import acdc
 from acdc.ir.effects import declarations
+from acdc.ir.files import load, save
+from acdc.passes.config.options import Options
+from acdc.passes.report import Report
 
 MODEL = "g (float[2] x) => (float[2] y) { [first] h = Neg(x)  [second] y = Relu(h) }"
 X = kit.floats(-3, 4)
@@ -141,3 +147,35 @@ def test_registered_effects_apply(monkeypatch):
     assert (kit.op_types(result), result.report.undeclared_ops) == (["Mystery", "Neg"], [])
     with pytest.raises(acdc.Error, match="already registered"):
         acdc.register_effects("ai.onnx.contrib::Mystery", writes=["a"])
+
+
+class Forgetful(Report):
+    """Whatever a pass writes here, the next one finds it empty."""
+
+    def __getattribute__(self, name):
+        is_field = name in Report.__dataclass_fields__
+        return getattr(Report(), name) if is_field else super().__getattribute__(name)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"loss": "mse", "optimizer": "adam", "lr": "input", "lora": ("w1",), "replicated": True},
+        {"split": True, "deny": ("Tanh",), "shape": ("x=3,2",)},
+    ],
+)
+def test_no_pass_reads_the_report_or_changes_the_options(flags):
+    options, results = Options(grad=("logits",), **flags), []
+    for report in (Report(), Forgetful()):
+        model = load.load(Path(__file__).parents[2] / "samples" / "xor.onnxtxt")
+        acdc.default_pipeline().run(model, context := acdc.Context(options, report))
+        assert context.options is options
+        results.append(save.whole_proto(model).SerializeToString())
+    assert results[0] == results[1]
+
+
+def test_a_rewrite_leaves_the_collector_as_it_found_it():
+    before = gc.get_threshold()
+    with pytest.raises(acdc.Error):
+        acdc.rewrite(kit.parse("g (float[1] x) => (float[1] y) { y = Neg(x) }"), grad="z")
+    assert gc.get_threshold() == before

@@ -11,6 +11,7 @@ from pathlib import Path
 import kit
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 from onnx import numpy_helper
@@ -251,7 +252,7 @@ def test_companions_are_put_back_when_the_model_cannot_be_replaced(tmp_path, ear
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
-@pytest.mark.parametrize("step", ["write_bytes", "replace"])
+@pytest.mark.parametrize("step", ["open", "replace"])
 def test_an_interrupt_leaves_the_old_files_or_all_the_new(
     tmp_path, earlier, monkeypatch, step, number
 ):
@@ -268,9 +269,26 @@ def test_an_interrupt_leaves_the_old_files_or_all_the_new(
         result.save(tmp_path / "out.onnx")
     new = {"out.onnx": result.to_proto(), "out.init.onnx": result.init_proto()}
     after = {name: proto.SerializeToString() for name, proto in new.items()}
-    assert contents(tmp_path) == (before if step == "write_bytes" else after)
+    assert contents(tmp_path) == (before if step == "open" else after)
 
 
 def test_a_file_that_is_replaced_keeps_its_permissions(tmp_path, earlier):
     (tmp_path / "out.onnx").chmod(0o600)
     assert earlier[0].save(tmp_path / "out.onnx")[-1].stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int8, ir.DataType.INT4.numpy()])
+def test_weights_that_go_around_protobuf_come_out_as_protobuf_writes_them(dtype, tmp_path):
+    model = kit.parse("g (float[1] x) => (float[1] y) { y = Neg(x) }")
+    for name, rows in (("large", 600), ("small", 1), ("noted", 500)):
+        array = np.random.default_rng(rows).integers(-8, 8, (rows, 301)).astype(dtype)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    noted = model.graph.initializer[-1]
+    noted.doc_string, noted.data_location = "a note", onnx.TensorProto.DEFAULT
+    noted.metadata_props.add(key="origin", value="here")
+    onnx.save(model, tmp_path / "in.onnx")
+    result = acdc.rewrite(tmp_path / "in.onnx")
+    np.testing.assert_array_equal(result.model.graph.initializers["noted"].const_value, array)
+    result.save(tmp_path / "out.onnx")
+    plain = acdc.rewrite(model).to_proto().SerializeToString()
+    assert (tmp_path / "out.onnx").read_bytes() == result.to_proto().SerializeToString() == plain

@@ -3,7 +3,7 @@
 import kit
 import pytest
 
-from acdc.ir.shapes import Shapes
+from acdc.ir.shapes import Shapes, remembering
 
 STORED = """int64[1] zero = {0}, int64[1] one = {1}, int64[1] limit = {512}, int64[1] rest = {-1},
     int64[1] four = {4}, int64[1] least = {-9223372036854775807}, float[4] table = {0, 0, 0, 0}"""
@@ -51,3 +51,15 @@ def proven(inputs, body):
 )
 def test_proven_shape(inputs, body, expected):
     assert proven(inputs, body) == expected
+
+
+def test_twins_share_what_is_proven_but_no_size_that_is_not():
+    model = kit.loaded("""g (float[n] x, float[n] z) => (a, b, c, d) {
+        a = NonZero(x)  b = NonZero(z)  c = Neg(x)  d = Neg(z) }""")
+    with remembering(model):
+        first, second = Shapes(model), Shapes(model)
+        a, b, c, d = (first[value] for value in model.graph.outputs)
+        assert c is d and a.shape != b.shape
+        assert second[model.graph.outputs[0]] is a
+        model.graph[2].replace_input_with(0, model.graph.outputs[0])
+        assert Shapes(model)[model.graph.outputs[2]].shape == a.shape

@@ -10,6 +10,8 @@ from derivatives import draw
 from torch.nn import functional
 
 import acdc
+from acdc.cli.main import main
+from acdc.passes.training.losses import LOSSES
 
 WEIGHTS = {"w": draw(5, 7), "b": draw(7), "v": draw(7, 3)}
 PYTORCH = {
@@ -158,3 +160,8 @@ def test_the_standards_optimizer_ops_are_lowered():
 def test_wrong_settings_are_refused(flags, message):
     with pytest.raises(acdc.Error, match=message):
         acdc.rewrite(network(), grad="y", **flags)
+
+
+def test_the_help_names_every_loss():
+    (option,) = (option for option in main.commands["train"].params if option.name == "loss")
+    assert option.metavar.split("|") == list(LOSSES)

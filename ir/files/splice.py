@@ -1,0 +1,113 @@
+"""Weights go around protobuf, which would copy them once to read a model and thrice to write it.
+
+Protobuf sees a short stand-in for each weight's contents. These stay in the bytes that were read,
+and take the stand-in's place again on the way out. The result is what protobuf would write.
+"""
+
+import io
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from uuid import uuid4
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from acdc.ir.files.wire import DELIMITED, FIXED_BYTES, VARINT, read_varint, varint
+
+_WORTH_BYTES = 1 << 16
+_TO_CONTENTS = (
+    onnx.ModelProto.GRAPH_FIELD_NUMBER,
+    onnx.GraphProto.INITIALIZER_FIELD_NUMBER,
+    onnx.TensorProto.RAW_DATA_FIELD_NUMBER,
+)
+
+Piece = bytes | memoryview
+Contents = Mapping[bytes, memoryview]
+"""By their stand-ins."""
+
+
+class _Spliced(ir.TensorProtoTensor):
+    def __init__(self, short: onnx.TensorProto, contents: memoryview) -> None:
+        super().__init__(short)
+        self.short, self.contents = short, contents
+
+    @property
+    def raw(self) -> onnx.TensorProto:
+        whole = onnx.TensorProto()
+        whole.CopyFrom(self.short)
+        whole.raw_data = self.tobytes()
+        return whole
+
+    def tobytes(self) -> bytes:
+        return bytes(self.contents)
+
+    def numpy(self) -> Any:
+        if self.dtype.bitwidth < 8:  # it must be unpacked
+            return ir.TensorProtoTensor(self.raw).numpy()
+        flat = np.frombuffer(self.contents, self.dtype.numpy().newbyteorder("<"))
+        return flat.reshape(self.shape.numpy())
+
+
+def cut_out(serialized: bytes) -> tuple[onnx.ModelProto, Contents]:
+    contents = {}
+
+    def stand_in(field: memoryview) -> Piece:
+        if len(field) < _WORTH_BYTES:
+            return field
+        contents[key := uuid4().bytes] = field
+        return key
+
+    pieces = _edited(serialized, stand_in) if len(serialized) > _WORTH_BYTES else [serialized]
+    return onnx.ModelProto.FromString(b"".join(pieces)), contents
+
+
+def attach(graph: ir.Graph, contents: Contents) -> None:
+    """For the main graph of a model that `cut_out` read."""
+    for value in graph.initializers.values() if contents else ():
+        tensor = value.const_value
+        if isinstance(tensor, ir.TensorProtoTensor) and tensor.raw.raw_data in contents:
+            value.const_value = _Spliced(tensor.raw, contents[tensor.raw.raw_data])
+
+
+def stand_ins(graph: ir.Graph) -> Iterator[tuple[ir.Value, ir.TensorProtoTensor, memoryview]]:
+    for value in graph.initializers.values():
+        if isinstance(tensor := value.const_value, _Spliced):
+            short = ir.TensorProtoTensor(tensor.short)
+            short.metadata_props.clear()  # its proto has them, and both would be written
+            short.metadata_props.update(tensor.metadata_props)
+            yield value, short, tensor.contents
+
+
+def put_back(serialized: bytes, contents: Contents) -> list[Piece]:
+    if not contents:
+        return [serialized]
+    return _edited(serialized, lambda field: contents.get(bytes(field), field))
+
+
+def _edited(serialized: bytes, edit: Callable[[memoryview], Piece]) -> list[Piece]:
+    """A model, with other contents for the initializers of its main graph."""
+    stream, view = io.BytesIO(serialized), memoryview(serialized)
+
+    def message(end: int, path: Sequence[int]) -> list[Piece]:
+        done = stream.tell()
+        if not path:
+            return [edit(view[done:end])]
+        pieces: list[Piece] = []
+        while stream.tell() < end:
+            number, wire_type = divmod(read_varint(stream), 8)
+            if wire_type not in (VARINT, DELIMITED, *FIXED_BYTES):
+                break  # what the rest means is for protobuf to say
+            start = stream.tell()
+            size = FIXED_BYTES.get(wire_type) or read_varint(stream)
+            if (after := stream.tell() + size * (wire_type != VARINT)) > end:
+                raise DecodeError("a field ends after its message")
+            if number == path[0] and wire_type == DELIMITED:
+                inner = message(after, path[1:])
+                pieces += [view[done:start], varint(sum(map(len, inner))), *inner]
+                done = after
+            stream.seek(after)
+        return [*pieces, view[done:end]]
+
+    return message(len(serialized), _TO_CONTENTS)
