@@ -1,26 +1,20 @@
 """The op builder: `op.Relu(x @ w + 1.0)`. Every pass, rule and decomposition writes with it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, Protocol, cast, overload
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
-from acdc.ir import (
-    edges, edits, names, ops, schemas, walk
-)
-from acdc.ir.build import (
-    signatures
-)
+from acdc.ir import edges, edits, names, ops, schemas, walk
+from acdc.ir.build import signatures
+from acdc.ir.build.expr import Expr
 from acdc.ir.cloning import Substitution, clone
 from acdc.ir.errors import Error
-from acdc.ir.build.expr import (
-    Expr
-)
 from acdc.ir.shapes import Fact, Shapes
-from numpy.typing import NDArray
-from contextlib import contextmanager
 
 _DEFAULT_TYPES = {"b": ir.DataType.BOOL, "i": ir.DataType.INT64, "f": ir.DataType.FLOAT}
 

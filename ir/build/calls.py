@@ -7,21 +7,12 @@ from typing import Any
 
 import onnx_ir as ir
 
-from acdc.ir import (
-    schemas, walk
-)
-from acdc.ir.build import (
-    signatures
-)
-from acdc.ir.build.builder import (
-    Builder
-)
+from acdc.ir import schemas, walk
+from acdc.ir.build import signatures
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr
 from acdc.ir.errors import Error
-from acdc.ir.build.expr import (
-    Expr
-)
 from acdc.ir.ops import key_of
-
 
 
 def arguments(op: Builder, node: ir.Node) -> tuple[list[Expr | None], dict[str, Any]]:

@@ -5,16 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from acdc.ir.build.builder import (
-    Builder
-)
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr
+from acdc.ir.build.regions import branch, repeat
 from acdc.ir.errors import Error
-from acdc.ir.build.expr import (
-    Expr
-)
-from acdc.ir.build.regions import (
-    branch, repeat
-)
 from acdc.ir.shapes import Fact
 
 

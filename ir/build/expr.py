@@ -11,9 +11,7 @@ from acdc.ir.errors import Error
 from acdc.ir.shapes import Fact, Size
 
 if TYPE_CHECKING:
-    from acdc.ir.build.builder import (
-        Builder
-    )
+    from acdc.ir.build.builder import Builder
 
 
 class Expr:

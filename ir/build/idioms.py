@@ -6,13 +6,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from acdc.ir.build.builder import (
-    Builder
-)
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr
 from acdc.ir.errors import Error
-from acdc.ir.build.expr import (
-    Expr
-)
 
 INT64 = ir.DataType.INT64
 END = np.iinfo(np.int64).max

@@ -1,11 +1,7 @@
 """Interpolation filters: the weight of a sample, by its distance from the point asked for."""
 
-from acdc.ir.build.builder import (
-    Builder
-)
-from acdc.ir.build.expr import (
-    Expr
-)
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr
 
 
 def triangle(op: Builder, distance: Expr) -> Expr:

@@ -4,12 +4,8 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from acdc.ir.build.builder import (
-    Builder
-)
-from acdc.ir.build.expr import (
-    Expr
-)
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr
 from acdc.ir.shapes import Fact
 
 ITERATION = Fact(ir.TensorType(ir.DataType.INT64), ())

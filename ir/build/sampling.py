@@ -3,18 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from acdc.ir.build import (
-    idioms, interpolation
-)
-from acdc.ir.build.builder import (
-    Builder
-)
-from acdc.ir.build.expr import (
-    Expr
-)
-from acdc.ir.build.idioms import (
-    INT64, Extent
-)
+from acdc.ir.build import idioms, interpolation
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr
+from acdc.ir.build.idioms import INT64, Extent
 
 _CUBIC_SLOPE = -0.75
 

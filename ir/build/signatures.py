@@ -1,20 +1,16 @@
 """Calls are written in an op's newest form, and fitted here to the oldest opset that has them."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from acdc.ir import ops, schemas
+from acdc.ir.build.expr import Expr
 from acdc.ir.errors import Error, did_you_mean
-from acdc.ir.build.expr import (
-    Expr
-)
 from acdc.ir.schemas import OpKey, Schema
 from acdc.ir.shapes import Fact
-
 
 _FLOORED_MOD_OF_FLOATS = 28
 _FORMER_ATTRIBUTE = {"K": "k", "constant_value": "value"}

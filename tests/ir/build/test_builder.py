@@ -4,12 +4,8 @@ import onnx_ir as ir
 import pytest
 
 import acdc
-from acdc.ir import (
-    names, opsets
-)
-from acdc.ir.files import (
-    save
-)
+from acdc.ir import names, opsets
+from acdc.ir.files import save
 
 
 def built(write, opset, element="float"):

@@ -258,8 +258,8 @@ def test_an_interrupt_leaves_the_old_files_or_all_the_new(
 ):
     original = getattr(Path, step)
 
-    def interrupted(*arguments):
-        done = original(*arguments)
+    def interrupted(*arguments, **keywords):
+        done = original(*arguments, **keywords)
         signal.raise_signal(number)
         return done
 

@@ -1,0 +1,1 @@
+"""The builder, and the phrases that rules write with it."""
