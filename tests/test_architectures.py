@@ -8,6 +8,7 @@ import onnx
 import pytest
 import torch
 from architectures import ARCHITECTURES
+from torch_weights import Weights
 from zoo import OneOutput
 
 import acdc
@@ -29,38 +30,6 @@ CASES = [
     for dynamo in (False, True)
     if dynamo or name != "fourieroperator"
 ]
-
-
-class Weights:
-    """Gives each element of each parameter a value of its own, by which to find it in the file.
-
-    The exporters rename, merge, transpose and split parameters, and reorder the gates in them.
-    """
-
-    def __init__(self, module):
-        self._parameters = dict(module.named_parameters())
-        values = torch.nn.utils.parameters_to_vector(module.parameters()).detach()
-        values = (values + 0.15 * torch.randn_like(values)).numpy()
-        while (repeats := np.setdiff1d(range(values.size), np.unique(values, True)[1])).size:
-            values[repeats] = np.nextafter(values[repeats], np.inf)
-        pieces = torch.tensor(values).split([p.numel() for p in module.parameters()])
-        for parameter, piece in zip(module.parameters(), pieces, strict=True):
-            parameter.data = piece.view_as(parameter).clone()
-        self._values, self._order = values, np.argsort(values)
-
-    def gradients(self, model, outputs):
-        """For each parameter, the sum of the gradients of all its copies in the model."""
-        total = np.zeros(self._values.size)
-        for tensor in model.graph.initializer:
-            stored = onnx.numpy_helper.to_array(tensor)
-            if f"{tensor.name}_grad" in outputs and np.isin(stored, self._values).all():
-                places = self._order[np.searchsorted(self._values, stored, sorter=self._order)]
-                np.add.at(total, places, outputs[f"{tensor.name}_grad"])
-        pieces = np.split(total, np.cumsum([p.numel() for p in self._parameters.values()]))
-        return {
-            name: piece.reshape(parameter.shape)
-            for (name, parameter), piece in zip(self._parameters.items(), pieces, strict=False)
-        }
 
 
 def draw(inputs, sizes):
