@@ -6,6 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from acdc.arguments import check_types
 from acdc.ir.errors import VerificationError, in_file
 from acdc.ir.files.load import Source, path_of
 from acdc.passes.config.file import Config
@@ -76,6 +77,7 @@ def rewrite(
 
     `inputs` and `custom_ops` serve `verify`, whose checks go into `result.report.checks`.
     """
+    check_types(rewrite, locals())
     if isinstance(state, Mapping):
         state = map("=".join, state.items())
     if isinstance(shape, Mapping):
@@ -108,7 +110,7 @@ def train(
     loss: str | None = None,
     grad: str | None = None,
     shift: bool = False,
-    lr: float | None = None,
+    lr: float | str | None = None,
     epochs: int = 1,
     batch_size: int | None = None,
     validation: Data | float | None = None,
@@ -138,6 +140,7 @@ def train(
 
     `data` and `validation` may also be dicts of arrays. `progress` reports on stderr.
     """
+    check_types(train, locals())
     flags = {name: value for name, value in locals().items() if name in _OPTIONS - {"seed"}}
     flags |= {"grad": grad or loop.FIRST_OUTPUT, "lr": FED}
     if provider == "cuda":
@@ -147,7 +150,7 @@ def train(
         options = options_for(Config.read(_path(config)), path_of(model), flags)
         plan = Plan(
             output=Path(output),
-            lr=optimizers.parse(optimizer).lr if lr is None else float(lr),
+            lr=optimizers.with_rate(optimizers.parse(optimizer), lr).lr,
             epochs=epochs,
             batch_size=batch_size,
             schedule=schedule,

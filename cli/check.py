@@ -1,5 +1,6 @@
 """`acdc check`."""
 
+import glob
 import shlex
 import sys
 from collections.abc import Iterator, Mapping
@@ -39,7 +40,7 @@ def check(
 ) -> None:
     """Judge each MODEL as it is, against the policy and for ordering hazards.
 
-    MODEL is a file, or a folder to search. OP is Type or domain::Type, globs allowed.
+    MODEL is a file, a glob, or a folder to search. OP is Type or domain::Type, globs allowed.
     """
     from acdc.cli.findings import FORMATS
     from acdc.cli.rewrite import chosen_pipeline
@@ -51,10 +52,17 @@ def check(
         given = {**flags, "config": config, "plugin": plugins}
         return shlex.join(["acdc", "rewrite", file, *_arguments(given)])
 
+    files = [file for model in models for file in _expanded(model)]
     configured = Config.read(config or find_config(Path()))
-    audit = checking.check(models, configured, flags, chosen_pipeline(plugins, ()), command)
+    audit = checking.check(files, configured, flags, chosen_pipeline(plugins, ()), command)
     click.echo(FORMATS[output_format](audit))
     sys.exit(audit.exit_code)
+
+
+def _expanded(path: Path) -> list[Path]:
+    """Windows' shells leave a glob to the program."""
+    found = [] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
+    return [*map(Path, sorted(found))] or [path]
 
 
 def _arguments(flags: Mapping[str, Any]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The entry point."""
 
 import gc
+from typing import Any
 
 import click
 
@@ -11,7 +12,14 @@ from acdc.cli.show import show
 from acdc.cli.train import train
 
 
+class _Commands(click.Group):
+    def main(self, *args: Any, **settings: Any) -> Any:
+        """On Windows, click would turn the glob of `--wrt '*'` into the names of files."""
+        return super().main(*args, windows_expand_args=False, **settings)
+
+
 @click.group(
+    cls=_Commands,
     commands=[rewrite, check, run, train, show],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -133,7 +133,7 @@ def _values(model: "ir.Model", pattern: str) -> list[dict[str, str]]:
         if value.name == pattern or fnmatchcase(walk.name(value), pattern):
             node = value.producer()
             origin = "initializer" if value.is_initializer() else "input"
-            type_text = printer.type_text(shapes[value].type, shapes.declaration(value))
+            type_text = printer.type_text(shapes[value].type, shapes.description(value))
             rows.append(
                 {
                     "name": walk.name(value),

@@ -87,6 +87,7 @@ class LoadedModel:
 
         def replayed(op: Builder) -> list[Expr]:
             op.replay(self._graph, values)
+            _keep_names(self._graph, values)
             return [op(values[value]) for value in (*self._outputs, *self._state.values())]
 
         results = scope.build(replayed)
@@ -121,6 +122,14 @@ def _prepare(model: ir.Model, context: Context) -> None:
         for value in walk.values(graph):
             if value.shape is not None and value not in model.graph.inputs:
                 value.shape = ir.Shape([n if isinstance(n, int) else None for n in value.shape])
+
+
+def _keep_names(graph: ir.Graph, copies: Substitution) -> None:
+    for node in walk.nodes(graph):
+        for value in node.outputs:
+            if value.name and (copy := copies[value]) and (twin := copy.producer()):
+                names.propose(copy, value.name)
+                names.propose(twin, node.name or value.name)
 
 
 def _is_weight(value: ir.Value) -> bool:

@@ -22,6 +22,7 @@ _PYTHON_TYPES = {"f": np.float32, "i": np.int64}
 
 def call(name: str, /, *inputs: Any, **keywords: Any) -> Any:
     """Run an op, or add it to the graph. It takes what the builder's ops take."""
+    inputs = tuple(signatures.spread(op_names.parse(name), inputs, _rank))
     if keywords and any(map(_holds_tensors, keywords.values())):
         given = {key: value for key, value in keywords.items() if key != "outputs"}
         inputs, attributes = signatures.bind(op_names.parse(name), inputs, given)  # type: ignore[assignment]
@@ -38,10 +39,22 @@ def _holds_tensors(x: Any) -> bool:
     return isinstance(x, Tensor) or (isinstance(x, list | tuple) and any(map(_holds_tensors, x)))
 
 
+def _rank(x: Any) -> int | None:
+    try:
+        return x.ndim if isinstance(x, Tensor | np.ndarray) else None
+    except Error:  # a traced tensor of unknown rank
+        return 1
+
+
 def _joined(x: Any) -> Any:
     """A list of sizes of which some are tensors, as one vector."""
     if isinstance(x, Tensor) or not _holds_tensors(x):
         return x
+    if (rank := max(_rank(item) or 0 for item in x)) > 1:
+        raise Error(
+            f"{mode.site()}: a list in place of an input is one vector, and cannot hold a tensor "
+            f"of rank {rank}. Join the tensors with ops.Concat."
+        )
     return ops.Concat(*(ops.Reshape(n, [-1]) if isinstance(n, Tensor) else [n] for n in x), axis=0)
 
 

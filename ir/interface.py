@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from acdc.ir import edits, names
+from acdc.ir import edits, names, walk
 from acdc.ir.errors import Error
 from acdc.ir.shapes import Shapes
 
@@ -58,6 +58,13 @@ class Interface:
             value.type, value.shape = shapes[value].type, shapes.declaration(value)
             self._namer.fresh(value.name or "")
             self._graph.outputs.append(value)
+
+    def give_default(self, fed: ir.Value, tensor: ir.TensorProtocol) -> None:
+        require_ir_version(self._model, _OVERRIDABLE_SINCE)
+        fed.const_value = tensor
+        if (namesake := self._graph.initializers.get(walk.name(fed))) is not None:
+            namesake.name = names.Namer(self._graph.initializers).fresh(walk.name(fed))
+        self._graph.register_initializer(fed)
 
     def let_callers_feed(self, initializer: ir.Value) -> None:
         """Make an initializer an input that keeps its value as the default."""

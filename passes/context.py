@@ -43,6 +43,8 @@ class Context:
     """The variables in which BatchNormalization keeps its running means and variances."""
     original_nodes: list[ir.Node] = field(default_factory=list, repr=False)
     """As loaded, to tell whether anything changed."""
+    original_outputs: list[str] = field(default_factory=list)
+    original_opset: int | None = None
     was_lowered: bool = False
     """Whether the model came with the marks of an earlier rewrite."""
     is_edited: bool = False
@@ -63,6 +65,10 @@ class Context:
         if self.options.evaluated:
             return ()
         return self.options.grad if self.loss is None else (self.loss.output,)
+
+    def has_changed(self, model: ir.Model) -> bool:
+        """Whether the result is acdc's work. Any other model is left as its author wrote it."""
+        return self.is_edited or model.opset_imports.get("") != self.original_opset
 
     def note_replaced(self, op_name: str) -> None:
         self.is_edited = True

@@ -4,6 +4,8 @@ from acdc.passes.gradients import gradients
 from acdc.passes.gradients.split import split
 from acdc.passes.legalize import check_opset, denylist, opset, raise_opset
 from acdc.passes.lowering import lower
+from acdc.passes.lowering.declarations import declarations
+from acdc.passes.lowering.safeguards import safeguards
 from acdc.passes.optimize.simplify import simplify
 from acdc.passes.pipeline import Pass, Pipeline
 from acdc.passes.policy import check_policy
@@ -34,6 +36,8 @@ _PASSES = (
     Pass(denylist),  # after the passes that may emit denied ops
     Pass(opset, serves=("opset",)),  # after the passes that may emit later ops
     Pass(simplify),  # emits allowed ops only
+    Pass(safeguards, essential=True),
+    Pass(declarations, essential=True),
     Pass(split, serves=("split",), idles=True),
     Pass(stages, serves=("replicated",), idles=True),
     Pass(control_dependencies, serves=("unordered",)),  # late, so that it sees the final effects

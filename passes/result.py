@@ -40,11 +40,13 @@ class Result:
         if self.backward is not None:
             models[beside(target, "backward")] = self.backward.model
         models[target] = self.model
-        if self._source is None:
-            return save.save(models, self._source_data)
-        in_place = self._source.resolve() == target.resolve()
-        spared = self._source_data | (set() if in_place else {self._source.resolve()})
-        return save.save(models, spared, in_place)
+        source = self._source and self._source.resolve()
+        in_place = source == target.resolve()
+        spared = self._source_data | ({source} if source and not in_place else set())
+        written = save.save(models, spared, in_place)
+        if not self._init.graph.outputs:
+            init_model.remove_beside(target, spared)
+        return written
 
     def to_proto(self) -> onnx.ModelProto:
         return save.whole_proto(self.model)

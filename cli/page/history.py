@@ -198,7 +198,7 @@ class _Drawing:
             yield {"id": self._number(node)} | {key: fact for key, fact in box.items() if fact}
 
     def _value(self, value: ir.Value) -> list[Any]:
-        type_text = printer.type_text(self._shapes[value].type, self._shapes.declaration(value))
+        type_text = printer.type_text(self._shapes[value].type, self._shapes.description(value))
         return [_shown(value.name), _shown(type_text)]
 
     def _operand(self, value: ir.Value) -> list[Any]:

@@ -170,7 +170,8 @@ class Builder:
     def _call(
         self, key: schemas.OpKey, *arguments: Any, outputs: int | None = None, **keywords: Any
     ) -> Any:
-        inputs = [Expr(self, x) if type(x) is ir.Value else x for x in arguments]
+        given = signatures.spread(key, arguments, self._rank)
+        inputs = [Expr(self, x) if type(x) is ir.Value else x for x in given]
         version = self.model.opset_imports.get(key[0], 1)
         if schemas.history(key):
             call = signatures.fit(key, version, inputs, keywords)
@@ -184,6 +185,12 @@ class Builder:
             values = [None if x is None else self(x).value for x in inputs]
         results = self._emit(key, values, attributes, 1 if outputs is None else outputs, version)
         return results[0] if outputs is None else results
+
+    def _rank(self, x: Any) -> int | None:
+        if not isinstance(x, Expr | ir.Value):
+            return x.ndim if isinstance(x, np.ndarray) else None
+        shape = self(x).fact.shape
+        return 1 if shape is None else len(shape)
 
     def _lift(self, schema: schemas.Schema, inputs: Sequence[Any]) -> list[ir.Value | None]:
         if len(values := [x.value for x in inputs if isinstance(x, Expr)]) == len(inputs):

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from acdc.ir import schemas, walk
+from acdc.ir import audited, schemas, walk
 from acdc.ir.build import signatures
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
@@ -37,8 +37,18 @@ def arguments(op: Builder, node: ir.Node) -> tuple[list[Expr | None], dict[str, 
 
 def call_rule(rule: Callable[..., Any], op: Builder, node: ir.Node, *leading: Any) -> Any:
     """`rule(op, *leading, *inputs, **attributes)`, with the attributes that the rule names."""
+    refuse_novelty(rule, node)
     inputs, attributes = arguments(op, node)
     return rule(op, *leading, *inputs, **keywords(rule, attributes, len(node.outputs)))
+
+
+def refuse_novelty(rule: Callable[..., Any], node: ir.Node) -> None:
+    """What a plugin's rule leaves unread is its author's choice."""
+    is_own = getattr(rule, "__module__", "").startswith("acdc.")
+    if is_own and (novelty := audited.novelty(node)):
+        raise Error(
+            f"acdc does not know its {novelty}. Upgrade acdc, or export the model without that."
+        )
 
 
 def keywords(rule: Callable[..., Any], attributes: dict[str, Any], outputs: int) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from acdc.ir.errors import Error
 from acdc.ir.shapes import Fact, Size
+from acdc.ir.shapes.causes import why_no_rank
 
 if TYPE_CHECKING:
     from acdc.ir.build.builder import Builder
@@ -37,10 +38,8 @@ class Expr:
         """Each size is an int, or a symbol that equals only what is proven equal."""
         shape = self.fact.shape
         if shape is None:
-            raise Error(
-                f"the rank of {self.value.name!r} is not known. Declare the shapes of the model's "
-                "inputs, and of the outputs of its custom ops."
-            )
+            why = why_no_rank(self._op.shapes, self.value)
+            raise Error(f"the rank of {self.value.name!r} is not known{why}")
         return shape
 
     @property

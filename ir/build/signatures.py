@@ -1,6 +1,6 @@
 """Calls are written in an op's newest form, and fitted here to the oldest opset that has them."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,6 +75,20 @@ def bind(
     """A call's inputs in order, and its attributes."""
     history = schemas.history(key)
     return _bind(key, history[-1], inputs, keywords) if history else (list(inputs), dict(keywords))
+
+
+def spread(key: OpKey, inputs: Sequence[Any], rank: Callable[[Any], int | None]) -> Sequence[Any]:
+    """`Max([a, b])` means `Max(a, b)`. For an op of fixed inputs, such a list is one vector.
+
+    `rank` gives None for what is no tensor. Scalars cannot be concatenated, so they make a vector.
+    """
+    if len(inputs) != 1 or not isinstance(items := inputs[0], list | tuple) or not items:
+        return inputs
+    if not any(p.variadic for schema in schemas.history(key)[-1:] for p in schema.inputs[:1]):
+        return inputs
+    ranks = list(map(rank, items))
+    is_spread = all(ranks) if key == ("", "Concat") else any(n is not None for n in ranks)
+    return items if is_spread else inputs
 
 
 def check_names(key: OpKey, keywords: Iterable[str]) -> None:

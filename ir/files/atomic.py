@@ -1,10 +1,10 @@
 """Writing files so that a failure, or Ctrl-C, leaves what was there."""
 
 import os
+import secrets
 import shutil
 import signal
 import sys
-import tempfile
 import threading
 import zlib
 from collections.abc import Callable, Iterator
@@ -20,7 +20,8 @@ def check_writable(path: Path) -> None:
             raise Error("it is not a regular file. Name the file to write.")
         if not path.parent.is_dir():
             raise Error(f"the folder {str(path.parent)!r} does not exist. Create it first.")
-        tempfile.TemporaryFile(dir=path.parent, prefix=".acdc-").close()
+        with _uninterrupted():
+            _new_folder(path.parent, _prefix(path)).rmdir()
 
 
 @contextmanager
@@ -31,7 +32,7 @@ def staging(path: Path) -> Iterator[Path]:
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:  # which would leave the folder
             stack.enter_context(_handling(signal.SIGTERM, lambda number: sys.exit(128 + number)))
         with _uninterrupted():
-            folder = Path(tempfile.mkdtemp(dir=path.parent, prefix=_prefix(path)))
+            folder = _new_folder(path.parent, _prefix(path))
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
         yield folder
         files = sorted(folder.iterdir(), key=lambda file: file.name == path.name)
@@ -44,13 +45,19 @@ def staging(path: Path) -> Iterator[Path]:
                 with suppress(OSError):
                     shutil.copymode(target, file)
         with _uninterrupted():
-            _move_all(moves, Path(tempfile.mkdtemp(dir=folder)))
+            _move_all(moves, _new_folder(folder, ""))
 
 
 def remove_leftovers(path: Path) -> None:
     """The staging folders of processes that were killed while they wrote `path`."""
     for folder in path.parent.glob(f"{_prefix(path)}*"):
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _new_folder(parent: Path, prefix: str) -> Path:
+    """On Windows, `tempfile` takes a denied access for a name in use, and tries for hours."""
+    (folder := parent / f"{prefix}{secrets.token_hex(8)}").mkdir()
+    return folder
 
 
 def _prefix(path: Path) -> str:

@@ -1,6 +1,7 @@
 """The init model, `NAME.init.onnx`: no inputs, and an output for each variable's initial value."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from acdc.ir.errors import Error, in_file
 from acdc.ir.files import load
 from acdc.ir.variables import is_identity
 
-_OPSET, _IR_VERSION = 11, 6
+_NAME, _OPSET, _IR_VERSION = "init", 11, 6
 
 
 class Zeros(ir.Tensor):  # type: ignore[type-arg]
@@ -25,7 +26,7 @@ class Zeros(ir.Tensor):  # type: ignore[type-arg]
 
 def build(state: Mapping[str, ir.TensorProtocol], step: ir.Model) -> ir.Model:
     opsets = {"": max(step.opset_imports.get("", 0), _OPSET)}
-    graph = ir.Graph([], [], nodes=[], name="init", opset_imports=opsets)
+    graph = ir.Graph([], [], nodes=[], name=_NAME, opset_imports=opsets)
     namer = names.Namer(state)
     for name, tensor in state.items():
         shape = tensor.shape.numpy()
@@ -75,3 +76,15 @@ def read_beside(step: ir.Model, path: Path | None) -> dict[str, ir.TensorProtoco
     with in_file(init):
         stored = values(load.load(init))
     return {name: tensor for name, tensor in stored.items() if name in wanted}
+
+
+def remove_beside(path: Path, spared: frozenset[Path]) -> None:
+    """Remove the init model that acdc wrote for an earlier model at `path`, with its data."""
+    if not (file := load.beside(path, "init")).is_file():
+        return
+    with suppress(Error, OSError):  # then it is not acdc's to remove
+        init = load.load(file, weights=False)
+        if interface.is_stamped(init) and init.graph.name == _NAME and file.resolve() not in spared:
+            for own in (file, file.with_name(f"{file.name}.data")):
+                if own.resolve() not in spared:
+                    own.unlink(missing_ok=True)

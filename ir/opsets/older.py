@@ -3,11 +3,12 @@
 import onnx_ir as ir
 
 from acdc.ir import schemas, walk
+from acdc.ir.audited import AUDITED
 from acdc.ir.build import signatures
 from acdc.ir.errors import Error
 from acdc.ir.ops import key_of
 from acdc.ir.opsets.form import Form
-from acdc.ir.opsets.registry import AUDITED, DOWN
+from acdc.ir.opsets.registry import DOWN
 from acdc.ir.shapes import Shapes
 
 

@@ -10,12 +10,13 @@ import onnx
 import onnx_ir as ir
 
 from acdc.ir import functions, schemas, walk
+from acdc.ir.audited import AUDITED
 from acdc.ir.build import signatures
 from acdc.ir.build.builder import Builder, scope_of
 from acdc.ir.errors import Error
 from acdc.ir.interface import require_ir_version
 from acdc.ir.ops import key_of
-from acdc.ir.opsets.registry import AUDITED, UP
+from acdc.ir.opsets.registry import UP
 
 _OLDEST = 7
 _FIRST_TARGET = 11  # Upsample, Resize and Scatter have no simple form in the opsets between

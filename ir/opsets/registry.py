@@ -25,10 +25,6 @@ from acdc.ir.ops import describe
 from acdc.ir.opsets.form import Form
 from acdc.ir.schemas import MEANING_CHANGED
 
-AUDITED = 29
-"""The last opset whose changes are listed. An op of a later version is neither raised to it nor
-lowered from it. To move this on, compare each new version's text with the one before."""
-
 Up = Callable[[Builder, ir.Node], None]
 Down = Callable[[Form], None]
 Rule = Callable[..., Results]

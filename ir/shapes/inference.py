@@ -9,7 +9,7 @@ from itertools import starmap
 import onnx
 import onnx_ir as ir
 
-from acdc.ir import exporters, schemas, walk
+from acdc.ir import audited, exporters, schemas, walk
 from acdc.ir.constants import stored_tensor
 from acdc.ir.control_flow import is_if, is_loop
 from acdc.ir.shapes import bodies, containers, contents, standard
@@ -37,6 +37,9 @@ _ILL_FORMED = (
     ValueError,
     ZeroDivisionError,
 )
+
+
+_OPEN = ir.SymbolicDim(None)
 
 
 class Shapes:
@@ -84,19 +87,19 @@ class Shapes:
             self._facts[value] = like if like.contents is None else replace(like, contents=None)
 
     def declaration(self, value: ir.Value) -> ir.Shape | None:
-        """The proven shape as a file spells it, with the names that the file has for its sizes."""
+        """The proven shape as a file spells it, with the inputs' names for their sizes."""
         shape = self[value].shape
         if shape is None:
             return None
-        given = value.shape if value.shape is not None and len(value.shape) == len(shape) else None
+        return ir.Shape([n if isinstance(n, int) else self.symbols.name(n) for n in shape])
 
-        def spell(axis: int, size: Size) -> int | str | None:
-            declared = None if given is None else given[axis]
-            if isinstance(declared, ir.SymbolicDim) and declared.value:
-                return declared.value
-            return size if isinstance(size, int) else self.symbols.name(size)
-
-        return ir.Shape([spell(axis, size) for axis, size in enumerate(shape)])
+    def description(self, value: ir.Value) -> ir.Shape | None:
+        """For people: the same, with the file's own names for the other sizes."""
+        proven, given = self.declaration(value), value.shape
+        if proven is None or given is None or len(given) != len(proven):
+            return proven
+        pairs = zip(proven, given, strict=True)
+        return ir.Shape([m if n == _OPEN and not isinstance(m, int) else n for n, m in pairs])
 
     def _stored(self, value: ir.Value, tensor: ir.TensorProtocol) -> Fact:
         fact = self._memory.stored(tensor)
@@ -130,7 +133,7 @@ class Shapes:
             if isinstance(declared, int) and declared >= 0:
                 return declared
             name = exporters.size_name(declared)
-            return self.symbols.of((value, axis)) if name is None else self.symbols.named(name)
+            return self.symbols.named(name) if name else self.symbols.unnamed((value, axis))
 
         return Fact(value.type, tuple(starmap(size, enumerate(value.shape))))
 
@@ -149,6 +152,9 @@ class Shapes:
 
     def _derive(self, node: ir.Node, inputs: Sequence[Fact | None]) -> list[Fact]:
         if is_if(node):
+            if (condition := inputs[0] and inputs[0].integers) and len(condition) == 1:
+                taken = walk.attribute(node, "then_branch" if condition[0] else "else_branch")
+                return [self[value] for value in taken.outputs]
             ends = zip(*(branch.outputs for branch in walk.bodies(node)), strict=False)
             return [bodies.either(self.symbols, self[a], self[b]) for a, b in ends]
         if is_loop(node) and self._fits_its_opset(node):
@@ -167,7 +173,7 @@ class Shapes:
         if node.domain == schemas.ACDC:
             return [self._state_op(node, inputs[0] or Fact()) for _ in node.outputs]
         typed = [Fact(_type_by_constraint(schema, i, inputs)) for i in range(len(node.outputs))]
-        if rule := FUSED_RULES.get((node.domain, node.op_type)):
+        if (rule := FUSED_RULES.get((node.domain, node.op_type))) and not audited.novelty(node):
             with suppress(*_ILL_FORMED):
                 if (found := list(rule(self.symbols, node, *inputs)))[0].type:
                     return found[: len(typed)] + typed[len(found) :]

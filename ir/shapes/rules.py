@@ -23,6 +23,7 @@ Rule = Callable[..., Shape | None]
 RULES: dict[str, Rule] = {}
 
 _TO_THE_END = 2**63 - 1
+_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 
 
 def _rule(*op_types: str) -> Callable[[Rule], Rule]:
@@ -93,6 +94,14 @@ def _stft(symbols: Symbols, node: ir.Node, signal: Fact, *others: Fact | None) -
     if signal.shape is None or len(signal.shape) != 2:
         return None
     return signal.shape[0], symbols.fresh(), symbols.fresh(), 2
+
+
+@_rule(*(f"Reduce{kind}" for kind in _REDUCTIONS))
+def _reduce(symbols: Symbols, node: ir.Node, x: Fact, axes: Fact | None = None) -> Shape | None:
+    """ONNX proves nothing from an unknown rank, though reducing all axes leaves a scalar."""
+    is_whole = axes is None and not attribute(node, "axes")
+    keeps = attribute(node, "keepdims", 1) or attribute(node, "noop_with_empty_axes")
+    return () if is_whole and not keeps else None
 
 
 @_rule("Expand")

@@ -44,7 +44,7 @@ class Symbols:
 
     def __init__(self) -> None:
         self._by_formula: dict[Hashable, Monomial] = {}
-        self._names: dict[Size, str] = {}
+        self._names: dict[Size, str | None] = {}
         self._absorbs: dict[Size, frozenset[Size]] = {}
         self._clamped_from: dict[Size, Size] = {}
         self._terms: dict[Size, list[Size]] = {}
@@ -61,6 +61,17 @@ class Symbols:
         symbol = self.of(name)
         self._names[symbol] = name
         return symbol
+
+    def unnamed(self, place: Hashable) -> Monomial:
+        """An input's size that has no name."""
+        self._names[symbol := self.of(place)] = None
+        return symbol
+
+    def is_free(self, size: Size) -> bool:
+        """Whether it is a product of the inputs' open sizes, and so can be no fixed number."""
+        return isinstance(size, Monomial) and all(
+            Monomial(1, (symbol,)) in self._names for symbol in size.symbols
+        )
 
     def name(self, size: Size) -> str | None:
         """What the model's inputs call this size."""

@@ -33,7 +33,7 @@ def options_for(
     for key, given in flags.items():
         if given is None or given is False:
             continue
-        value = _as_tuple(given) if getattr(Options, key) == () else given
+        value = _as_tuple(given, key) if getattr(Options, key) == () else given
         value = KEYS[key].kind.read(value, flag(key)) if key in KEYS else value
         if key == "target":
             targets += [_target(Path(), name, model, outer) for name in value]
@@ -44,9 +44,12 @@ def options_for(
     return reduce(_within, targets, options)
 
 
-def _as_tuple(given: Any) -> tuple[Any, ...]:
+def _as_tuple(given: Any, key: str) -> tuple[str, ...]:
     listed = [given] if isinstance(given, str | os.PathLike) else given
-    return tuple(os.fspath(item) if isinstance(item, os.PathLike) else item for item in listed)
+    items = tuple(os.fspath(item) if isinstance(item, os.PathLike) else item for item in listed)
+    if wrong := [item for item in items if not isinstance(item, str)]:
+        raise Error(f"{flag(key)} takes strings, not {wrong[0]!r}.")
+    return items
 
 
 def _target(folder: Path, name: str, model: Path | None, outer: tuple[Path, ...]) -> Options:

@@ -135,6 +135,7 @@ class Search:
 def results(op: Builder, node: ir.Node, rule: Decomposition) -> list[Expr | None]:
     """Build what stands for each of a node's outputs."""
     if rule.function in (schema_body, known_value):
+        calls.refuse_novelty(rule.function, node)
         returned = rule.function(op, node)
     else:
         returned = calls.call_rule(rule.function, op, node)

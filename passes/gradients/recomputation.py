@@ -57,7 +57,8 @@ def recompute(problem: Problem, backward: Sequence[ir.Node], seeds: Sequence[ir.
                     user.replace_input_with(index, copies[value])
         if _carries_gradient(problem, node, flowing):
             flowing.update(node.outputs)
-            latest = node
+            if any(value.uses() for value in node.outputs):  # the others move to the graph's end
+                latest = node
     edges = Edges(graph)
     for earlier, later in waits:
         edges.add([earlier], later)

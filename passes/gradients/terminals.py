@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from acdc.ir import interface, walk
@@ -24,9 +25,7 @@ class Terminal(NamedTuple):
 
     @staticmethod
     def of(op: Builder, value: ir.Value) -> "Terminal":
-        # A declared rank tells whether a target is a scalar where none is proven.
-        proven = None if value.is_graph_input() else op.shapes.declaration(value)
-        shape = value.shape if proven is None else proven
+        shape = value.shape if value.is_graph_input() else op.shapes.declaration(value)
         return Terminal(walk.name(value), op.shapes[value].type, shape)
 
     def for_each_element_of(self, other: "Terminal") -> "Terminal":
@@ -38,11 +37,13 @@ class Terminal(NamedTuple):
 def seed(problem: Problem, y: Expr) -> Expr:
     op, kind, target = problem.op, problem.context.options.seed, Terminal.of(problem.op, y.value)
     op.scope = f"{target.name}/seed"
-    is_tensor = target.type is None or isinstance(target.type, ir.TensorType)
-    if kind == "ones" or (is_tensor and target.shape is not None and len(target.shape) == 0):
+    if kind == "ones" or y.fact.shape == ():
         return containers.ones(op, y)
+    is_tensor = target.type is None or isinstance(target.type, ir.TensorType)
+    seems_scalar = is_tensor and y.value.shape is not None and len(y.value.shape) == 0
     if kind == "input":
-        fed = _add_input(problem, y, "grad", "seeds", problem.context.seeds)
+        is_optional = y.fact.shape is None and seems_scalar
+        fed = _add_input(problem, y, "grad", "seeds", problem.context.seeds, is_optional)
         problem.context.report.seeds = dict(problem.context.seeds)
         return fed
     require_tensors(problem)
@@ -84,13 +85,24 @@ def add_outputs(
     return outputs
 
 
-def _add_input(problem: Problem, x: Expr, suffix: str, table: str, added: dict[str, str]) -> Expr:
+def _add_input(
+    problem: Problem,
+    x: Expr,
+    suffix: str,
+    table: str,
+    added: dict[str, str],
+    is_optional: bool = False,
+) -> Expr:
+    """An optional one is 1 for every element, unless it is fed."""
     op, (name, type, shape) = problem.op, Terminal.of(problem.op, x.value)
     if type is None:
         raise Error(f"the type of {name!r} is not known. Declare it, or use --seed ones.")
-    fed = ir.Value(type=type, shape=shape)
-    added[name] = Interface(problem.model).add_input(fed, f"{name}_{suffix}")
+    fed, boundary = ir.Value(type=type, shape=shape), Interface(problem.model)
+    added[name] = boundary.add_input(fed, f"{name}_{suffix}")
     interface.extend_table(problem.model, table, {name: added[name]})
+    if is_optional and x.dtype is not None:
+        boundary.give_default(fed, ir.Tensor(np.ones((), x.dtype.numpy())))
+        return idioms.reshape_like(op, idioms.expand_like(op, op(fed), x), x)
     if x.fact.static_shape is not None and shape is not None and shape.is_static():
         return op(fed)
 

@@ -117,7 +117,7 @@ class _Lowering:
             return None
         op.scope = scope_of(node)
         index = firmness.witness(node, bool(waits))
-        entry = tokens.handiest(op, walk.inputs(node))
+        entry = tokens.entry(op, node)
         exit = tokens.handiest(op, node.outputs) if index is None else edits.output(node, index)
         needs_wrapper = (waits and entry is None) or (is_awaited and exit is None)
         if must_hide or needs_wrapper:

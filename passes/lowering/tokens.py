@@ -61,6 +61,27 @@ def handiest(op: Builder, values: Iterable[ir.Value]) -> ir.Value | None:
     return min(filter(is_usable, values), key=cost, default=None)
 
 
+def entry(op: Builder, node: ir.Node) -> ir.Value | None:
+    """The input to gate. onnxruntime's inference takes a gated shape for an empty one."""
+    others = [value for value in walk.inputs(node) if not _is_shape(op, value)]
+    can_wrap = not walk.bodies(node)
+    return handiest(op, others if others or can_wrap else walk.inputs(node))
+
+
+def _is_shape(op: Builder, value: ir.Value) -> bool:
+    """Whether it is a few integers, computed from the sizes of tensors."""
+    pending, seen = [value], {value}
+    while pending:
+        node, fact = pending[-1].producer(), op.shapes[pending.pop()]
+        if node is None or fact.dtype not in (INT64, ir.DataType.INT32) or len(fact.shape or ()) > 1:
+            continue
+        if node.op_type in ("Shape", "Size"):
+            return True
+        pending += set(walk.inputs(node)) - seen
+        seen.update(pending)
+    return False
+
+
 def tap(op: Builder, value: ir.Value, role: Role = Role.TAP) -> Expr:
     if op.shapes[value].shape:  # slice first: in parallel mode, Reshape copies
         first = op.Slice(value, [0], [0])

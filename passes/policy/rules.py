@@ -95,7 +95,7 @@ def _dynamic_shape(subject: Subject) -> Offences:
             continue
         by_data = isinstance(place, ir.Node) and place.op_type in _SIZED_BY_DATA
         if by_data or _starts_at(subject, place, lambda fact: fact.static_shape is None):
-            shown = printer.type_text(shapes[value].type, shapes.declaration(value))
+            shown = printer.type_text(shapes[value].type, shapes.description(value))
             is_declared = place is value and value.shape is not None
             verdict = "is dynamic" if by_data or is_declared else "is not proven to be static"
             yield place, f"the shape of {value.name!r} {verdict}: {shown}"

@@ -13,6 +13,8 @@ from acdc.passes.state.inlining import inline_effects
 def normalize(model: ir.Model, context: Context) -> None:
     """Lift what an earlier rewrite lowered, and inline the functions that passes must see into."""
     context.original_nodes = list(walk.nodes(model.graph))
+    context.original_outputs = list(map(walk.name, model.graph.outputs))
+    context.original_opset = model.opset_imports.get("")
     context.was_lowered = any(map(marks.role, context.original_nodes))
     check_op_names(model, context)
     interface.check_tables(model)

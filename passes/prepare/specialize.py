@@ -32,11 +32,6 @@ def specialize(model: ir.Model, context: Context) -> None:
             pairs = zip(proven, value.shape, strict=True)
             value.shape = ir.Shape([sizes.get(size, declared) for size, declared in pairs])
         value.shape = fixed.get(name, value.shape)
-    shapes = Shapes(model)
-    for value in model.graph.outputs:
-        if (proven := shapes[value].shape) is not None:
-            pairs = zip(proven, shapes.declaration(value) or (), strict=True)
-            value.shape = ir.Shape([size if isinstance(size, int) else n for size, n in pairs])
     context.is_edited = True
     context.report.fixed_shapes = {name: list(shape.numpy()) for name, shape in fixed.items()}
 

@@ -6,7 +6,7 @@ step size, which is a scalar, and so each weight takes fewer passes.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import ClassVar
 
 import onnx_ir as ir
@@ -142,6 +142,13 @@ def parse(spelled: str) -> SGD:
         except ValueError:
             raise Error(f"{entry!r} is not KEY=NUMBER, as in adamw:weight_decay=0.1.") from None
     return named(name, **settings)
+
+
+def with_rate(formula: SGD, lr: float | str | None) -> SGD:
+    try:
+        return formula if lr is None else replace(formula, lr=float(lr))
+    except (TypeError, ValueError):
+        raise Error(f"--lr must be a number, not {lr!r}.") from None
 
 
 def clipped(op: Builder, gradients: Sequence[Expr], limit: float) -> list[Expr]:

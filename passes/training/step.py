@@ -1,7 +1,6 @@
 """Turns gradients into updates. Weights, slots and the step count become ordinary variables."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -88,11 +87,7 @@ class _Step:
             name = Interface(self._model).add_input(fed, "learning_rate")
             self._context.learning_rate = self._context.report.learning_rate = name
             return self._op(fed)
-        try:
-            formula = self._formula if given is None else replace(self._formula, lr=float(given))
-        except ValueError:
-            raise Error(f"--lr is a number, or {FED!r} to feed one, not {given!r}.") from None
-        return self._op(formula.lr, optimizers.DOUBLE)
+        return self._op(optimizers.with_rate(self._formula, given).lr, optimizers.DOUBLE)
 
     def _assign(self, variable: ir.Value, value: Expr) -> Expr:
         self._op["acdc::Assign"](variable, value, outputs=0)

@@ -26,8 +26,8 @@ def read(data: Data) -> Arrays:
         return {name: _as_array(name, given) for name, given in data.items()}
     path = Path(data)
     if path.is_dir():
-        files = [file for file in sorted(path.rglob("*.npy")) if not file.name.startswith(".")]
-        return {file.relative_to(path).as_posix()[:-4]: _mapped(file) for file in files}
+        files = (file.relative_to(path) for file in sorted(path.rglob("*.npy")))
+        return {f.as_posix()[:-4]: _mapped(path / f) for f in files if not _is_hidden(f)}
     with _reading(path), path.open("rb") as stream:
         if not zipfile.is_zipfile(stream):
             raise Error(
@@ -37,6 +37,11 @@ def read(data: Data) -> Arrays:
         stream.seek(0)
         with np.load(stream) as archive:
             return {name: np.asarray(archive[name]) for name in archive}
+
+
+def _is_hidden(file: Path) -> bool:
+    """Jupyter and macOS leave copies of files in such places."""
+    return any(part.startswith(".") or part == "__MACOSX" for part in file.parts)
 
 
 def _as_array(name: str, given: Any) -> NDArray[Any]:

@@ -12,7 +12,6 @@ from acdc.ir.errors import Error
 from acdc.passes.decompositions.rules.elementwise import GELU_TANH_CUBIC, GELU_TANH_SCALE
 from acdc.passes.gradients.registry import Gradients, Outputs
 from acdc.passes.gradients.registry import register_gradient as vjp
-from acdc.passes.gradients.rules.zero_norms import is_flat_at_zero
 
 _LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 _BEFORE_LAYERS = {"Add", "Concat", "Dropout", "Flatten", "Reshape", "Transpose", "ReduceMean"}
@@ -86,13 +85,12 @@ def power(op: Builder, g: Expr, y: Expr, x: Expr, exponent: Expr) -> Gradients:
     at_zero = op.Equal(x, 0)
     if n in (2, 3):
         slope = x * n if n == 2 else x * x * n
-    elif n is not None and 0 < n < 1 and is_flat_at_zero(op, x):
-        slope = op.Where(at_zero, 0, e * op.Pow(op.Where(at_zero, 1, x), e - 1))
-    elif known is not None and known.all():
+    elif known is not None and ((known < 0) | (known >= 1)).all():
         slope = e * op.Pow(x, e - 1)
     else:
-        slope = e * op.Pow(op.Where(op.And(at_zero, op.Equal(e, 0)), 1, x), e - 1)  # x**0 is flat
-    logarithm = op.Log(op.Where(op.And(at_zero, op.Not(e < 0)), 1, x))  # and so is 0**e
+        is_flat = op.And(at_zero, op.And(op.Not(e < 0), e < 1))  # x**0, and a root as in `sqrt`
+        slope = op.Where(is_flat, 0, e * op.Pow(op.Where(is_flat, 1, x), e - 1))
+    logarithm = op.Log(op.Where(op.And(at_zero, op.Not(e < 0)), 1, x))  # 0**e is flat
     return g * slope, idioms.cast(op, g * (y * logarithm), exponent)
 
 
@@ -133,7 +131,8 @@ def reciprocal(op: Builder, g: Expr, y: Expr, x: Expr) -> Gradients:
 
 @vjp("Sqrt")
 def sqrt(op: Builder, g: Expr, y: Expr, x: Expr) -> Gradients:
-    return g / (op.Where(op.Equal(y, 0), math.inf, y + y) if is_flat_at_zero(op, x) else y + y)
+    """The slope at zero counts as 0. Exporters spell out norms, whose gradient would be 0 * inf."""
+    return g / op.Where(op.Equal(y, 0), math.inf, y + y)
 
 
 @vjp("Exp")

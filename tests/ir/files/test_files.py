@@ -264,8 +264,8 @@ def test_an_interrupt_leaves_the_old_files_or_all_the_new(
         return done
 
     result, before = earlier
-    monkeypatch.setattr(Path, step, interrupted)
-    with pytest.raises((KeyboardInterrupt, SystemExit)):
+    with monkeypatch.context() as patch, pytest.raises((KeyboardInterrupt, SystemExit)):
+        patch.setattr(Path, step, interrupted)
         result.save(tmp_path / "out.onnx")
     new = {"out.onnx": result.to_proto(), "out.init.onnx": result.init_proto()}
     after = {name: proto.SerializeToString() for name, proto in new.items()}

@@ -15,8 +15,9 @@ from onnx.reference import ReferenceEvaluator
 import acdc
 from acdc.cli.main import main
 from acdc.ir import schemas
+from acdc.ir.audited import AUDITED
 from acdc.ir.build.builder import Builder
-from acdc.ir.opsets import AUDITED, older
+from acdc.ir.opsets import older
 from acdc.ir.opsets.registry import DOWN
 
 X = np.random.default_rng(0).standard_normal((2, 3, 5, 5), np.float32)
