@@ -43,6 +43,9 @@ def _repeatable(flag: str, metavar: str, help: str) -> Callable[[Command], Comma
 @common.loss_option("Add the input `target` and the output `loss`, and differentiate that.")
 @click.option("--shift", is_flag=True, help="Each position predicts the next one's target.")
 @click.option(
+    "--class-axis", type=int, metavar="N", help="Where the classes lie, if nothing else tells."
+)
+@click.option(
     "--optimizer",
     metavar="NAME[:KEY=X,...]",
     help="Update the weights as variables: sgd, momentum, adam, adamw, adamax or adagrad.",

@@ -149,32 +149,34 @@ def _values(model: "ir.Model", pattern: str) -> list[dict[str, str]]:
 
 
 def _weights(model: "ir.Model", pattern: str) -> list[dict[str, str]]:
-    from acdc.ir import edits, functions, names, ops, printer, walk
-    from acdc.passes.gradients import weights
+    from acdc.ir import functions, names, ops, printer, walk
     from acdc.passes.training import lora
+    from acdc.passes.weights import naming, roles, stores
 
     functions.inline(model)
-    edits.hoist_all(model.graph)  # as --grad does, so that the names are the ones that it takes
+    stores.gather(model)  # as --grad does, so that the names are the ones that it takes
     names.settle(model)
     layers: dict[ir.Value, list[lora.Layer]] = {}
     for layer in lora.layers(model):
         layers.setdefault(layer.weight, []).append(layer)
+    stored = dict.fromkeys([*model.graph.initializers.values(), *layers])
+    named = {v: naming.names_of(v) for v in stored if v in layers or roles.is_weight(v)}
     rows = []
-    for value in dict.fromkeys([*model.graph.initializers.values(), *layers]):
-        is_weight = weights.is_candidate(value) and not weights.other_role(value)
+    for value in naming.matching(pattern, named):
         adaptable = layers.get(value, [])
-        if (is_weight or adaptable) and fnmatchcase(walk.name(value), pattern):
-            uses = (node for node, _ in weights.final_uses(value))
-            users = uses if is_weight else (layer.node for layer in adaptable)
-            flags = [f"--lora {layer.names[0]}" for layer in adaptable]
-            rows.append(
-                {
-                    "name": walk.name(value),
-                    "type": printer.type_text(value.type, value.shape),
-                    "used_by": ", ".join(dict.fromkeys(map(ops.describe, users))),
-                    "lora": " ".join(dict.fromkeys(flags)),
-                }
-            )
+        uses = (node for node, _ in roles.final_uses(value))
+        users = uses if roles.is_weight(value) else (layer.node for layer in adaptable)
+        flags = [f"--lora {layer.names[0]}" for layer in adaptable]
+        best = named[value].own[0]
+        rows.append(
+            {
+                "name": walk.name(value),
+                "alias": "" if best == value.name else best,
+                "type": printer.type_text(value.type, value.shape),
+                "used_by": ", ".join(dict.fromkeys(map(ops.describe, users))),
+                "lora": " ".join(dict.fromkeys(flags)),
+            }
+        )
     return rows
 
 

@@ -108,6 +108,8 @@ def _changes(report: Report) -> Iterator[str]:
         yield "Added the {kind} loss {output!r}, against the input {target!r}.".format(
             **report.loss
         )
+    if report.class_axis not in (None, -1):
+        yield f"Its classes lie along axis {report.class_axis}."
     if report.trained:
         yield f"Each run updates {_count(len(report.trained), 'weight')}."
     if report.derivatives:

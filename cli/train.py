@@ -12,7 +12,17 @@ from acdc.cli.rewrite import chosen_pipeline, rewrite
 from acdc.ir.errors import Error
 
 _FILE = click.Path(path_type=Path)
-_OF_THE_STEP = ("shift", "wrt", "lora", "rank", "clip_norm", "accumulate", "recompute", "strip")
+_OF_THE_STEP = (
+    "shift",
+    "class_axis",
+    "wrt",
+    "lora",
+    "rank",
+    "clip_norm",
+    "accumulate",
+    "recompute",
+    "strip",
+)
 
 
 class _Replicated(click.Command):

@@ -1,5 +1,6 @@
 """`load`: any ONNX model as a function, whose weights and state are variables."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import onnx_ir as ir
@@ -10,7 +11,7 @@ from acdc.frontend.graph import Spec
 from acdc.frontend.scope import Symbolic
 from acdc.frontend.tensor import Tensor
 from acdc.frontend.variable import Variable
-from acdc.ir import edits, functions, interface, names, opsets, schemas, walk
+from acdc.ir import functions, interface, names, opsets, schemas, walk
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
 from acdc.ir.cloning import Substitution
@@ -20,12 +21,25 @@ from acdc.ir.files import load as files
 from acdc.ir.ops import key_of
 from acdc.ir.printer import type_text
 from acdc.passes.context import Context
-from acdc.passes.gradients import remember_custom_gradients, weights
+from acdc.passes.gradients import remember_custom_gradients
 from acdc.passes.prepare.normalize import normalize
 from acdc.passes.state.hidden_state import hidden_state
 from acdc.passes.state.resource_serialization import resource_serialization
+from acdc.passes.weights import naming, roles, stores
 from acdc.runtime.feeds import to_array
 from acdc.runtime.kernels import OPSET
+
+
+class _ByName(dict[str, Variable]):
+    def __init__(self, named: Mapping[Variable, naming.Names]) -> None:
+        super().__init__((variable.name, variable) for variable in named)
+        self._named = named
+
+    def __missing__(self, name: str) -> Variable:
+        if len(found := [x for x, known in self._named.items() if name in known.own]) == 1:
+            return found[0]
+        hint = naming.nearest(name, (known.own for known in self._named.values()))
+        raise KeyError(f"no variable is named {name!r}.{hint}")
 
 
 class LoadedModel:
@@ -40,13 +54,14 @@ class LoadedModel:
         self._state = {
             v: n for v, n in interface.state_pairs(model) if _initial(v, context) is not None
         }
-        held = [v for v in graph.initializers.values() if _is_weight(v)]
+        held = [v for v in graph.initializers.values() if roles.is_weight(v)]
         self._variables = {
             value: Variable(to_array(_initial(value, context)), name=walk.name(value))
             for value in dict.fromkeys([*held, *self._state])
         }
-        self.variables = {variable.name: variable for variable in self._variables.values()}
-        """The weights and the state, by name."""
+        self._names = {x: naming.names_of(value) for value, x in self._variables.items()}
+        self.variables: dict[str, Variable] = _ByName(self._names)
+        """The weights and the state, by name. A weight's other names are found too."""
         given = [v for v in graph.inputs if not v.is_initializer() and v not in self._state]
         self._inputs = {walk.name(value): value for value in given}
         added = {n for v, n in self._state.items() if n.name == walk.name(v) + interface.NEXT}
@@ -71,6 +86,14 @@ class LoadedModel:
                 f"the model takes {some(self._inputs)}, not {len(args) + len(kwargs)} inputs."
             )
         return self._traced(given | kwargs)
+
+    def weights(self, pattern: str = "*") -> dict[str, Variable]:
+        """Those of the `variables` that `--wrt` would take for this name or glob."""
+        named = {x: self._names[x] for v, x in self._variables.items() if v not in self._state}
+        if not (found := naming.matching(pattern, named)):
+            hint = naming.nearest(pattern, (known.own for known in named.values()))
+            raise Error(f"{pattern!r} matches no weight.{hint}")
+        return {variable.name: variable for variable in found}
 
     def _replay(self, inputs: dict[str, Tensor]) -> Any:
         scope = mode.current().scope
@@ -110,7 +133,8 @@ def _prepare(model: ir.Model, context: Context) -> None:
     resource_serialization(model, context)
     opsets.harmonize(model)
     opsets.require(model, OPSET)
-    edits.hoist_all(model.graph)
+    stores.gather(model)
+    opsets.harmonize(model)
     names.settle(model)
     for node in walk.nodes(model.graph):
         node.version = model.opset_imports.get(node.domain)
@@ -130,10 +154,6 @@ def _keep_names(graph: ir.Graph, copies: Substitution) -> None:
             if value.name and (copy := copies[value]) and (twin := copy.producer()):
                 names.propose(copy, value.name)
                 names.propose(twin, node.name or value.name)
-
-
-def _is_weight(value: ir.Value) -> bool:
-    return weights.is_candidate(value) and not weights.other_role(value)
 
 
 def _initial(value: ir.Value, context: Context) -> Any:

@@ -54,6 +54,8 @@ class Optimizer:
 
     def restore(self, path: str | os.PathLike[str], variables: Any) -> None:
         saved, state = checkpoint.read(Path(path)), dict(self._state(variables))
+        for name in filter(optimizers.may_be_absent, state):
+            saved.setdefault(name, np.zeros(state[name].shape, state[name].dtype))
         found = {name: (array.dtype, array.shape) for name, array in saved.items()}
         if unfit := [name for name, v in state.items() if found.get(name) != (v.dtype, v.shape)]:
             with in_file(path):
@@ -72,7 +74,8 @@ class Optimizer:
         known = self._eager if graph is None else self._in_graphs.setdefault(graph, {})
         if id(variable) not in known:
             zeros = np.zeros(variable.shape, np.promote_types(variable.dtype, np.float32))
-            initial = {"step_count": np.int64(0), **dict.fromkeys(self._formula.slots, zeros)}
+            kinds = self._formula.slots_for(variable.dtype.itemsize)
+            initial = {"step_count": np.int64(0), **dict.fromkeys(kinds, zeros)}
             with mode.init_scope():
                 slots = {
                     k: variable._companion(x, f"{variable.name}.{k}") for k, x in initial.items()

@@ -1,6 +1,7 @@
 """What acdc guesses from the habits of exporters. No standard promises any of this."""
 
 import re
+from itertools import pairwise
 
 import numpy as np
 import onnx_ir as ir
@@ -12,6 +13,8 @@ CACHE_SWITCH = "use_cache_branch"
 _ANONYMOUS_SIZES = {None, "", "?", "-1", "None", "unk", "unknown", "dynamic"}
 _CACHE = re.compile("past|cache", re.IGNORECASE)
 _ROTARY_TABLE = re.compile(r"(cos|sin)_cache|inv_freq|freqs_(cis|cos|sin)")
+_ANONYMOUS_TENSOR = re.compile(r"(onnx::\w+?_|val_|_v_|const_fold_opt__)?\d+(_\w+)?")
+_PARAMETER = re.compile(r"(\.[wb]_\d+|[._](weights?|bias|offset|bn_scale))$")
 _MINUS_INFINITY = -1e4  # the mildest stand-in that exporters write
 
 
@@ -37,13 +40,37 @@ def names_rotary_table(name: str) -> bool:
     return bool(_ROTARY_TABLE.search(name))
 
 
+def names_batch(size: int | ir.SymbolicDim) -> bool:
+    return "batch" in (size_name(size) or "").lower()
+
+
+def is_anonymous(name: str) -> bool:
+    """Whether a tensor was only numbered, as PyTorch does with a matrix that it has transposed."""
+    return bool(_ANONYMOUS_TENSOR.fullmatch(name))
+
+
+def names_parameter(name: str) -> bool:
+    return bool(_PARAMETER.search(name))
+
+
+def is_literal(model: ir.Model, name: str) -> bool:
+    """Whether a Constant node holds a number from the code. Paddle keeps its weights in others."""
+    return model.producer_name == "pytorch" or "constant" in name.lower()
+
+
 def blocked(mask: NDArray[np.float32]) -> NDArray[np.bool_]:
     """The places that an additive mask hides."""
     return mask <= _MINUS_INFINITY
 
 
-def module_of(node: ir.Node) -> str | None:
-    """PyTorch's name for the layer, which one exporter keeps in metadata and one in node names."""
+def modules_of(node: ir.Node) -> list[str]:
+    """PyTorch's name for the layer, which one exporter keeps in metadata and one in node names.
+
+    The second writes `layer1/layer1.0` for `layer1.0`. That spelling follows the true one.
+    """
     scopes = node.metadata_props.get("pkg.torch.onnx.name_scopes", "").split("'")[1::2]
-    path = (node.name or "").rpartition("/")[0].strip("/").replace("/", ".")
-    return (scopes[-2] if len(scopes) > 1 else path) or None
+    if len(scopes) > 1:
+        return list(filter(None, [scopes[-2]]))
+    parts = (node.name or "").rpartition("/")[0].strip("/").split("/")
+    kept = [a for a, b in pairwise([*parts, ""]) if not re.fullmatch(rf"{re.escape(a)}(\.\d+)+", b)]
+    return list(filter(None, dict.fromkeys([".".join(kept), ".".join(parts)])))

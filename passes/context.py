@@ -43,8 +43,6 @@ class Context:
     """The variables in which BatchNormalization keeps its running means and variances."""
     original_nodes: list[ir.Node] = field(default_factory=list, repr=False)
     """As loaded, to tell whether anything changed."""
-    original_outputs: list[str] = field(default_factory=list)
-    original_opset: int | None = None
     was_lowered: bool = False
     """Whether the model came with the marks of an earlier rewrite."""
     is_edited: bool = False
@@ -58,6 +56,8 @@ class Context:
     gradients: dict[str, str] = field(default_factory=dict)
     """From each source to the output that this rewrite added for it."""
     learning_rate: str | None = None
+    original_outputs: list[str] = field(default_factory=list)
+    original_opset: int | None = None
 
     @property
     def targets(self) -> tuple[str, ...]:

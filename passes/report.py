@@ -17,7 +17,7 @@ class Report:
     """Like `gradients`, for another `--derivative`. A jvp belongs to a target."""
     tangents: dict[str, str] = field(default_factory=dict)
     skipped_weights: dict[str, str] = field(default_factory=dict)
-    """Float initializers that were not taken for weights, and what they are."""
+    """Stored tensors that were not taken for weights, and what they are."""
     shared_weights: dict[str, list[str]] = field(default_factory=dict)
     """Weights that serve several nodes, and those nodes."""
     state: dict[str, str] = field(default_factory=dict)
@@ -41,3 +41,5 @@ class Report:
     """What verification found, if it was asked for."""
     seconds: dict[str, float] = field(default_factory=dict)
     """For each pass that ran."""
+    class_axis: int | None = None
+    """Where cross-entropy found the classes. -1 is the last."""

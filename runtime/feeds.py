@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from acdc.ir import exporters
 from acdc.ir.errors import Error, did_you_mean
 from acdc.ir.files import raw_text
 from acdc.ir.printer import type_text
@@ -46,11 +47,11 @@ def _wanted(declared: ir.Value) -> str:
 def named_sizes(feeds: Mapping[str, Any], inputs: Mapping[str, ir.Value]) -> dict[str, int]:
     """The size that each dimension name has in these feeds."""
     return {
-        size.value: length
+        label: length
         for name, array in feeds.items()
         if isinstance(array, np.ndarray) and (shape := inputs[name].shape) is not None
         for size, length in zip(shape, array.shape, strict=True)
-        if isinstance(size, ir.SymbolicDim) and size.value
+        if (label := exporters.size_name(size))
     }
 
 

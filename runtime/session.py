@@ -16,6 +16,7 @@ from acdc.ir.errors import Error, RunError, did_you_mean, in_file, some
 from acdc.ir.files import init_model, load
 from acdc.ir.schemas import ACDC
 from acdc.passes.result import Result, initial_state
+from acdc.passes.training.optimizers import may_be_absent
 from acdc.runtime import checkpoint, feeds
 from acdc.runtime.engine import Engine, failures
 
@@ -120,7 +121,8 @@ class Session:
         checkpoint.write(Path(path), self.get_state())
 
     def restore_state(self, path: str | os.PathLike[str]) -> None:
-        saved = checkpoint.read(Path(path))
+        absent = {name: x for name, x in self._initial.items() if may_be_absent(name)}
+        saved = absent | checkpoint.read(Path(path))
         with in_file(path):
             if missing := [name for name in self._next if name not in saved]:
                 raise Error(f"it holds no value for {some(missing)}. Is it another model's state?")

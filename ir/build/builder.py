@@ -263,6 +263,8 @@ def _may_have_effects(node: ir.Node) -> bool:
 
 def _tensor(array: NDArray[Any]) -> ir.TensorProtocol:
     """`ir.tensor` checks against protocols, which takes longer than all else about a constant."""
+    if array.dtype.kind == "U":
+        return ir.tensor(array.tolist())  # which encodes them
     return ir.Tensor(array) if array.dtype.kind in "biuf" else ir.tensor(array)
 
 

@@ -6,9 +6,10 @@ declarations are believed: the model's inputs, where one name means one size, an
 rank of values that no schema can infer. Other shapes in the file may be stale, and are ignored.
 """
 
-from acdc.ir.shapes import (
-    recurrent,  # noqa: F401  (it registers its rule)
-    spatial,  # noqa: F401  (it adds its rules)
+from acdc.ir.shapes import (  # noqa: F401  (they add their rules)
+    classical,
+    recurrent,
+    spatial,
 )
 from acdc.ir.shapes.facts import Fact
 from acdc.ir.shapes.inference import Shapes

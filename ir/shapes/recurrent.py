@@ -20,3 +20,4 @@ def _states(symbols: Symbols, node: ir.Node, x: Fact, *others: Fact | None) -> l
 
 
 FUSED_RULES.update({("", op_type): _states for op_type in ("RNN", "GRU", "LSTM")})
+FUSED_RULES["com.microsoft", "DynamicQuantizeLSTM"] = _states

@@ -32,6 +32,8 @@ class _Geometry:
 
 def _windows(symbols: Symbols, node: ir.Node, x: Fact, *others: Fact | None) -> Shape | None:
     filters = others[0].shape if others and others[0] else ()
+    if x.shape is None and filters:  # its input has the rank of its filters
+        return symbols.fresh(), filters[0], *(symbols.fresh() for _ in filters[2:])
     if x.shape is None or filters is None:
         return None
     window = _Geometry(node, filters)

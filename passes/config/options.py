@@ -25,7 +25,7 @@ _NEEDED_BY = {
         "lora",
     ),
     "lora": ("rank",),
-    "loss": ("shift",),
+    "loss": ("shift", "class_axis"),
     "optimizer": ("lr", "clip_norm", "accumulate"),
 }
 
@@ -62,6 +62,9 @@ class Options(PolicyKeys):
     state: tuple[str, ...] = ()
     embed_state: bool = False
     effects: Mapping[str, Declaration] = field(default_factory=dict)
+    class_axis: int | None = None
+    resumed: frozenset[str] | None = None
+    """The variables of the checkpoint from which a run goes on. Nor is this a flag."""
 
     def __post_init__(self) -> None:
         for name, choices in (("seed", SEEDS), ("derivative", DERIVATIVES)):
@@ -99,7 +102,9 @@ class Options(PolicyKeys):
     def for_evaluation(self, with_loss: bool) -> "Options":
         """For the forward pass of the same objective, on a model that has its adapters already."""
         forward = Options(effects=self.effects, strip=self.strip, grad=self.grad, evaluated=True)
-        return replace(forward, loss=self.loss, shift=self.shift) if with_loss else forward
+        if not with_loss:
+            return forward
+        return replace(forward, loss=self.loss, shift=self.shift, class_axis=self.class_axis)
 
     @property
     def opset_limit(self) -> int | None:

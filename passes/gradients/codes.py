@@ -3,9 +3,7 @@
 Gradients pass straight through rounding. That of a code is a float32 tensor, in units of the code.
 """
 
-import re
 from dataclasses import replace
-from functools import cache
 
 import onnx_ir as ir
 
@@ -14,28 +12,12 @@ from acdc.ir.build import calls
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.idioms import cast
 from acdc.ir.errors import Error
+from acdc.ir.quantized import is_code_type, is_quantized_op
 from acdc.ir.shapes import Fact, Shapes
 
 GRADIENT_TYPE = ir.DataType.FLOAT
 
-_QUANTIZED_OP = re.compile("[Qq]uantize|^Q[A-Z]|NBits|Integer")
 _INDEX_TYPES = {"tensor(int64)"}
-
-
-def is_quantized_op(node: ir.Node) -> bool:
-    return _is_quantized(node.op_type)
-
-
-@cache
-def _is_quantized(op_type: str) -> bool:
-    return bool(_QUANTIZED_OP.search(op_type))
-
-
-@cache
-def is_code_type(dtype: ir.DataType | None) -> bool:
-    if dtype is None:
-        return False
-    return dtype.is_integer() or (dtype.is_floating_point() and dtype.bitwidth <= 8)
 
 
 def gradient_fact(fact: Fact) -> Fact:

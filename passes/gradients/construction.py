@@ -9,6 +9,7 @@ from acdc.ir.errors import Error, some
 from acdc.ir.interface import Interface
 from acdc.ir.opsets.ranges import make_range_limits_scalars
 from acdc.ir.shapes import Shapes
+from acdc.passes.config.options import Options
 from acdc.passes.context import Context
 from acdc.passes.gradients.custom import forget_custom_gradients
 from acdc.passes.gradients.derivatives import DERIVATIVES
@@ -18,6 +19,7 @@ from acdc.passes.gradients.problem import Problem
 from acdc.passes.gradients.selection import Values
 from acdc.passes.gradients.traced import is_traced_with_gradients, lower_traced_gradients
 from acdc.passes.state.promotion import promote_variables
+from acdc.passes.weights import stores
 
 _OPSET = 13  # the rules take axes as inputs
 
@@ -31,7 +33,7 @@ def gradients(model: ir.Model, context: Context) -> None:
         _expose(model, context.options.grad)
     if not wants_gradients(model, context):
         return
-    _prepare(model)
+    _prepare(model, context)
     lower_traced_gradients(model, context)
     # Now the backward pass sees each variable as it was read, whatever is written later.
     promote_variables(model)
@@ -43,23 +45,32 @@ def gradients(model: ir.Model, context: Context) -> None:
     forget_custom_gradients(model)
 
 
+def gather_weights(model: ir.Model, options: Options) -> None:
+    """A linear model's op stays whole if `--wrt` names only values that exist."""
+    exact = {value.name for value in walk.values(model.graph)}.intersection(options.wrt)
+    wants_weights = not options.wrt or not exact.issuperset(options.wrt)
+    stores.gather(model, options.wrt if options.optimizer else (), wants_weights)
+
+
 def _expose(model: ir.Model, wanted: Sequence[str]) -> None:
     functions.inline(model)
     names.settle(model)
     for name in wanted:
-        Interface(model).expose(Values(model.graph).named(name, "--grad"), Shapes(model))
+        Interface(model).expose(Values(model).target(name), Shapes(model))
 
 
-def _prepare(model: ir.Model) -> None:
+def _prepare(model: ir.Model, context: Context) -> None:
     functions.inline(model)
     opsets.require(model, _OPSET)
     edits.hoist_all(model.graph)  # where backward bodies see them too
+    if context.targets:
+        gather_weights(model, context.options)
     make_range_limits_scalars(model)
 
 
 def _requested(model: ir.Model, context: Context) -> Problem:
-    options, values = context.options, Values(model.graph)
-    targets = [values.named(name, "--grad") for name in dict.fromkeys(context.targets)]
+    options, values = context.options, Values(model)
+    targets = [values.target(name) for name in dict.fromkeys(context.targets)]
     stops = [values.named(name, "--stop-gradient") for name in options.stop_gradient]
     flow = Flow(Shapes(model), stops)
     upstream = flow.upstream(targets)

@@ -23,7 +23,7 @@ def gradient_ops(model: ir.Model) -> list[ir.Node]:
 
 def lower_gradient_op(model: ir.Model, context: Context, node: ir.Node) -> None:
     """Its attributes name a function, `y` of `xs` and `zs`, and its inputs are where to take it."""
-    graph, values, where = model.graph, Values(model.graph), f"in {ops.describe(node)},"
+    graph, values, where = model.graph, Values(model), f"in {ops.describe(node)},"
     if node.graph is not graph:
         raise Error(f"{ops.describe(node)} stands in a subgraph. Move it to the main graph.")
     xs, zs = ([values.named(n, where) for n in walk.attribute(node, s, ())] for s in ("xs", "zs"))

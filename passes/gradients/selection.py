@@ -1,95 +1,163 @@
 """From the names that the user gave to the values of the graph."""
 
-from collections.abc import Container
-from fnmatch import fnmatchcase
+from collections.abc import Container, Iterable
+from functools import cached_property
 
 import onnx_ir as ir
 
 from acdc.ir import ops, walk
-from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error, did_you_mean, some
+from acdc.ir.variables import before_identities
 from acdc.passes.context import Context
-from acdc.passes.gradients import weights
+from acdc.passes.weights import naming, roles, stores
 
 _SHAPE_ONLY = ("Shape", "Size")
+_QUANTIZED, _CONSTANT = "a quantized weight", "a Constant node"
+_REMEDIES = {
+    _QUANTIZED: "Quantized weights cannot be trained: train the float model, and then quantize it.",
+    _CONSTANT: "They seem to be constants of the code. To train one, give --wrt its exact name.",
+}
 
 
 class Values:
     """The values of the main graph, by name."""
 
-    def __init__(self, graph: ir.Graph) -> None:
-        self._graph = graph
-        self._by_name = {walk.name(value): value for value in walk.values(graph) if value.name}
+    def __init__(self, model: ir.Model) -> None:
+        self._model, self._graph = model, model.graph
+        self._by_name = {walk.name(v): v for v in walk.values(model.graph) if v.name}
 
     def named(self, name: str, flag: str) -> ir.Value:
         if name in self._by_name:
             return self._by_name[name]
+        if len(found := [v for v, names in self._names.items() if name in names.own]) == 1:
+            return found[0]
         if node := next((n for n in self._graph if n.name == name and n.outputs), None):
             hint = f" That is a node, whose output is {node.outputs[0].name!r}."
         elif any(v.name == name for g in walk.graphs(self._graph) for v in walk.values(g)):
             hint = " It is inside a branch or a loop; name a value of the main graph."
         else:
             outputs = [walk.name(value) for value in self._graph.outputs]
-            hint = did_you_mean(name, self._by_name) or f" The outputs are {outputs[:8]}."
+            known = [*self._by_name, *(names.own[0] for names in self._names.values())]
+            hint = did_you_mean(name, known) or f" The outputs are {outputs[:8]}."
         raise Error(f"{flag} {name!r} matches no value.{hint} See `acdc show --values '*'`.")
+
+    def target(self, name: str) -> ir.Value:
+        return unzipped(self.named(name, "--grad"))
 
     def sources(self, upstream: Container[ir.Value], context: Context) -> list[ir.Value]:
         """An exact name matches any value, a glob only weights; the default is all that matter."""
-        candidates = [v for v in self._graph.initializers.values() if weights.is_candidate(v)]
         adapters = [v for name in context.adapters if (v := self._by_name[name]) in upstream]
         if context.adapters and not adapters:
             raise Error("the target depends on no layer that --lora matches.")
+        matched: list[ir.Value] = []
         if not context.options.wrt and not adapters:
-            found = _weights([value for value in candidates if value in upstream], context)
-            if not found:
+            matched = [value for value in self._stored if _is_needed(value, upstream)]
+            if not (chosen := _weights(matched, context)):
                 inputs = [walk.name(value) for value in self._graph.inputs]
                 raise Error(
-                    f"the target depends on no weight. Give --wrt; the inputs are {inputs}."
-                    + self._constants_hint()
+                    f"the target depends on no weight that can be trained.{_frozen(matched)} "
+                    f"Give --wrt; the inputs are {inputs}."
                 )
-            return found
-        chosen: list[ir.Value] = []
-        for pattern in context.options.wrt:
-            if pattern in self._by_name or not any(wildcard in pattern for wildcard in "*?["):
-                chosen.append(self.named(pattern, "--wrt"))
-                continue
-            matching = [value for value in candidates if fnmatchcase(walk.name(value), pattern)]
-            if not (found := _weights(matching, context)):
-                raise Error(
-                    f"--wrt {pattern!r} matches no weight."
-                    f"{did_you_mean(pattern, map(walk.name, candidates))} A glob matches weights "
-                    "only: see `acdc show --weights`, or give a value's exact name."
-                    + ("" if candidates else self._constants_hint())
-                )
-            chosen += found
+        else:
+            chosen = [v for one in context.options.wrt for v in self._match(one, matched, context)]
         if set(adapters).isdisjoint(chosen):  # --wrt adds to them, unless it chooses among them
             chosen += adapters
         for value in chosen:
             context.report.skipped_weights.pop(walk.name(value), None)
-        return list(dict.fromkeys(chosen))
+        taken = set(chosen)
+        if frozen := _frozen(value for value in dict.fromkeys(matched) if value not in taken):
+            context.warn(frozen.strip())
+        return _as_before(list(dict.fromkeys(chosen)), context)
 
-    def _constants_hint(self) -> str:
-        """Some exporters, such as Paddle's, store every weight in a Constant node."""
-        held = [
-            name
-            for name, value in self._by_name.items()
-            if value.producer() and (tensor := stored_tensor(value)) is not None
-            if tensor.dtype.is_floating_point() and len(tensor.shape) > 1
+    def _match(self, pattern: str, matched: list[ir.Value], context: Context) -> list[ir.Value]:
+        """`matched` gains all that is stored under such a name, weight or not."""
+        if pattern in self._by_name:
+            return [self._by_name[pattern]]
+        matched += (found := naming.matching(pattern, self._names))
+        if not found and not any(wildcard in pattern for wildcard in "*?["):
+            return [self.named(pattern, "--wrt")]
+        if weights := _weights(found, context):
+            return weights
+        known = (names.own for value, names in self._names.items() if roles.is_weight(value))
+        hint = _frozen(found) or naming.nearest(pattern, known)
+        raise Error(
+            f"--wrt {pattern!r} matches no weight.{hint} A glob matches weights only: see "
+            "`acdc show --weights`, or give a value's exact name."
+        )
+
+    @cached_property
+    def _stored(self) -> list[ir.Value]:
+        """The weights, and all that a user could take for one."""
+        own = self._graph.initializers.values()
+        constants = stores.constants(self._model).items()
+        return [
+            *(value for value in own if roles.is_candidate(value) or roles.quantized_uses(value)),
+            *(value for value, tensor in constants if tensor.size > 1),
         ]
-        hint = " Constant nodes, such as {}, are no weights until they are made initializers: see "
-        return hint.format(some(held)) + "docs/gradients.md." if held else ""
+
+    @cached_property
+    def _names(self) -> dict[ir.Value, naming.Names]:
+        return {value: naming.names_of(value) for value in self._stored}
 
 
-def _weights(candidates: list[ir.Value], context: Context) -> list[ir.Value]:
+def unzipped(value: ir.Value) -> ir.Value:
+    """The tensor of scores behind a classifier's list of dicts, or else the value itself."""
+    node = before_identities(value).producer()
+    is_zipped = node is not None and ops.key_of(node) == ("ai.onnx.ml", "ZipMap")
+    return walk.inputs(node)[0] if node and is_zipped else value
+
+
+def _is_needed(value: ir.Value, upstream: Container[ir.Value]) -> bool:
+    return value in upstream or any(n.outputs[0] in upstream for n in roles.quantized_uses(value))
+
+
+def _role(value: ir.Value) -> str | None:
+    """What a stored tensor is, if it is no weight."""
+    if value.const_value is not None and roles.quantized_uses(value):
+        return _QUANTIZED
+    return roles.other_role(value) or (_CONSTANT if value.producer() else None)
+
+
+def _weights(stored: list[ir.Value], context: Context) -> list[ir.Value]:
     found = []
-    for value in candidates:
-        if role := weights.other_role(value):
+    for value in stored:
+        if role := _role(value):
             context.report.skipped_weights[walk.name(value)] = role
             continue
         found.append(value)
-        users = dict.fromkeys(
-            n for n, _ in weights.final_uses(value) if n.op_type not in _SHAPE_ONLY
-        )
+        users = dict.fromkeys(n for n, _ in roles.final_uses(value) if n.op_type not in _SHAPE_ONLY)
         if len(users) > 1:
             context.report.shared_weights[walk.name(value)] = [ops.describe(node) for node in users]
     return found
+
+
+def _frozen(stored: Iterable[ir.Value]) -> str:
+    """Sentences about those that look like a layer's weights, and get no gradient."""
+    groups: dict[str, list[str]] = {role: [] for role in _REMEDIES}
+    for value in stored:
+        role = _role(value)
+        if role == _QUANTIZED or (role == _CONSTANT and _is_in_a_layer(value)):
+            groups[role].append(naming.names_of(value).own[0])
+    return "".join(
+        f" Left frozen: {some(found, 3)}. {_REMEDIES[role]}"
+        for role, found in groups.items()
+        if found
+    )
+
+
+def _is_in_a_layer(value: ir.Value) -> bool:
+    """A norm without parameters is exported with constant ones."""
+    uses = roles.final_uses(value)
+    return any(roles.layer_part(n, i) and "Normalization" not in n.op_type for n, i in uses)
+
+
+def _as_before(chosen: list[ir.Value], context: Context) -> list[ir.Value]:
+    """A checkpoint keeps its weights, though a later acdc finds more under the same flags."""
+    resumed = context.options.resumed
+    if resumed is None or not (left := [v for v in chosen if v.name not in resumed]):
+        return chosen
+    context.warn(
+        f"The checkpoint does not train {some(map(walk.name, left), 3)}, so neither does this run. "
+        "A new run would."
+    )
+    return [value for value in chosen if value.name in resumed]

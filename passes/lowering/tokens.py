@@ -73,7 +73,11 @@ def _is_shape(op: Builder, value: ir.Value) -> bool:
     pending, seen = [value], {value}
     while pending:
         node, fact = pending[-1].producer(), op.shapes[pending.pop()]
-        if node is None or fact.dtype not in (INT64, ir.DataType.INT32) or len(fact.shape or ()) > 1:
+        if (
+            node is None
+            or fact.dtype not in (INT64, ir.DataType.INT32)
+            or len(fact.shape or ()) > 1
+        ):
             continue
         if node.op_type in ("Shape", "Size"):
             return True

@@ -11,6 +11,7 @@ from acdc.ir.build.builder import Builder, scope_of
 from acdc.ir.effects.table import is_training_batch_norm
 from acdc.ir.errors import Error, did_you_mean
 from acdc.ir.shapes import Shapes
+from acdc.ir.shapes.implied import implied_sizes
 from acdc.ir.variables import is_write
 from acdc.passes.context import Context
 from acdc.passes.decompositions.rules.normalization import batch_norm
@@ -52,6 +53,7 @@ def _pair_inputs_with_outputs(model: ir.Model, context: Context) -> None:
             if pairs.setdefault(variable, following) is not following:
                 raise Error(f"--state pairs the input {variable.name!r} with two outputs.")
     known, shapes = dict(interface.state_pairs(model)), Shapes(model)
+    implied = implied_sizes(shapes)
     ordinary = [value for value in model.graph.inputs if value not in pairs]
     for variable, following in pairs.items():
         if known.get(variable, following) is not following:
@@ -59,7 +61,7 @@ def _pair_inputs_with_outputs(model: ir.Model, context: Context) -> None:
         if variable not in known:
             _check_pair(variable, following)
             if not variable.is_initializer():
-                zeros = _zeros(variable, following, ordinary, shapes)
+                zeros = _zeros(variable, following, ordinary, shapes, implied)
                 context.initial_state[walk.name(variable)] = zeros
     interface.extend_table(model, "state", {walk.name(v): f.name for v, f in pairs.items()})
 
@@ -109,7 +111,11 @@ def _check_pair(variable: ir.Value, following: ir.Value) -> None:
 
 
 def _zeros(
-    variable: ir.Value, following: ir.Value, ordinary: list[ir.Value], shapes: Shapes
+    variable: ir.Value,
+    following: ir.Value,
+    ordinary: list[ir.Value],
+    shapes: Shapes,
+    implied: dict[str, int],
 ) -> ir.TensorProtocol:
     """A state's first value. An axis that grows has length 0, and another open one length 1."""
     assert variable.shape is not None
@@ -121,12 +127,14 @@ def _zeros(
         size = before[axis]
         if isinstance(size, int):
             return size
+        if (name := shapes.symbols.name(size)) in implied:
+            return implied[name]
         if after is not None and size in shapes.symbols.terms(after[axis]):
             return 0
         if size in shared or (after is not None and after[axis] == size):
             return 1
         renamed = following.shape is not None and following.shape[axis] != declared
-        return 0 if renamed and shapes.symbols.name(size) else 1
+        return 0 if renamed and name else 1
 
     lengths = [length(axis, declared) for axis, declared in enumerate(variable.shape)]
     limits.check_made(f"the state {variable.name!r}", lengths, variable.dtype.numpy().itemsize)

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,11 @@ from acdc.ir import edits, exporters, functions, interface, names, walk
 from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder, scope_of
 from acdc.ir.constants import stored_tensor
-from acdc.ir.errors import Error, did_you_mean
+from acdc.ir.errors import Error
 from acdc.ir.files import data_files
 from acdc.ir.ops import key_of
 from acdc.passes.context import Context
+from acdc.passes.weights import naming
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -40,11 +41,17 @@ class Layer:
     inputs: int
     outputs: int
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
-        module = exporters.module_of(self.node)
-        known = (module, self.weight.name, self.node.name, self.node.outputs[0].name)
-        return [name for name in known if name]
+        """Its module's first, then its weight's."""
+        weight, modules = naming.names_of(self.weight), exporters.modules_of(self.node)
+        known = (
+            *(modules or weight.layers),
+            *weight.own,
+            self.node.name,
+            self.node.outputs[0].name,
+        )
+        return list(dict.fromkeys(filter(None, known)))
 
 
 @dataclass(frozen=True)
@@ -98,19 +105,16 @@ def adapters(model: ir.Model, patterns: Sequence[str]) -> list[Adapter]:
     names.settle(model)
     every = list(layers(model))
 
-    def matches(layer: Layer, pattern: str) -> bool:
-        return any(name == pattern or fnmatchcase(name, pattern) for name in layer.names)
-
     for pattern in patterns:
-        if not any(matches(layer, pattern) for layer in every):
-            hint = did_you_mean(pattern, (name for layer in every for name in layer.names))
+        if not any(naming.fits(pattern, layer.names) for layer in every):
+            hint = naming.nearest(pattern, (layer.names for layer in every))
             raise Error(
                 f"--lora {pattern!r} matches no MatMul, Gemm or MatMulNBits with a stored matrix."
                 f"{hint} See `acdc show --weights`."
             )
     groups: dict[tuple[ir.Value, bool], list[Layer]] = {}
     for layer in every:
-        if any(matches(layer, pattern) for pattern in patterns):
+        if any(naming.fits(pattern, layer.names) for pattern in patterns):
             groups.setdefault((layer.weight, layer.rows_are_outputs), []).append(layer)
     namer = names.Namer(v.name for graph in walk.graphs(model.graph) for v in walk.values(graph))
     found = []

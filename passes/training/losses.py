@@ -33,6 +33,8 @@ class Loss(ABC):
     """A mean of terms. Unless a subclass says otherwise, each element of the prediction has one."""
 
     shift: bool = False
+    axis: int = -1
+    """That of the classes."""
 
     squashing: ClassVar[str | None] = None
     """The op that makes probabilities of the logits which this loss takes."""
@@ -44,12 +46,21 @@ class Loss(ABC):
     def mean(self, op: Builder, y: Expr, target: Expr) -> Expr: ...
 
     def check_rank(self, y: Expr) -> None:
-        if y.rank < self.has_classes + self.shift:
+        if y.fact.shape is not None and y.rank < self.has_classes + self.shift:
             wanted = "an axis of positions and one" if self.shift else "an axis"
-            raise Error(f"this loss needs {y.value.name!r} to have {wanted} of classes, last.")
+            raise Error(f"this loss needs {y.value.name!r} to have {wanted} of classes.")
 
     def target_sizes(self, predicted: Sequence[_Size]) -> list[_Size]:
         return list(predicted)
+
+    def target_shape(self, op: Builder, y: Expr) -> Expr | list[idioms.Extent]:
+        if y.fact.shape is not None:
+            return self.target_sizes(idioms.extents(op, y))
+        if not self.has_classes:
+            return op.Shape(y)
+        shape = op.Shape(y)
+        after = op.Slice(op.Slice(shape, [self.axis], [idioms.END]), [1], [idioms.END])
+        return op.Concat(op.Slice(shape, [0], [self.axis]), after, axis=0)
 
     def aligned(self, op: Builder, target: Expr) -> Expr:
         """Each target in the place of the prediction that it judges."""
@@ -91,17 +102,18 @@ class CrossEntropy(Loss):
     squashing, target_type, has_classes = "Softmax", idioms.INT64, True
 
     def mean(self, op: Builder, y: Expr, target: Expr) -> Expr:
-        classes = op.Unsqueeze(target, [-1])
+        classes = op.Unsqueeze(target, [self.axis])
         is_ignored = op.Equal(classes, IGNORED)
         # Another negative index would count from the end. Past the end, it fails the run.
-        checked = op.Where(classes < 0, idioms.extent(op, y, -1), classes)
-        picked = op.GatherElements(op.LogSoftmax(y), op.Where(is_ignored, 0, checked), axis=-1)
+        checked = op.Where(classes < 0, idioms.extent(op, y, self.axis), classes)
+        logs = op.LogSoftmax(y, axis=None if self.axis == -1 else self.axis)
+        picked = op.GatherElements(logs, op.Where(is_ignored, 0, checked), axis=self.axis)
         count = op.ReduceSum(idioms.cast(op, op.Not(is_ignored), y), keepdims=0)
         total = op.ReduceSum(op.Where(is_ignored, 0, picked), keepdims=0)
         return -total / op.Max(count, 1)
 
     def target_sizes(self, predicted: Sequence[_Size]) -> list[_Size]:
-        return list(predicted[:-1])
+        return [*predicted[: self.axis], *predicted[self.axis :][1:]]
 
     def aligned(self, op: Builder, target: Expr) -> Expr:
         """Moving the targets spares a copy of the logits."""
@@ -118,13 +130,13 @@ class CrossEntropy(Loss):
         return int(np.count_nonzero(target[..., int(self.shift) :] != IGNORED))
 
     def hits(self, y: NDArray[Any], target: NDArray[Any]) -> int:
-        guesses = y.argmax(-1)
+        guesses = y.argmax(self.axis)
         if self.shift:
             target, guesses = target[..., 1:], guesses[..., :-1]
         return int(np.count_nonzero(target == guesses))
 
     def demand(self, shape: Sequence[int], name: str) -> Demand:
-        if (count := shape[-1]) == 1:
+        if (count := shape[self.axis]) == 1:
             raise Error(
                 f"{name!r} has the shape {list(shape)}, which is one class. "
                 "For one logit, use --loss bce."
@@ -147,4 +159,6 @@ def chosen(options: Options) -> Loss:
         raise Error(f"the loss must be one of {tuple(LOSSES)}.{did_you_mean(name, LOSSES)}")
     if options.shift and not kind.has_classes:
         raise Error("--shift is for --loss cross-entropy.")
-    return kind(options.shift)
+    if options.class_axis is not None and not kind.has_classes:
+        raise Error("--class-axis is for --loss cross-entropy.")
+    return kind(options.shift, -1 if options.class_axis is None else int(options.class_axis))

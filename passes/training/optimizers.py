@@ -17,6 +17,14 @@ from acdc.ir.build.expr import Expr
 from acdc.ir.errors import Error, did_you_mean
 
 DOUBLE = ir.DataType.DOUBLE
+REMAINDER = "remainder"
+"""The slot with what rounding took from a 16-bit weight, most of whose updates are smaller than
+its last bit. The two add up to the weight in float32."""
+
+
+def may_be_absent(variable: str) -> bool:
+    """From a saved state, since acdc did not always keep this slot. It is then zero."""
+    return variable.endswith(f".{REMAINDER}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,14 +42,22 @@ class SGD:
             if not isinstance(number, int | float) or not 0 <= number < limit:
                 raise Error(f"{field.name} must be from 0 to below {limit}, not {number!r}.")
 
+    def slots_for(self, itemsize: int) -> tuple[str, ...]:
+        """Of a weight whose elements take that many bytes."""
+        return (*self.slots, REMAINDER) if itemsize < 4 else self.slots
+
     def step(
         self, op: Builder, lr: Expr, count: Expr, w: Expr, g: Expr, slots: Sequence[Expr]
     ) -> list[Expr]:
         """The next weight and slots. `count` is 1 in the first step."""
         lr, count = (idioms.cast(op, scalar, DOUBLE) for scalar in (lr, count))
-        wide, g = self._decayed(op, lr, idioms.widened(op, w), idioms.widened(op, g))
-        size, direction, *kept = self._move(op, count, g, *slots)
-        return [idioms.cast(op, wide - direction * idioms.cast(op, lr * size, wide), w), *kept]
+        own, remainder = slots[: len(self.slots)], slots[len(self.slots) :]
+        wide = sum(remainder, idioms.widened(op, w))
+        wide, g = self._decayed(op, lr, wide, idioms.widened(op, g))
+        size, direction, *kept = self._move(op, count, g, *own)
+        wide = wide - direction * idioms.cast(op, lr * size, wide)
+        rounded = idioms.cast(op, wide, w)
+        return [rounded, *kept, *(wide - idioms.widened(op, rounded) for _ in remainder)]
 
     def _decayed(self, op: Builder, lr: Expr, w: Expr, g: Expr) -> tuple[Expr, Expr]:
         return w, g + w * self.weight_decay if self.weight_decay else g

@@ -36,7 +36,10 @@ class _Step:
         gradients = self._take_gradients()
         self._weights, self._gradients = list(gradients), list(gradients.values())
         self._count = self._variable("step_count", np.int64, ())
-        self._slots = [[self._slot(w, name) for name in formula.slots] for w in self._weights]
+        self._slots = [
+            [self._slot(w, name) for name in formula.slots_for(_stored(w).dtype.numpy().itemsize)]
+            for w in self._weights
+        ]
         self._op = Builder(model)
 
     def build(self) -> None:
@@ -75,8 +78,7 @@ class _Step:
         return variable
 
     def _slot(self, weight: ir.Value, name: str) -> ir.Value:
-        stored = weight.const_value
-        assert stored is not None
+        stored = _stored(weight)
         dtype = np.float64 if stored.dtype == ir.DataType.DOUBLE else np.float32
         return self._variable(f"{weight.name}.{name}", dtype, stored.shape.numpy())
 
@@ -123,3 +125,8 @@ class _Step:
 
         is_due = op.Equal(op.Mod(self._assign(runs, op(runs) + 1), steps), 0)
         regions.branch(op, is_due, apply, keep)
+
+
+def _stored(weight: ir.Value) -> ir.TensorProtocol:
+    assert weight.const_value is not None
+    return weight.const_value

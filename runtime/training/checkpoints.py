@@ -58,5 +58,5 @@ def _changes(saved: Mapping[str, Any], present: Mapping[str, Any]) -> str:
     return ", ".join(
         f"different {key}" if key in _NO_FLAGS else f"{flag(key)} {saved[key]}, not {now[key]}"
         for key in now
-        if saved[key] != now[key]
+        if key in saved and saved[key] != now[key]  # an earlier acdc had fewer flags
     ).replace("different model", "another model")

@@ -1,7 +1,7 @@
 """Arrays, checked against a model before the first step, and cut into batches."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from acdc.ir import exporters, walk
 from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error, did_you_mean, some
 from acdc.ir.printer import type_text
+from acdc.ir.shapes import Shapes
+from acdc.ir.shapes.implied import implied_sizes
 from acdc.passes.training.losses import IGNORED, Loss
 from acdc.runtime.training.arrays import Arrays
 from acdc.runtime.training.inference import is_training_switch
@@ -23,16 +25,27 @@ _KEEP_ELEMENTS = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueez
 class Dataset:
     """The rows of `arrays`, as feeds for a model's inputs and for the target of its loss."""
 
-    def __init__(self, arrays: Arrays, graph: ir.Graph, target: str | None) -> None:
-        self._inputs = {walk.name(value): value for value in graph.inputs}
+    def __init__(
+        self,
+        arrays: Arrays,
+        model: ir.Model,
+        target: str | None,
+        labels: NDArray[Any] | None = None,
+    ) -> None:
+        """`labels` are the model's own names for its classes."""
+        self._inputs = {walk.name(value): value for value in model.graph.inputs}
         self._target = target
         self._arrays = dict(arrays)
         self._types: dict[str, np.dtype[Any]] = {}
         self._caches: dict[str, ir.Value] = {}
         self._switches: list[str] = []
         self._check_names()
+        self._batch_axes = self._put_rows_first()
         self.rows = self._count_rows()
-        self._sizes: dict[str, tuple[int, str]] = {}
+        if target is not None and labels is not None:
+            self._arrays[target] = _class_numbers(self._arrays[target], labels, target)
+        implied = implied_sizes(Shapes(model)) if self._caches else {}
+        self._sizes = {label: (size, "the model") for label, size in implied.items()}
         self.fixed_batch: int | None = None
         self._batch_names: set[str | None] = set()
         for name in (name for name in arrays if name != target):
@@ -41,6 +54,20 @@ class Dataset:
     @property
     def names(self) -> set[str]:
         return set(self._arrays)
+
+    @property
+    def made_up(self) -> str:
+        """What is fed beside the data, for a message."""
+        fed = [
+            f"{n!r} of the shape {list(self._empty(v, 1).shape)}" for n, v in self._caches.items()
+        ]
+        return f"an empty cache that acdc made up, such as {fed[0]} for one row" if fed else ""
+
+    def class_axes(self, predicted: tuple[int, ...]) -> list[int]:
+        """The axes without which a prediction has the shape of the targets."""
+        given = _without_ones(self._arrays[self._target or ""].shape[1:])
+        axes = (axis for axis in range(1, len(predicted)) if predicted[axis] > 1)
+        return [a for a in axes if _without_ones((*predicted[1:a], *predicted[a + 1 :])) == given]
 
     def fit_target(self, loss: Loss, y: NDArray[Any], batch: int, y_name: str) -> None:
         """`y` is what the model gave for a batch of that size."""
@@ -52,9 +79,10 @@ class Dataset:
             raise Error(f"{about}, so its first axis is not the batch. Choose another --grad.")
         if not given or _without_ones(given[1:]) != _without_ones(shape[1:]):
             one_hot = loss.has_classes and given[1:] == y.shape[1:]
+            hint = f" Give class indices, from argmax({loss.axis})." if one_hot else ""
             raise Error(
                 f"{about}, so {name!r} must have the shape {[self.rows, *shape[1:]]}, not "
-                f"{list(given)}.{' Give class indices, from argmax(-1).' if one_hot else ''}"
+                f"{list(given)}.{hint}"
             )
         self._arrays[name] = self._arrays[name].reshape(self.rows, *shape[1:])
         self._convert(name, y.dtype if loss.target_type is None else loss.target_type.numpy())
@@ -68,7 +96,9 @@ class Dataset:
         feeds = {}
         for name, dtype in self._types.items():
             array = self._arrays[name]
-            feeds[name] = np.asarray(array[rows] if array.ndim else array, dtype, order="C")
+            if array.ndim:
+                array = np.moveaxis(array[rows], 0, self._batch_axes.get(name, 0))
+            feeds[name] = np.asarray(array, dtype, order="C")
         feeds |= {name: np.array(training) for name in self._switches}
         return feeds | {name: self._empty(value, len(rows)) for name, value in self._caches.items()}
 
@@ -124,13 +154,35 @@ class Dataset:
         assert cache.dtype is not None
         shape, past = [], None
         for axis, size in enumerate(cache.shape or ()):
-            label = getattr(size, "value", None)
+            label = exporters.size_name(size)
             shape.append(self._sizes.get(label or "", (rows,))[0] if _is_open(size) else size)
             if _is_open(size) and label not in self._sizes and label not in self._batch_names:
                 past = axis
         if past is not None and cache.name != exporters.CACHE_SWITCH:
             shape[past] = 0
         return np.zeros(shape, cache.dtype.numpy())  # type: ignore[arg-type]
+
+    def _put_rows_first(self) -> dict[str, int]:
+        """The batch axis of each input that has it later, as a recurrent state does.
+
+        Its array may have the rows there too, or first.
+        """
+        inputs = {n: list(self._inputs[n].shape or ()) for n in self._arrays if n != self._target}
+        firsts = [shape[0] for shape in inputs.values() if shape and _is_open(shape[0])]
+        axes = {
+            name: axis for name, shape in inputs.items() if (axis := _batch_axis(shape, firsts))
+        }
+        counts = {len(x) for name, x in self._arrays.items() if x.ndim and name not in axes}
+        for name, axis in list(axes.items()):
+            array, declared = self._arrays[name], inputs[name]
+            wanted = [declared[axis], *declared[:axis], *declared[axis + 1 :]]
+            layouts = [array, np.moveaxis(array, axis, 0)] if array.ndim == len(declared) else []
+            fitting = [x for x in layouts if _fits(x.shape[1:], wanted[1:])]
+            if fitting:
+                self._arrays[name] = next((x for x in fitting if len(x) in counts), fitting[0])
+            else:
+                del axes[name]
+        return axes
 
     def _count_rows(self) -> int:
         lengths = {name: len(array) for name, array in self._arrays.items() if array.ndim}
@@ -158,24 +210,23 @@ class Dataset:
 
     def _fit_shape(self, name: str, declared: list[int | ir.SymbolicDim], spelled: str) -> None:
         array = self._arrays[name]
+        declared[:0] = [declared.pop(self._batch_axes[name])] if name in self._batch_axes else []
         if array.ndim == 1 and declared[1:] == [1]:
             array = self._arrays[name] = array[:, None]
         pairs = list(zip(declared, array.shape, strict=False))[1:]
-        if len(declared) != array.ndim or any(not _is_open(n) and n != m for n, m in pairs):
+        if len(declared) != array.ndim or not _fits(array.shape[1:], declared[1:]):
             raise Error(
                 f"the input {name!r} is {spelled}, whose first axis counts the examples, but the "
                 f"array has the shape {list(array.shape)}."
             )
         for size, length in pairs:
-            if isinstance(size, ir.SymbolicDim) and size.value:
-                known, owner = self._sizes.setdefault(size.value, (length, name))
+            if label := exporters.size_name(size):
+                known, owner = self._sizes.setdefault(label, (length, repr(name)))
                 if known != length:
-                    raise Error(
-                        f"{size.value!r} is {known} in {owner!r}, but {length} in {name!r}."
-                    )
+                    raise Error(f"{label!r} is {known} in {owner}, but {length} in {name!r}.")
         for size in declared[:1]:
             if isinstance(size, ir.SymbolicDim):
-                self._batch_names |= {size.value} - {None}
+                self._batch_names |= {exporters.size_name(size)} - {None}
             elif size > 0:
                 if self.fixed_batch not in (None, size):
                     raise Error(f"the first axis of {name!r} is not the other inputs' batch size.")
@@ -212,6 +263,37 @@ class Dataset:
 
 def _is_open(size: int | ir.SymbolicDim) -> bool:
     return not isinstance(size, int) or size < 0
+
+
+def _fits(shape: Sequence[int], declared: Sequence[int | ir.SymbolicDim]) -> bool:
+    return all(_is_open(n) or n == m for n, m in zip(declared, shape, strict=True))
+
+
+def _batch_axis(shape: list[int | ir.SymbolicDim], firsts: list[int | ir.SymbolicDim]) -> int:
+    """`firsts` are the open first sizes of all inputs."""
+    opened = [axis for axis, size in enumerate(shape) if _is_open(size)]
+    named = [axis for axis in opened if exporters.names_batch(shape[axis])]
+    if named or not opened or opened[0] == 0:
+        return named[0] if named else 0
+    labels = set(map(exporters.size_name, firsts))
+    return next((axis for axis in opened if exporters.size_name(shape[axis]) in labels), 0)
+
+
+def _class_numbers(given: NDArray[Any], labels: NDArray[Any], name: str) -> NDArray[Any]:
+    """Targets are the model's labels, as scikit-learn takes them, or numbers for its words."""
+    are_words = given.dtype.kind == "U"
+    if are_words != (labels.dtype.kind == "U") or labels.tolist() == list(range(len(labels))):
+        return given
+    is_known = np.isin(given, labels)
+    if not (is_wrong := ~is_known if are_words else ~is_known & (given != IGNORED)).any():
+        order = labels.argsort()
+        places = np.searchsorted(labels, given, sorter=order).clip(max=len(labels) - 1)
+        return np.where(is_known, order[places], IGNORED)
+    place = np.unravel_index(is_wrong.argmax(), is_wrong.shape)
+    raise Error(
+        f"{name!r} holds {given[place].item()!r} in row {place[0]}, but the model's classes are "
+        f"{some(labels.tolist())}."
+    )
 
 
 def _without_ones(shape: tuple[int, ...]) -> list[int]:

@@ -18,6 +18,7 @@ from acdc.ir.ops import key_of
 from acdc.ir.variables import before_identities, is_identity
 from acdc.passes.result import Result, initial_state
 from acdc.passes.training import lora
+from acdc.passes.weights.stores import stores
 
 State = Mapping[str, NDArray[Any]]
 
@@ -32,22 +33,22 @@ class Original:
         path, data = load.path_of(source), data_files.sources(self.model)
         self.files = data | ({path.resolve()} if path else set())
         self.digest = _digest(path or source, sorted(data))
-        self._places: dict[str, tuple[int, str]] = {}
+        self._places: dict[str, int] = {}
+        """For each variable, its number among the model's stores."""
         self._patterns: tuple[str, ...] = ()
         self._adapters: list[dict[str, NDArray[Any]]] = []
 
     def locate(self, step: Result, patterns: tuple[str, ...], rank: int) -> None:
         """Passes rename an initializer when its name is needed, so contents decide."""
         self._patterns = patterns
-        stored: dict[str, list[tuple[int, ir.Value]]] = {}
-        for index, graph in enumerate(walk.graphs(self.model.graph)):
-            for name, value in graph.initializers.items():
-                stored.setdefault(name, []).append((index, value))
+        stored: dict[str, list[tuple[int, ir.TensorProtocol]]] = {}
+        for index, store in enumerate(stores(self.model)):
+            stored.setdefault(store.name, []).append((index, store.tensor))
         for name, tensor in initial_state(step).items():
             for former in (name, re.sub(r"_\d+$", "", name)):
-                found = [i for i, value in stored.get(former, ()) if _equal(value, tensor)]
-                if len(found) == 1 and (found[0], former) not in self._places.values():
-                    self._places[name] = found[0], former
+                found = [i for i, held in stored.get(former, ()) if _equal(held, tensor)]
+                if len(found) == 1 and found[0] not in self._places.values():
+                    self._places[name] = found[0]
                     break
         adapters = lora.adapters(self.model.clone(), patterns) if patterns else []
         self._adapters = [adapter.initial(rank) for adapter in adapters]
@@ -64,10 +65,9 @@ class Original:
     def with_state(self, state: State, merge: bool = True) -> ir.Model:
         """An adapter that is not merged costs no copy of its weight."""
         model = self.model.clone()
-        graphs = walk.graphs(model.graph)
+        places = list(stores(model))
         for name in self._places.keys() & state.keys():
-            index, former = self._places[name]
-            graphs[index].initializers[former].const_value = ir.tensor(state[name], name=former)
+            places[self._places[name]].write(state[name])
         branches, values = [], self.adapters(state)
         for adapter in lora.adapters(model, self._patterns) if values else ():
             if adapter.a not in values:
@@ -118,11 +118,8 @@ def _switch_to_inference(node: ir.Node) -> None:
                 edits.remove([maker])
 
 
-def _equal(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
-    stored = value.const_value
-    return (
-        stored is not None and stored.shape == tensor.shape and stored.tobytes() == tensor.tobytes()
-    )
+def _equal(a: ir.TensorProtocol, b: ir.TensorProtocol) -> bool:
+    return a.shape == b.shape and a.tobytes() == b.tobytes()
 
 
 def _digest(source: load.Source, data: list[Path]) -> str:

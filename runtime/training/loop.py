@@ -19,8 +19,11 @@ from acdc.ir.files import load, save
 from acdc.ir.files.atomic import check_writable, remove_leftovers, staging
 from acdc.ir.names import Namer
 from acdc.passes.config.options import Options
+from acdc.passes.gradients.selection import unzipped
 from acdc.passes.result import Result, compile_loaded, compile_model, stages_of
 from acdc.passes.training.losses import chosen as chosen_loss
+from acdc.passes.training.optimizers import may_be_absent
+from acdc.passes.training.predictions import class_labels
 from acdc.runtime import checkpoint
 from acdc.runtime.engine import Engine
 from acdc.runtime.replicas.session import ReplicaSession
@@ -61,6 +64,8 @@ def train(
 
 def _first_float_output(model: ir.Model, scalar: bool) -> str:
     for value in model.graph.outputs:
+        if unzipped(value) is not value and not scalar:
+            return walk.name(value)
         is_float = isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
         if is_float and not (scalar and value.shape is not None and len(value.shape)):
             return walk.name(value)
@@ -91,7 +96,16 @@ class _Run:
         if world.rank == 0:
             self._check_files(data, validation)
         self._prepare_data(data, validation, load.path_of(source))
-        step = compile_model(source, replace(options, replicated=world.size > 1), plan.pipeline)
+        self._checkpoints = self._name_the_run()
+        world.require_same({**self._checkpoints.identity, **self._checkpoints.tuning})
+        self._saved_at: int | None = None
+        saved = self._resume() if world.rank == 0 else {}
+        self._history, self._saved_at, variables = world.from_first(
+            (self._history, self._saved_at, list(saved))
+        )
+        resumed = frozenset(variables) or None
+        options = replace(self._options, replicated=world.size > 1, resumed=resumed)
+        step = compile_model(source, options, plan.pipeline)
         with in_file(load.path_of(source)):
             self._original.locate(step, options.lora, options.rank)
         self._report, self._history.trained = step.report, step.report.trained
@@ -108,16 +122,12 @@ class _Run:
             raise Error(
                 f"the data holds {some(sorted(fed))}, which the step updates. Leave it out."
             )
-        self._checkpoints = self._name_the_run()
-        world.require_same({**self._checkpoints.identity, **self._checkpoints.tuning})
         for stage in stages_of(step):
             randomness.unpin(stage.model)
-        self._saved_at: int | None = None
+        unrepeatable = randomness.unpin(step.model)
+        if resumed:
+            self._check_resumed(resumed, unrepeatable)
         self._clock = time.monotonic()
-        saved = self._resume(randomness.unpin(step.model)) if world.rank == 0 else {}
-        self._history, self._saved_at, variables = world.from_first(
-            (self._history, self._saved_at, list(saved))
-        )
         randomness.seed_draws(plan.seed, len(self._history.losses), world.rank)
         self._session = self._open(step)
         for name in variables:
@@ -163,13 +173,14 @@ class _Run:
             taken.add(path.resolve())
 
     def _prepare_data(self, data: Data, validation: Data | float | None, file: object) -> None:
-        plan, graph = self._plan, self._original.model.graph
+        plan, model = self._plan, self._original.model
+        graph, labels = model.graph, class_labels(model) if self._has_classes else None
         taken = (value.name for value in (*graph.inputs, *graph.outputs))
         self._target = Namer(taken).fresh("target") if self._options.loss else None
 
         def dataset(source: Data) -> Dataset:
             with in_file(arrays.path_of(source)):
-                return Dataset(arrays.read(source), graph, self._target)
+                return Dataset(arrays.read(source), model, self._target, labels)
 
         self._data = dataset(data)
         self._rows = np.arange(self._data.rows)
@@ -192,7 +203,7 @@ class _Run:
             trial = self._evaluator({}, with_loss=False)
         for examples, source in checked:
             with in_file(arrays.path_of(source)):
-                trial.fit(examples, self._batch)
+                self._options = trial.fit(examples, self._batch)
 
     def _size_batches(self) -> None:
         plan, fixed, rows = self._plan, self._data.fixed_batch, len(self._rows)
@@ -221,6 +232,7 @@ class _Run:
         plan, options = self._plan, self._options
         apart, rows = self._held_out or (self._data, ())
         identity = {name: getattr(options, name) for name in _IDENTIFYING} | {
+            "class_axis": options.class_axis,
             "model": self._original.digest,
             "data": self._data.digest(),
             "validation": len(rows) if apart is self._data else apart.digest(),
@@ -231,7 +243,7 @@ class _Run:
         tuning |= {"epochs": int(plan.epochs), "warmup": int(plan.warmup)}
         return Checkpoints(plan.checkpoint_file, identity, tuning)
 
-    def _resume(self, unrepeatable: list[str]) -> Arrays:
+    def _resume(self) -> Arrays:
         history, path = self._history, self._checkpoints.path
         if not self._plan.resume:
             return {}
@@ -241,13 +253,19 @@ class _Run:
         state = self._checkpoints.read(history)
         self._saved_at = len(history.losses)
         with in_file(path):
-            if missing := self._report.state.keys() ^ state.keys():
-                raise Error(f"it and this run's step differ in {some(sorted(missing))}.")
             if self._saved_at > self._steps:
                 raise Error(f"it is at step {self._saved_at} of {self._steps}. Raise --epochs.")
-        if unrepeatable:
-            history.warnings.append(f"{some(unrepeatable)} drew anew from the checkpoint on.")
         return state
+
+    def _check_resumed(self, variables: frozenset[str], unrepeatable: list[str]) -> None:
+        needed = {
+            name for name in self._report.state if name in variables or not may_be_absent(name)
+        }
+        if missing := needed ^ variables:
+            with in_file(self._checkpoints.path):
+                raise Error(f"it and this run's step differ in {some(sorted(missing))}.")
+        if unrepeatable:
+            self._history.warnings.append(f"{some(unrepeatable)} drew anew from the checkpoint on.")
 
     def _run_epoch(self, epoch: int, display: Display) -> None:
         plan, losses = self._plan, self._history.losses

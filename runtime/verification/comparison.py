@@ -16,8 +16,11 @@ from acdc.ir.files import load
 from acdc.passes.config.options import Options
 from acdc.passes.context import Context
 from acdc.passes.default_pipeline import default_pipeline
+from acdc.passes.gradients import gather_weights
+from acdc.passes.gradients.selection import Values
 from acdc.passes.pipeline import posing
 from acdc.passes.result import Result, initial_state
+from acdc.passes.training import losses
 from acdc.runtime import feeds
 from acdc.runtime.engine import Engine, failures
 from acdc.runtime.seeds import seed_in_order
@@ -74,26 +77,29 @@ class _Comparison:
         _strip(self._original, options)
         context = Context(options)
         posing(default_pipeline()).run(self._original, context)
-        if options.grad:  # as in the result, a subgraph's weights can then be fed by name
-            edits.hoist_all(self._original.graph)
+        if options.grad:  # as in the result, all weights can then be fed by name
+            gather_weights(self._original, options)
         opsets.harmonize(self._original)
         names.settle(self._original)
-        predicted = options.grad[0] if options.loss else None
-        options = replace(options, grad=context.targets)
+        values = Values(self._original)
+        self._predicted = values.target(options.grad[0]) if options.loss else None
+        options = replace(
+            options,
+            grad=tuple(walk.name(values.target(name)) for name in context.targets),
+            stop_gradient=tuple(walk.name(values.named(n, "")) for n in options.stop_gradient),
+        )
         self._plain_engine = replace(engine, optimize=False, threads=1, provider="cpu")
         self._reference = QuantizedInterpreter(self._original, self._plain_engine)
         self._parts = [_pinned(part.model.clone()) for part in (result, result.backward) if part]
         self._result, self._options, self._engine = result, options, engine
         self._values = {walk.name(value): value for value in walk.values(self._original.graph)}
-        self._predicted = None if predicted is None else self._values[predicted]
         self._initial = {name: feeds.to_array(t) for name, t in initial_state(result).items()}
 
     def workable_inputs(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Inputs on which the original runs, with finite outputs if any attempt gives those."""
-        graph, failure, fallback = self._original.graph, None, None
-        own = [*graph.inputs, *graph.initializers.values()]
+        failure, fallback = None, None
         given = {name: array for name, array in given.items() if name in self._values}
-        for inputs in sample_inputs.attempts(own, given):
+        for inputs in sample_inputs.attempts(self._original, self._shapeless_target() | given):
             try:
                 inputs |= self._fitted_target(inputs) | given
                 self._reference.reset()
@@ -108,16 +114,24 @@ class _Comparison:
             raise failure
         return fallback or {}
 
+    def _shapeless_target(self) -> dict[str, Any]:
+        """A start for `_fitted_target`, where no declaration gives one."""
+        target = self._values.get(self._result.report.loss.get("target", ""))
+        if target is None or target.shape is not None or target.dtype is None:
+            return {}
+        return {walk.name(target): np.array([0, 1], target.dtype.numpy())}
+
     def _fitted_target(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """A loss's target has the sizes of the prediction, which may show only in a run."""
         if self._predicted is None:
             return {}
         name = self._result.report.loss["target"]
+        kind = losses.chosen(replace(self._options, class_axis=self._result.report.class_axis))
         fitted = {}
 
         def watch(value: ir.Value, content: Any) -> Any:
             if value is self._predicted:
-                fitted[name] = np.resize(inputs[name], content.shape[: inputs[name].ndim])
+                fitted[name] = np.resize(inputs[name], kind.target_sizes(content.shape))
             return content
 
         with suppress(RunError):
@@ -166,10 +180,14 @@ class _Comparison:
         failed: dict[str, Check] = {}
         for _ in range(_STEPS_WITH_STATE - 1 if state else 0):
             carried = {v: expected[out] for v, out in state.items() if out in expected}
+            growth = sample_inputs.cache_length(carried) - sample_inputs.cache_length(inputs)
             fresh = {name: x for name, x in inputs.items() if name not in state}
+            fresh = sample_inputs.grown(self._original, fresh, growth)
             failure = None
             try:
-                actual = self._run_rewritten({**fed, **{v: actual[n] for v, n in state.items()}})
+                actual = self._run_rewritten(
+                    {**fed, **fresh, **{v: actual[n] for v, n in state.items()}}
+                )
             except RunError as error:
                 failure = error
             try:
@@ -256,6 +274,8 @@ def _difference(expected: Any, actual: Any, is_rough: bool = False) -> tuple[str
     if isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):
         found = [_difference(a, b, is_rough) for a, b in zip(expected, actual, strict=True)]
         return next((d for d in found if d[0] == "failed"), ("passed", "every element agrees"))
+    if isinstance(expected, dict) and isinstance(actual, dict) and list(expected) == list(actual):
+        expected, actual = (np.array([*one.values()]) for one in (expected, actual))
     if not _is_float(expected) or not _is_float(actual) or expected.shape != actual.shape:
         return (
             ("passed", "equal") if np.array_equal(expected, actual) else ("failed", "they differ")

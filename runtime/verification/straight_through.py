@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from acdc.ir import ops, walk
 from acdc.ir.errors import Error
-from acdc.passes.gradients.codes import is_quantized_op
+from acdc.ir.quantized import is_quantized_op
 from acdc.runtime.engine import Engine
 from acdc.runtime.verification.interpreter import Interpreter, Observer, Scope, content_of
 

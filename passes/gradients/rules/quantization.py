@@ -14,8 +14,9 @@ from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
 from acdc.ir.errors import Error
 from acdc.ir.ops import key_of
+from acdc.ir.quantized import is_code_type, is_quantized_op
 from acdc.passes.decompositions.rules.quantization import BlockedWeights
-from acdc.passes.gradients.codes import GRADIENT_TYPE, is_code_type, is_quantized_op
+from acdc.passes.gradients.codes import GRADIENT_TYPE
 from acdc.passes.gradients.registry import Gradients, Outputs
 from acdc.passes.gradients.registry import register_gradient as vjp
 from acdc.passes.gradients.rules.convolution import conv

@@ -7,6 +7,7 @@ from typing import Any
 
 from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder
+from acdc.ir.build.calls import as_results
 from acdc.ir.build.expr import Expr
 from acdc.ir.errors import Error
 from acdc.passes.decompositions.rules.recurrent.activations import named
@@ -39,6 +40,25 @@ def lstm(
 ) -> Gradients:
     cell = partial(cells.lstm, coupled=bool(input_forget))
     return _layers(op, cell, ["Sigmoid", "Tanh", "Tanh"], g, y[0], *inputs, **settings)
+
+
+@vjp("com.microsoft::DynamicQuantizeLSTM")
+def quantized_lstm(
+    op: Builder, g: Incoming, y: Outputs, *inputs: Any, **settings: Any
+) -> Gradients:
+    """That of the float LSTM which it stands for. Its matrices are stored transposed."""
+    x, w, r, *rest, w_scale, w_zero, r_scale, r_zero = inputs
+
+    def real(codes: Expr, scale: Expr, zero: Expr) -> Expr:
+        def by_column(t: Expr) -> Expr:
+            return op.Reshape(idioms.cast(op, t, x), [idioms.extent(op, codes, 0), 1, -1])
+
+        steps = op.DequantizeLinear(codes, op(1.0)) - by_column(zero)
+        return op.Transpose(steps * by_column(scale), perm=[0, 2, 1])
+
+    matrices = real(w, w_scale, w_zero), real(r, r_scale, r_zero)
+    to_x, _, _, *others = as_results(lstm(op, g, y, x, *matrices, *rest, layout=0, **settings))
+    return to_x, None, None, *others
 
 
 def _layers(

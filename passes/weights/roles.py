@@ -1,14 +1,16 @@
-"""Which initializers are weights. Exporters store statistics, masks and scales beside them."""
+"""Which stored tensors are weights. Exporters store statistics, masks and scales beside them."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Container, Iterator
 
 import numpy as np
 import onnx_ir as ir
 
 from acdc.ir import exporters, schemas, walk
+from acdc.ir.constants import stored_tensor
 from acdc.ir.ops import key_of
+from acdc.ir.quantized import is_code_type, is_quantized_op
 from acdc.ir.variables import is_state_op, is_write
-from acdc.passes.gradients.codes import is_code_type, is_quantized_op
 
 _ROLES: dict[str, dict[str, tuple[str, ...]]] = {
     "a BatchNorm statistic": {"BatchNormalization": ("input_mean", "input_var")},
@@ -22,6 +24,17 @@ _ROLES: dict[str, dict[str, tuple[str, ...]]] = {
         "Upsample": ("scales",),
     },
 }
+_AFFINE = {1: "weight", 2: "bias"}
+_LAYERS: dict[str, dict[int, str]] = {
+    **dict.fromkeys(("Conv", "ConvTranspose", "FusedConv", "FusedGemm", "Gemm", "PRelu"), _AFFINE),
+    **{f"{kind}Normalization": _AFFINE for kind in ("Batch", "Group", "Instance", "Layer", "RMS")},
+    **{name: {0: "weight", 1: "weight"} for name in ("FusedMatMul", "MatMul")},
+    **{name: {1: "weight"} for name in ("ConvInteger", "MatMulInteger", "MatMulNBits")},
+    **{name: {1: "weight"} for name in ("DynamicQuantizeMatMul", "MatMulIntegerToFloat")},
+    **{name: {1: "W", 2: "R", 3: "B"} for name in ("DynamicQuantizeLSTM", "GRU", "LSTM", "RNN")},
+    "Gather": {0: "weight"},
+}
+_SAYS_HOW_TO_READ = re.compile("scale|zero_point|g_idx|indices|sequence_lens")
 _VIEWS = {"Identity", "Cast", "CastLike", "Expand", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
 _APPLIES_A_MASK = {"Add", "Sub", "Mul", "Where", "Equal"}
 
@@ -33,13 +46,37 @@ def is_candidate(value: ir.Value) -> bool:
     return tensor.dtype.is_floating_point() and len(tensor.shape) > 0
 
 
+def is_weight(value: ir.Value) -> bool:
+    return is_candidate(value) and not other_role(value)
+
+
+def parameter_name(node: ir.Node, index: int) -> str:
+    history = schemas.history(key_of(node))
+    parameter = history[-1].input(index) if history else None
+    return parameter.name if parameter else ""
+
+
+def layer_part(node: ir.Node, index: int) -> str | None:
+    """What a layer calls the parameter in that input, if it takes one there."""
+    return _LAYERS.get(node.op_type, {}).get(index)
+
+
+def quantized_uses(value: ir.Value) -> list[ir.Node]:
+    """The nodes that take an initializer for a quantized weight."""
+    if value.const_value is None or not is_code_type(value.const_value.dtype):
+        return []
+    return [
+        node
+        for node, index in final_uses(value, through={"Gather", "Transpose"})
+        if is_quantized_op(node) and not _SAYS_HOW_TO_READ.search(parameter_name(node, index))
+    ]
+
+
 def other_role(value: ir.Value) -> str | None:
     """What a candidate is, if it is no weight."""
     uses = list(final_uses(value))
     for node, index in uses:
-        history = schemas.history(key_of(node))
-        parameter = history[-1].input(index) if history else None
-        name = parameter.name if parameter else ""
+        name = parameter_name(node, index)
         for role, inputs in _ROLES.items():
             if name in inputs.get(node.op_type, ()):
                 return role
@@ -56,7 +93,7 @@ def other_role(value: ir.Value) -> str | None:
     return None
 
 
-def final_uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
+def final_uses(value: ir.Value, through: Container[str] = ()) -> Iterator[tuple[ir.Node, int]]:
     """The uses of a value, seen through the ops that only pass on some of its elements."""
     pending = [value]
     while pending:
@@ -65,6 +102,8 @@ def final_uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
                 continue
             if (node.op_type in _VIEWS and not node.domain) or is_state_op(node):
                 pending.extend(node.outputs[:1] if index == 0 else ())
+            elif node.op_type in through and index == 0:
+                pending.append(node.outputs[0])
             else:
                 yield node, index
 
@@ -77,8 +116,9 @@ def _is_quantization_parameter(node: ir.Node, name: str) -> bool:
 
 
 def _is_mask(value: ir.Value, uses: list[tuple[ir.Node, int]]) -> bool:
-    assert value.const_value is not None
-    array = value.const_value.numpy().astype(np.float32, copy=False)
+    tensor = value.const_value or stored_tensor(value)
+    assert tensor is not None
+    array = tensor.numpy().astype(np.float32, copy=False)
     blocked = exporters.blocked(array)
     if ((array == 0) | blocked).all():  # a bias that starts at zero is none of these
         return bool(blocked.any()) or all(node.op_type == "Where" for node, _ in uses)

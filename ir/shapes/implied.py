@@ -1,0 +1,23 @@
+"""Sizes that a model's inputs leave open, though its ops allow only one."""
+
+from acdc.ir import exporters, walk
+from acdc.ir.shapes.inference import Shapes
+
+_CACHES = {"GroupQueryAttention": slice(3, 5), "MultiHeadAttention": slice(6, 8)}
+
+
+def implied_sizes(shapes: Shapes) -> dict[str, int]:
+    """By name. onnxruntime-genai's builder names the width of a cache's heads."""
+    found = {}
+    for node in walk.nodes(shapes.model.graph):
+        if node.domain != "com.microsoft" or node.op_type not in _CACHES:
+            continue
+        for cache in node.inputs[_CACHES[node.op_type]]:
+            if cache and cache.shape and (name := exporters.size_name(cache.shape[-1])):
+                width, heads = (
+                    (shapes[node.outputs[0]].shape or [None])[-1],
+                    walk.attribute(node, "num_heads"),
+                )
+                if isinstance(width, int) and heads:
+                    found[name] = width // heads
+    return found

@@ -1,0 +1,96 @@
+"""scikit-learn's linear models, whose ops hold their weights in attributes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from acdc.ir import walk
+from acdc.ir.build import idioms
+from acdc.ir.build.builder import Builder, scope_of
+from acdc.ir.build.expr import Expr
+from acdc.ir.ops import key_of
+
+_CLASSIFIER, _REGRESSOR = ("ai.onnx.ml", "LinearClassifier"), ("ai.onnx.ml", "LinearRegressor")
+_PARTS = ("coefficients", "intercepts")
+
+
+@dataclass(frozen=True)
+class LinearModel:
+    node: ir.Node
+    rows: int
+    is_mirrored: bool
+    """The rows of two classes are one row with both signs. That one is the weight."""
+
+    def name(self, part: str) -> str:
+        return f"{scope_of(self.node)}.{part}"
+
+    def weights(self) -> dict[str, NDArray[np.float32]]:
+        """By attribute, in the shapes of scikit-learn's `coef_` and `intercept_`."""
+        first = int(self.is_mirrored)
+        return {part: x[first:] for part, x in _attributes(self.node, self.rows).items()}
+
+    def write(self, part: str, array: NDArray[Any]) -> None:
+        whole = np.concatenate([-array, array]) if self.is_mirrored else array
+        self.node.attributes.add(ir.AttrFloat32s(part, whole.ravel().tolist()))
+
+    def spell_out(self, op: Builder, matrix: ir.Value, bias: ir.Value | None = None) -> None:
+        """Replace the op by standard ones, which take its weights from these values."""
+        op.scope = scope_of(self.node)
+        x = idioms.cast(op, op(self.node.inputs[0]), ir.DataType.FLOAT)
+        rows = x if len(x.fact.shape or ()) == 2 else op.Flatten(x, axis=-1)
+        scores = op.Gemm(rows, matrix, bias, transB=1)
+        is_classifier = key_of(self.node) == _CLASSIFIER
+        op.replace(self.node, *(self._classified(op, scores) if is_classifier else [scores]))
+
+    def _classified(self, op: Builder, s: Expr) -> tuple[Expr, Expr]:
+        is_binary = self.is_mirrored or self.rows == 1
+        scores = op.Concat(-s, s, axis=1) if is_binary else s
+        label = op.Gather(labels_of(self.node), op.ArgMax(scores, axis=1, keepdims=0))
+        match _transform(self.node):
+            case "LOGISTIC" if is_binary:
+                return label, op.Concat(1 - (p := op.Sigmoid(s)), p, axis=1)
+            case "LOGISTIC":
+                return label, op.Sigmoid(scores)
+            case "SOFTMAX":
+                return label, op.Softmax(scores, axis=1)
+        return label, scores
+
+
+def linear_model(node: ir.Node) -> LinearModel | None:
+    """None also for the rare forms in which onnxruntime treats the scores in ways of its own."""
+    if key_of(node) == _REGRESSOR:
+        rows, is_plain = walk.attribute(node, "targets", 1), _transform(node) == "NONE"
+    elif key_of(node) == _CLASSIFIER and (labels := labels_of(node)) is not None:
+        rows = len(walk.attribute(node, "intercepts", ()))
+        is_plain = (rows, len(labels), _transform(node)) == (1, 2, "LOGISTIC") or (
+            1 < rows == len(labels) and _transform(node) in ("NONE", "LOGISTIC", "SOFTMAX")
+        )
+    else:
+        return None
+    count = len(walk.attribute(node, "coefficients", ()))
+    if not is_plain or not 0 < rows <= count or count % rows:
+        return None
+    is_pair = key_of(node) == _CLASSIFIER and rows == 2
+    is_mirrored = is_pair and all((x[0] == -x[1]).all() for x in _attributes(node, rows).values())
+    return LinearModel(node, rows, is_mirrored)
+
+
+def labels_of(node: ir.Node) -> NDArray[Any] | None:
+    """The classes that a classifier or a ZipMap names, in the order of its scores."""
+    for name, attribute in node.attributes.items():
+        if name.startswith("classlabels_") and len(attribute.value):
+            return np.array(attribute.value)
+    return None
+
+
+def _transform(node: ir.Node) -> str:
+    return str(walk.attribute(node, "post_transform", "NONE"))
+
+
+def _attributes(node: ir.Node, rows: int) -> dict[str, NDArray[np.float32]]:
+    matrix, bias = (np.array(walk.attribute(node, part, ()), np.float32) for part in _PARTS)
+    found = {"coefficients": matrix.reshape(rows, -1)}
+    return found | {"intercepts": bias} if len(bias) == rows else found

@@ -1,0 +1,76 @@
+"""The names of a weight, for `--wrt`, `--lora`, `acdc show` and `acdc.load`."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple, TypeVar
+
+import onnx_ir as ir
+
+from acdc.ir import exporters, walk
+from acdc.ir.errors import did_you_mean
+from acdc.ir.variables import is_identity
+from acdc.passes.weights import roles
+
+_Item = TypeVar("_Item")
+_ON_THE_WAY = {"DequantizeLinear", "QuantizeLinear", "Transpose"}
+_VECTORS = {"Add": "bias", "Mul": "weight"}
+
+
+class Names(NamedTuple):
+    own: list[str]
+    """Those of the weight itself, with the most telling one first."""
+    layers: list[str]
+    """Those of the layers that use it."""
+
+
+def names_of(weight: ir.Value) -> Names:
+    """A weight that its exporter only numbered is named after its layer, as PyTorch names it."""
+    stored = walk.name(weight)
+    # PyTorch keeps one of several equal weights, and makes the others copies of it.
+    copies = [walk.name(node.outputs[0]) for node in weight.consumers() if is_identity(node)]
+    places = [place for use in roles.final_uses(weight, _ON_THE_WAY) for place in _places(*use)]
+    derived = [f"{layer}.{part}" for layer, part in places] * exporters.is_anonymous(stored)
+    own = [*derived, stored, *(name for name in copies if not exporters.is_anonymous(name))]
+    return Names(list(dict.fromkeys(own)), list(dict.fromkeys(layer for layer, _ in places)))
+
+
+def matching(pattern: str, named: Mapping[_Item, Names]) -> list[_Item]:
+    """The weights with such a name, or else those of the layers with such a name."""
+    return [item for item, names in named.items() if fits(pattern, names.own)] or [
+        item for item, names in named.items() if fits(pattern, names.layers)
+    ]
+
+
+def fits(pattern: str, names: Iterable[str]) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for name in names)
+
+
+def nearest(pattern: str, named: Iterable[Sequence[str]]) -> str:
+    """A sentence for a pattern that matched none of these. Each has its best name first."""
+    every = list(named)
+    examples = ", ".join(repr(names[0]) for names in every[:3])
+    hint = did_you_mean(pattern, (name for names in every for name in names))
+    return hint or (f" There are {examples}{', and more' * (len(every) > 3)}." if every else "")
+
+
+def _places(node: ir.Node, index: int) -> Iterator[tuple[str, str]]:
+    """The names of a layer, each with the part that this input plays in it."""
+    part = roles.layer_part(node, index)
+    if part == "weight":
+        yield from ((name.removesuffix(".bias"), part) for name in _biases(node))
+    elif part is None:
+        part = _VECTORS.get(node.op_type) if _is_vector(node.inputs[index]) else None
+    for module in exporters.modules_of(node):
+        yield module, part or roles.parameter_name(node, index) or str(index)
+
+
+def _biases(layer: ir.Node) -> list[str]:
+    """A bias keeps its name, also in a file whose nodes have lost theirs."""
+    added = [node for node in layer.outputs[0].consumers() if node.op_type == "Add"]
+    beside = [*layer.inputs[2:3], *(value for node in added for value in node.inputs)]
+    return [walk.name(value) for value in beside if value and walk.name(value).endswith(".bias")]
+
+
+def _is_vector(value: ir.Value | None) -> bool:
+    tensor = None if value is None else value.const_value
+    return tensor is None or sum(size != 1 for size in tensor.shape) <= 1
