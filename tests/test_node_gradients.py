@@ -8,7 +8,6 @@ from collections import defaultdict
 import kit
 import node_cases
 import numpy as np
-import onnx
 import pytest
 from differences import Differences, flat, is_float, leaves, map_leaves, shaped_like
 
@@ -87,7 +86,7 @@ def check(case):
     random = np.random.default_rng(0)
     sources, targets, feeds = sources_of(case), targets_of(case), off_the_kinks(case, random)
     result = acdc.rewrite(case.model, grad=targets, wrt=sources, allow_unused=True)
-    onnx.checker.check_model(result.to_proto())
+    kit.check_model(result)
     copies = {name: map_leaves(np.copy, x) for name, x in feeds.items()}
     expected, seeds = kit.outputs(kit.session(case.model), copies), {}
     for name in targets:

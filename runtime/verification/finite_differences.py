@@ -20,6 +20,22 @@ class Verdict(NamedTuple):
     detail: str
 
 
+class _Secant(NamedTuple):
+    step: float
+    above: float
+    below: float
+    noise: float
+
+    @property
+    def slope(self) -> float:
+        return (self.above - self.below) / (2 * self.step)
+
+    def roughness(self, middle: float, slope: float) -> float:
+        """How far either side is from a slope. Over a narrow spike, the two sides cancel."""
+        sides = (self.above - middle) / self.step, (middle - self.below) / self.step
+        return max(abs(side - slope) for side in sides) - 2 * self.noise
+
+
 def typical_size(x: Array) -> float:
     return float(np.linalg.norm(x.astype(np.float64)) / np.sqrt(x.size or 1)) or 1.0
 
@@ -67,27 +83,27 @@ def _along(
     wide = at.astype(np.float64)
     scale = typical_size(wide)
     claimed = float(np.vdot(gradient, direction))
-    slopes: list[tuple[float, float]] = []
+    secants: list[_Secant] = []
     for step in (scale * relative for relative in _STEPS):
         up, down = (np.asarray(wide + sign * step * direction).astype(at.dtype) for sign in (1, -1))
-        slope, noise = (function(up) - function(down)) / (2 * step), rounding / step
-        error, size = abs(slope - claimed), max(abs(slope), abs(claimed))
-        if error <= _TOLERANCE * size and noise <= _SETTLED * size:
+        secant = _Secant(step, function(up), function(down), rounding / step)
+        error, size = abs(secant.slope - claimed), max(abs(secant.slope), abs(claimed))
+        if error <= _TOLERANCE * size and secant.noise <= _SETTLED * size:
             return Verdict(
                 "passed", f"within {error / size if size else 0:.1e} of finite differences"
             )
-        if not slopes and size <= noise:
+        if not secants and size <= secant.noise:
             return Verdict("passed", "zero, within rounding, as are finite differences")
-        slopes.append((slope, noise))
+        secants.append(secant)
     settled = [
-        (abs(a - b) + noise, b)
-        for (a, _), (b, noise) in pairwise(slopes)
-        if np.isfinite([a, b]).all()
+        (abs(a.slope - b.slope) + b.noise, b.slope)
+        for a, b in pairwise(secants)
+        if np.isfinite([a.slope, b.slope]).all()
     ]
     doubt, slope = min(settled, default=(np.inf, np.nan))
     # A slope that drifts with the step, as across kinks, may still be on its way to the claim.
-    drift = max((abs(other - slope) - noise for other, noise in slopes[1:]), default=0.0)
+    drift = max(abs(secant.slope - slope) - secant.noise for secant in secants[1:])
     is_off = abs(slope - claimed) > _TOLERANCE * abs(slope) + 4 * max(doubt, drift)
-    if is_off and drift <= abs(slope):
+    if is_off and max(drift, secants[-1].roughness(function(at), slope)) <= abs(slope) / 2:
         return Verdict("failed", f"its slope is {claimed:.6g}; finite differences give {slope:.6g}")
     return Verdict("not checked", "finite differences are too noisy here to tell")

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime as ort
 
-from acdc.ir import ops, walk
+from acdc.ir import evaluation, ops, walk
 from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import RunError
 from acdc.ir.schemas import ACDC
@@ -44,7 +43,7 @@ class Interpreter:
     def __init__(self, model: ir.Model, engine: Engine) -> None:
         self.model = model
         self._engine = engine
-        self._kernels: dict[ir.Node, ort.InferenceSession] = {}
+        self._kernels: dict[ir.Node, Callable[[Mapping[str, Any]], list[Any]]] = {}
         self._stored = {
             value: to_array(value.const_value)
             for graph in walk.graphs(model.graph)
@@ -169,10 +168,11 @@ class Interpreter:
         if outputs:
             names = [f"acdc.output{index}" for index in range(outputs)]
         if node not in self._kernels or any(map(_is_unfeedable, fed.values())):
-            self._kernels[node] = self._engine.open(self._model_of(node, fed, names))
+            alone = self._model_of(node, fed, names)
+            self._kernels[node] = evaluation.fetching_all(alone, self._engine.open)
         feeds = {name: x for name, x in fed.items() if not _is_unfeedable(x)}
         with failures(f"{ops.describe(node)} failed"):
-            results = iter(self._kernels[node].run(None, feeds))
+            results = iter(self._kernels[node](feeds))
         return [next(results) if name else None for name in names]
 
     def _model_of(self, node: ir.Node, fed: dict[str, Any], outputs: list[str]) -> onnx.ModelProto:
@@ -197,7 +197,7 @@ _NOTHING = onnx.numpy_helper.from_array(np.zeros(0, np.float32))
 
 def _is_unfeedable(content: Any) -> bool:
     """onnxruntime takes no array of a type that NumPy lacks, such as int4. It is stored instead."""
-    return isinstance(content, np.ndarray) and content.dtype.kind == "V"
+    return isinstance(content, np.ndarray) and content.dtype.isbuiltin == 2
 
 
 def _describe(value: ir.Value, content: Any) -> onnx.ValueInfoProto:

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from acdc.ir import ops, walk
+from acdc.ir import evaluation, ops, walk
 from acdc.ir.errors import Error
 from acdc.ir.quantized import is_quantized_op
+from acdc.ir.shapes import Shapes
 from acdc.runtime.engine import Engine
 from acdc.runtime.verification.interpreter import Interpreter, Observer, Scope, content_of
 
@@ -36,9 +37,10 @@ class Call(NamedTuple):
 
 
 def expose_codes(model: ir.Model) -> ir.Model:
-    for node in model.graph:
-        if node.op_type in _QUANTIZERS and not node.outputs[0].is_graph_output():
-            model.graph.outputs.append(node.outputs[0])
+    shapes = Shapes(model)
+    for codes in (node.outputs[0] for node in model.graph if node.op_type in _QUANTIZERS):
+        if not codes.is_graph_output() and not evaluation.is_foreign(shapes[codes].dtype):
+            model.graph.outputs.append(codes)
     return model
 
 

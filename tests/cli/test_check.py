@@ -199,3 +199,9 @@ def test_skimming_keeps_all_but_large_tensors_and_notices_a_cut():
     assert skimmed == model
     Path("m.onnx").write_bytes(Path("m.onnx").read_bytes()[:9000])
     assert "cut short" in report("m.onnx")["files"][0]["error"]
+
+
+def test_a_glob_that_no_shell_expanded_finds_its_files():
+    for name in ("a.onnx", "b.onnx"):
+        onnx.save(kit.parse("g (float[2] x) => (float[2] y) { y = Relu(x) }"), name)
+    assert [file["file"] for file in report("*.onnx")["files"]] == ["a.onnx", "b.onnx"]

@@ -162,3 +162,10 @@ def test_an_op_without_a_kernel_on_the_device_is_logged_once(monkeypatch, caplog
         determinant = kernels.Kernel("Det", "cuda", 1, {})
         assert [determinant(2 * np.eye(2, dtype="f"))[0] for _ in range(2)] == [4, 4]
     assert caplog.messages == ["cuda has no kernel for Det, so it runs on the CPU."]
+
+
+@MODES
+def test_a_list_of_tensors_is_the_inputs_of_a_variadic_op(run):
+    joined = run(lambda a: ops.Concat([a, a], axis=0))(acdc.tensor(X[0]))
+    np.testing.assert_array_equal(joined, np.concatenate([X[0], X[0]]), strict=True)
+    np.testing.assert_array_equal(run(lambda a: ops.Max([a, -a]))(acdc.tensor(X)), abs(X))

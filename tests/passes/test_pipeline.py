@@ -119,7 +119,15 @@ def test_an_onnx_ir_pass_may_not_drop_an_effect():
 
 def test_picking_passes_never_silently_ignores_a_flag():
     pipeline = acdc.default_pipeline().only("denylist")
-    assert pipeline.names == ["normalize", "denylist", "lower", "check_opset", "check_policy"]
+    assert pipeline.names == [
+        "normalize",
+        "denylist",
+        "safeguards",
+        "declarations",
+        "lower",
+        "check_opset",
+        "check_policy",
+    ]
     with pytest.raises(acdc.Error, match="--grad needs the pass 'gradients'"):
         acdc.rewrite(kit.parse(MODEL), pipeline=pipeline, grad="y")
     with pytest.raises(acdc.Error, match="Did you mean 'gradients'"):

@@ -69,3 +69,13 @@ def names(values):
 
 def loaded(text, opset=18):
     return load.load(parse(text, opset))
+
+
+def check_model(model):
+    """ONNX's checker wants a rank for each input and output, also where none holds."""
+    proto = model if isinstance(model, onnx.ModelProto) else model.to_proto()
+    copy = onnx.ModelProto.FromString(proto.SerializeToString())
+    for value in (*copy.graph.input, *copy.graph.output):
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.shape.SetInParent()
+    onnx.checker.check_model(copy)

@@ -23,6 +23,14 @@ def assigned(x, columns, y):
     return x
 
 
+def _with_dense_gradient(layer, inputs, y):
+    """PyTorch's own backward pass is wrong for a batch of 1 and a gradient with channels last."""
+    if y.requires_grad and not torch.onnx.is_in_onnx_export():
+        y.register_hook(
+            lambda g: g if g is None else g.clone(memory_format=torch.contiguous_format)
+        )
+
+
 class Layers:
     """Stands in for `torch.nn`. Within one step, equal calls give the same layer."""
 
@@ -38,7 +46,9 @@ class Layers:
     def _member(self, kind, make, *args, **keywords):
         name = "_".join([self._step, kind, *re.findall(r"\w+", str(args))])
         if not hasattr(self._network, name):
-            setattr(self._network, name, make(*args, **keywords))
+            setattr(self._network, name, layer := make(*args, **keywords))
+            if kind.startswith(("BatchNorm", "InstanceNorm")):
+                layer.register_forward_hook(_with_dense_gradient)
         return getattr(self._network, name)
 
 

@@ -96,7 +96,7 @@ class Trial:
         self._draw_flags(examples[0])
         self.result = self._rewrite()
         with failing_is(FAULT, "the result does not load"):
-            onnx.checker.check_model(_with_all_ranks(self.result))
+            kit.check_model(self.result)
             session = kit.session(self.result)
         for inputs in examples[: 1 if "shape" in self.flags else None]:
             self._compare(session, inputs)
@@ -284,14 +284,6 @@ def _sole_copies(places):
     """Without the parameters that are stored twice: PyTorch has no derivative for one copy."""
     copies = Counter(place for some in places.values() for place in some.flat)
     return {name: some for name, some in places.items() if all(copies[p] == 1 for p in some.flat)}
-
-
-def _with_all_ranks(model):
-    """ONNX's checker wants a rank for each input and output, also where none holds."""
-    copy = onnx.ModelProto.FromString(model.SerializeToString())
-    for value in (*copy.graph.input, *copy.graph.output):
-        value.type.tensor_type.shape.SetInParent()
-    return copy
 
 
 def _one_hot(y):

@@ -63,5 +63,5 @@ def _by_elimination(op: Builder, x: Expr, n: idioms.Extent) -> Expr:
     unsigned = idioms.swap_axes(op, right, 1, 2) @ pivots
     # Where all cofactors vanish, the steps lose their derivative. This zero makes it NaN instead.
     size = op.ReduceL1(unsigned, [1, 2])
-    singularity = idioms.cast(op, op.Equal(size, 0), x) * op.Sqrt(size)
+    singularity = idioms.cast(op, op.Equal(size, 0), x) * op.Exp(op.Log(size))
     return (unsigned + singularity) * op.Unsqueeze(idioms.cast(op, sign, x), [1, 2])

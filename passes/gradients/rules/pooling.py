@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -47,11 +49,17 @@ def max_unpool(
 
 @vjp("AveragePool")
 def average_pool(op: Builder, g: Expr, y: Expr, x: Expr, **settings: Any) -> Gradients:
-    window, volume = _window(op, x, y, settings), math.prod(settings["kernel_shape"])
+    return _never_empty(op, g, _window(op, x, y, settings), partial(_share_out, op, settings))
+
+
+def _share_out(op: Builder, settings: Settings, g: Expr, window: Window) -> Expr:
     pads = as_attribute(window.pads)
     counts_all = pads is not None and (settings["count_include_pad"] or not any(pads))
     if counts_all and not (settings["ceil_mode"] and set(window.strides) != {1}):
-        return _spread_evenly(op, g, window, 1 / volume)
+        volume = idioms.volume(window.fitting_taps)
+        if isinstance(volume, int):
+            return _spread_evenly(op, g, window, 1 / volume)
+        return _spread_evenly(op, g / idioms.cast(op, volume, g), window, 1)
     # Pooling ones gives (elements under the window) / divisor, whichever the mode's divisor is.
     ones = idioms.filled(op, [1, 1, *window.wide], 1, op(1.0))
     inside = op.Conv(
@@ -64,12 +72,31 @@ def average_pool(op: Builder, g: Expr, y: Expr, x: Expr, **settings: Any) -> Gra
     return _spread_evenly(op, g * idioms.cast(op, shares, g), window, 1)
 
 
+def _never_empty(
+    op: Builder, g: Expr, window: Window, spread: Callable[[Expr, Window], Expr]
+) -> Expr:
+    """An input smaller than its window gives an empty result, which few kernels take."""
+    wide, narrow = list(window.wide), list(window.narrow)
+    for axis, (least, count) in enumerate(zip(window.least_sizes, window.narrow, strict=True)):
+        may_be_empty = isinstance(least, int) and least > window.strides[axis]
+        if count == 0 or (may_be_empty and isinstance(count, Expr)):
+            lack = 1 if isinstance(count, int) else 1 - op.Min(count, 1)
+            g = idioms.pad_axis(op, g, 2 + axis, 0, lack)
+            wide[axis], narrow[axis] = wide[axis] + lack * (least - wide[axis]), count + lack
+    whole = spread(g, replace(window, wide=wide, narrow=narrow))
+    return (
+        whole if wide == window.wide else op.Slice(whole, [0] * len(wide), window.wide, window.axes)
+    )
+
+
 @vjp("LpPool")
 def lp_pool(op: Builder, g: Expr, y: Expr, x: Expr, *, p: int, **settings: Any) -> Gradients:
     window = _window(op, x, y, settings)
-    return _through_norm(
-        op, g, _restated(op, y, g), x, p, lambda t: _spread_evenly(op, t, window, 1)
-    )
+
+    def spread(t: Expr) -> Expr:
+        return _never_empty(op, t, window, partial(_spread_evenly, op, weight=1))
+
+    return _through_norm(op, g, _restated(op, y, g), x, p, spread)
 
 
 @vjp("GlobalLpPool")

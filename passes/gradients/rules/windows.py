@@ -71,6 +71,24 @@ class Window:
         return [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]
 
     @property
+    def least_sizes(self) -> list[Extent]:
+        """Those of the wide tensor into which, once it is padded, one window just fits."""
+        rank = len(self.kernel)
+        return [span - sum(self.pads[axis::rank]) for axis, span in enumerate(self.spans)]
+
+    @property
+    def fitting_taps(self) -> list[Extent]:
+        """onnxruntime rounds towards zero, so it keeps a sole window that hangs over the end."""
+        taps = list(self.kernel)
+        for axis, (least, size) in enumerate(zip(self.least_sizes, self.wide, strict=True)):
+            if self.strides[axis] > 1 and not (isinstance(least, int) and least <= 1):
+                over = least - size
+                over = max(over, 0) if isinstance(over, int) else self.op.Max(over, 0)
+                gap = self.dilations[axis]
+                taps[axis] -= over if gap == 1 else idioms.divided(over + (gap - 1), gap)
+        return taps
+
+    @property
     def covered(self) -> list[Extent]:
         """From the start of the first window to the end of the last."""
         steps = zip(self.narrow, self.strides, self.spans, strict=True)

@@ -6,7 +6,7 @@ import oddities
 import onnx
 import pytest
 from click.testing import CliRunner
-from oddities import ODDITIES, X
+from oddities import ODDITIES, X, plain
 from skl2onnx import to_onnx
 from skl2onnx.common import data_types
 from sklearn import compose, decomposition, ensemble, linear_model, preprocessing, svm
@@ -28,9 +28,9 @@ def interface(model):
     return [[(value.name, value.type, value.shape) for value in side] for side in sides]
 
 
-def comes_through(model, feeds, **flags):
+def comes_through(model, feeds, declared=None, **flags):
     once = acdc.rewrite(model, **flags).to_proto()
-    assert interface(once) == interface(model)
+    assert interface(once) == interface(declared or model)
     for got, wanted in zip(*(kit.session(m).run(None, feeds) for m in (once, model)), strict=True):
         if flags and isinstance(wanted, np.ndarray) and wanted.dtype.kind == "f":
             np.testing.assert_allclose(got, wanted, rtol=1e-5, strict=True)
@@ -46,7 +46,8 @@ def test_results_and_interface_stay_and_a_second_rewrite_changes_no_byte(name):
 
 @every_oddity
 def test_an_op_can_be_replaced(name):
-    comes_through(ODDITIES[name](), {"x": X}, deny="Softsign")
+    corrected = plain() if name == "stale_value_infos" else None
+    comes_through(ODDITIES[name](), {"x": X}, corrected, deny="Softsign")
 
 
 @every_oddity

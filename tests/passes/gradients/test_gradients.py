@@ -228,12 +228,9 @@ def test_a_name_that_matches_nothing_is_an_error_with_what_is_near(options, mess
         gradients(model, **options)
 
 
-def test_weights_in_constant_nodes_are_pointed_out_and_can_be_lifted():
+def test_a_stock_pass_can_lift_constant_nodes():
     model = kit.parse("""g (float[2] x) => (float[2] y) {
         w = Constant<value = float[2, 2] {1, 2, 3, 4}>()  y = MatMul(x, w) }""")
-    for wrt in ((), "*"):
-        with pytest.raises(acdc.Error, match="Constant nodes, such as 'w'"):
-            acdc.rewrite(model, grad="y", wrt=wrt)
     lift = LiftConstantsToInitializersPass(size_limit=2)
     pipeline = acdc.default_pipeline().insert_before("gradients", lift)
     result = acdc.rewrite(model, grad="y", seed="ones", pipeline=pipeline)

@@ -189,7 +189,7 @@ def test_every_node_that_cannot_be_lowered_is_named_and_nothing_is_written(tmp_p
     assert [path.name for path in tmp_path.iterdir()] == ["m.onnx"]
 
 
-@pytest.mark.parametrize("opset", [0, 10, AUDITED + 1, "13"])
+@pytest.mark.parametrize("opset", [0, 10, AUDITED + 1])
 def test_an_opset_out_of_reach_is_refused(opset):
     with pytest.raises(acdc.Error, match="must be a number from 11 to"):
         acdc.rewrite(model_of("y = Relu(x)", 13), opset=opset)

@@ -92,11 +92,10 @@ def test_pytorchs_exports_at_other_sizes(function):
 
 
 def test_an_unknown_rank_is_blamed_on_its_cause():
-    text = """g (float[N, 1, 2] x) => (float[N, 2] y) <float[2, 2] w = {1, 2, 3, 4}> {
-        [flat] s = Squeeze(x)  a = Abs(s)
-        y = Einsum<equation = "...i,...ij->...j"> (a, w) }"""
+    text = """g (float[N, 1, 2] x) => (float[N, 2] y) {
+        [flat] s = Squeeze(x)  a = Abs(s)  y = Einsum<equation = "...i->i..."> (a) }"""
     with pytest.raises(acdc.Error, match=r"Squeeze node 'flat' has no axes.*--shape"):
-        acdc.rewrite(kit.parse(text), grad="y", wrt="x")
+        acdc.rewrite(kit.parse(text), deny="Einsum")
 
 
 def test_a_branch_that_is_certain_gives_its_rank():

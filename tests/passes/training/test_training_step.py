@@ -151,7 +151,7 @@ def test_the_standards_optimizer_ops_are_lowered():
         ({"optimizer": "adamm"}, "Did you mean 'adam"),
         ({"optimizer": "adam:beta=0.5"}, "Did you mean 'beta"),
         ({"optimizer": "adam:beta1=1"}, "beta1 must be"),
-        ({"optimizer": "sgd", "lr": "fast"}, "--lr is a number"),
+        ({"optimizer": "sgd", "lr": "fast"}, "--lr must be a number"),
         ({"optimizer": "sgd", "wrt": "x"}, "'x' is no initializer"),
         ({"lr": 0.1}, "--lr needs --optimizer"),
         ({"loss": "mse", "shift": True}, "--shift is for"),
@@ -165,3 +165,23 @@ def test_wrong_settings_are_refused(flags, message):
 def test_the_help_names_every_loss():
     (option,) = (option for option in main.commands["train"].params if option.name == "loss")
     assert option.metavar.split("|") == list(LOSSES)
+
+
+def test_float16_weights_move_by_steps_below_their_precision():
+    text = "g (float16[N, 5] x) => (float16[N, 7] y) { y = MatMul(x, w) }"
+    model, start = kit.parse(text), WEIGHTS["w"].astype(np.float16)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(start, "w"))
+    session = acdc.Session(acdc.rewrite(model, grad="y", loss="mse", optimizer="adamw", lr=2e-5))
+    x, target = draw(9, 5).astype(np.float16), draw(9, 7).astype(np.float16)
+    master = torch.tensor(start, dtype=torch.float32, requires_grad=True)
+    optimizer = torch.optim.AdamW([master], lr=2e-5)
+    for _ in range(200):
+        session.run({"x": x, "target": target})
+        optimizer.zero_grad()
+        functional.mse_loss(
+            torch.tensor(x).float() @ master, torch.tensor(target).float()
+        ).backward()
+        optimizer.step()
+    state = session.get_state()
+    assert (state["w"] != start).all()
+    np.testing.assert_allclose(state["w"] + state["w.remainder"], master.detach(), atol=2e-5)

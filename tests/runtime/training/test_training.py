@@ -376,7 +376,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpo
 
 
 def test_weights_that_the_last_step_spoils_are_not_written():
-    model = mlp(middle="z = Sub(h, h)  r = Sqrt(z)")
+    model = mlp(middle="z = Sub(h, h)  l = Log(z)  r = Exp(l)")
     with pytest.raises(acdc.RunError, match="not finite after step 1"):
         acdc.train(model, DATA, "out.onnx", batch_size=50, **CLASSIFY)
     assert not Path("out.onnx").exists()

@@ -100,3 +100,8 @@ def test_a_difference_after_hidden_rounding_is_not_taken_for_agreement():
     body = "d = com.microsoft.DynamicQuantizeMatMul(x, w, step)"
     with pytest.raises(acdc.VerificationError, match=r"(?s)could check nothing.*last bit"):
         verified(body, scaling(lambda graph: graph[0], 1.1))
+
+
+def test_codes_of_a_type_that_numpy_lacks():
+    body = "q = QuantizeLinear<output_dtype = 21>(x, step)  d = DequantizeLinear(q, step)"
+    assert verified(body)["y"].status == "passed"

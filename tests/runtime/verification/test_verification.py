@@ -9,6 +9,7 @@ import acdc
 from acdc.ir import functions, names
 from acdc.ir.files import load
 from acdc.runtime.engine import Engine
+from acdc.runtime.verification.finite_differences import judge
 from acdc.runtime.verification.interpreter import Interpreter
 
 
@@ -110,3 +111,25 @@ def test_a_made_up_target_has_the_sizes_that_the_prediction_turns_out_to_have(lo
         p = Mul(x, w)  y = Concat<axis = 0>(p, x) }""")
     checks = acdc.rewrite(model, grad="y", loss=loss, verify=True).report.checks
     assert [check.status for check in checks] == ["passed"] * 3
+
+
+def test_a_spike_between_the_samples_is_no_failure():
+    def function(x):  # steep at 0, and even beyond that, as a logarithm of a small magnitude is
+        return float(np.log(np.abs(x[0] + 1e-7)) + 140 * x[0])
+
+    slope = np.array([1e7 + 140])
+    assert judge(function, np.zeros(1), slope, 1e-12).status == "not checked"
+    assert judge(lambda x: float(140 * x[0]), np.zeros(1), slope, 1e-12).status == "failed"
+
+
+DECODER = """g (float[B, S] x, int64[B, total] attention_mask, float[B, 1, P, 1] past_key)
+    => (float[B] y, float[B, 1, total, 1] present_key)
+    <int64[2] around = {1, 3}, int64[3] rest = {1, 2, 3}> {
+    new = Unsqueeze(x, around)  present_key = Concat<axis = 2>(past_key, new)
+    mask = Cast<to = 1>(attention_mask)  wide = Unsqueeze(mask, around)
+    seen = Mul(present_key, wide)  y = ReduceSum<keepdims = 0>(seen, rest) }"""
+
+
+def test_a_decoders_mask_grows_with_its_cache():
+    result = acdc.rewrite(kit.parse(DECODER), state="past_key=present_key", verify=True)
+    assert {check.status for check in result.report.checks} == {"passed"}

@@ -88,7 +88,7 @@ def test_pow(dtype):
 
     match("y = Pow(x, e)", reference, dtype=dtype, x=[[0.5], [2.0]], e=[-1.5, 1.0, 2.0])
     match(
-        "y = Pow(x, e)", reference, dtype=dtype, order=1, x=[[0.0], [2.0]], e=[0.0, 0.5, 1.0, 2.0]
+        "y = Pow(x, e)", reference, dtype=dtype, order=1, x=[[0.0], [2.0]], e=[0.0, 1.5, 1.0, 2.0]
     )
 
 

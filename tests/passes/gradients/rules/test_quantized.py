@@ -7,6 +7,7 @@ import onnxruntime as ort
 import pytest
 import torch
 from autograd import agree, normal
+from onnxruntime.quantization import quantize_dynamic
 
 import acdc
 
@@ -287,3 +288,18 @@ def test_a_quantized_embedding_is_a_source_of_values():
     found = kit.run(result, ids=np.int64([[3, 8]]), y_grad=(seed := normal(1, 2, 5)))
     assert_close(found["x_grad"], seed @ w.T)
     assert list(acdc.rewrite(model, grad="y").report.gradients) == ["w"]
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_a_quantized_lstm_has_the_gradient_of_its_float_one(tmp_path, per_channel):
+    text = """g (float[5, 2, 4] x) => (float[5, 2, 2, 3] y) {
+        y = LSTM<hidden_size = 3, direction = "bidirectional">(x, w, r, b) }"""
+    model = model_of(text, w=normal(2, 12, 4) / 2, r=normal(2, 12, 3) / 2, b=normal(2, 24) / 2)
+    quantize_dynamic(model, tmp_path / "q.onnx", per_channel=per_channel)
+    quantized = onnx.load(tmp_path / "q.onnx")
+    assert quantized.graph.node[0].op_type == "DynamicQuantizeLSTM"
+    got, wanted = (
+        kit.run(acdc.rewrite(one, grad="y", wrt="x", seed="ones"), x=normal(5, 2, 4))["x_grad"]
+        for one in (quantized, model)
+    )
+    np.testing.assert_allclose(got, wanted, atol=0.02 * abs(wanted).max())

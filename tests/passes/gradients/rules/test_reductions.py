@@ -145,8 +145,12 @@ def test_exported_norms_have_no_nan_at_the_zero_vector(norm):
     )
 
 
-def test_any_other_root_keeps_its_infinite_slope():
-    np.testing.assert_equal(gradient_of_sum("s = ReduceSum(x)  y = Sqrt(s)", [0, 0]), np.inf)
+@pytest.mark.parametrize(
+    "root", ["y = Sqrt(m)", "h = Constant<value = float {0.5}>()  y = Pow(m, h)"]
+)
+def test_a_root_is_flat_at_zero_whatever_leads_to_it(root):
+    clamp = "c = Constant<value = int64 {0}>()  z = Cast<to = 1>(c)  m = Max(x, z)"
+    np.testing.assert_equal(gradient_of_sum(f"{clamp}  {root}", [0, 4]), [0, 0.25])
 
 
 NORMS = {

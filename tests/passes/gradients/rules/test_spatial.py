@@ -271,3 +271,25 @@ def test_repeating_pixels_has_one_pooling_for_its_gradient():
     result = acdc.rewrite(model, grad="y", wrt="x")
     assert "AveragePool" in kit.op_types(result)
     assert result.model.opset_imports[""] == 13
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.parametrize("height", [1, 2, 3])
+@pytest.mark.parametrize(
+    "pool",
+    [
+        "AveragePool<kernel_shape = [2, 2], strides = [2, 2]>",
+        "AveragePool<kernel_shape = [3, 3], strides = [2, 2]>",
+        "AveragePool<kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1>",
+        "AveragePool<kernel_shape = [2, 3]>",
+        "LpPool<kernel_shape = [2, 3]>",
+    ],
+)
+def test_a_pool_of_an_image_that_is_smaller_than_its_window(pool, height, is_open):
+    sizes = "N, C, H, W" if is_open else f"1, 2, {height}, 4"
+    model = kit.parse(f"g (float[{sizes}] x) => (y) {{ y = {pool}(x) }}")
+    x = np.random.default_rng(0).uniform(1, 2, (1, 2, height, 4)).astype(np.float32)
+    found = kit.run(acdc.rewrite(model, grad="y", wrt="x", seed="ones"), x=x)
+    assert found["x_grad"].shape == x.shape
+    # A pool is homogeneous, so by Euler's theorem this product is its sum.
+    np.testing.assert_allclose((found["x_grad"] * x).sum(), found["y"].sum(), 1e-5)
