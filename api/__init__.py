@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from acdc.passes.decompositions import register_decomposition
     from acdc.passes.default_pipeline import default_pipeline
     from acdc.passes.gradients import register_gradient
+    from acdc.passes.optimize.patterns import Pattern
     from acdc.passes.pipeline import Pipeline
     from acdc.passes.result import Result
     from acdc.runtime.kernels import kernel
@@ -43,6 +44,7 @@ _HOMES = {
     "Expr": "ir.build.expr",
     "Graph": "frontend.graph",
     "Optimizer": "frontend.optimizer",
+    "Pattern": "passes.optimize.patterns",
     "Pipeline": "passes.pipeline",
     "PolicyError": "ir.errors",
     "Replicas": "frontend.replicas",
@@ -85,6 +87,7 @@ __all__ = [
     "Expr",
     "Graph",
     "Optimizer",
+    "Pattern",
     "Pipeline",
     "PolicyError",
     "Replicas",

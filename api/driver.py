@@ -6,6 +6,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from acdc.arguments import check_types
 from acdc.ir.errors import VerificationError, in_file
 from acdc.ir.files.load import Source, path_of
@@ -24,6 +26,7 @@ from acdc.runtime.training import loop
 from acdc.runtime.training.arrays import Data
 from acdc.runtime.training.history import History
 from acdc.runtime.training.plan import Plan
+from acdc.runtime.verification import guesses
 
 Names = str | Iterable[str]
 File = str | os.PathLike[str]
@@ -51,7 +54,11 @@ def rewrite(
     accumulate: int = 1,
     lora: Names = (),
     rank: int = 8,
-    shape: Names | Mapping[str, Sequence[int]] = (),
+    shape: Names | Mapping[str, Sequence[int] | int] = (),
+    simplify: bool = False,
+    outputs: Names = (),
+    cut: Names = (),
+    cache_length: int | None = None,
     deny: Names = (),
     allow: Names = (),
     max_opset: int | None = None,
@@ -61,6 +68,7 @@ def rewrite(
     types: Names = (),
     require_declared_effects: bool = False,
     approximate: bool = False,
+    assume_finite: bool = False,
     break_qdq: bool = False,
     opset: int | None = None,
     strip: Names = (),
@@ -82,13 +90,15 @@ def rewrite(
     if isinstance(state, Mapping):
         state = map("=".join, state.items())
     if isinstance(shape, Mapping):
-        shape = [f"{name}={list(sizes)}" for name, sizes in shape.items()]
+        shape = [f"{name}={np.ravel(sizes).tolist()}" for name, sizes in shape.items()]
     flags = {name: value for name, value in locals().items() if name in _OPTIONS}
     configured = Config.read(None if config is None else Path(config))
     options = options_for(configured, path_of(model), flags)
     engine = Engine(custom_ops=custom_ops)
     dumps = None if dump_dir is None else Path(dump_dir)
     result = compile_model(model, options, pipeline or default_pipeline(), dumps)
+    with in_file(path_of(model)):
+        guesses.confirm(model, options, result.report, inputs or {}, engine)
     if verify:
         judged = result
         if options.optimizer:  # the original has no update to compare, so judge what it is made of

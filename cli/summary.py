@@ -14,8 +14,10 @@ from rich.text import Text
 
 from acdc.cli.common import printable
 from acdc.ir import interface, walk
+from acdc.ir.element_types import holds_all, rounding
 from acdc.ir.errors import some
 from acdc.ir.printer import type_text
+from acdc.passes.legalize.types.stand_ins import is_lossy
 from acdc.passes.report import Report
 from acdc.passes.result import Result
 
@@ -125,6 +127,25 @@ def _changes(report: Report) -> Iterator[str]:
         yield f"Keeps effects in order with {_count(report.control_edges, 'control edge')}."
     if report.fixed_shapes:
         yield f"Fixed the sizes of {some(report.fixed_shapes)}."
+    if report.batch:
+        yield f"Enlarged the fixed batch from 1 to {report.batch}, and confirmed that by a run."
+    if report.cache_length:
+        yield (
+            f"The cache holds the last {report.cache_length} tokens. In place of a mask and "
+            "positions, feed the number of tokens so far."
+        )
+    if report.unused_inputs:
+        yield f"Dropped the inputs that no output needs any more: {some(report.unused_inputs)}."
+    if report.matched:
+        yield f"Patterns matched: {_tally(report.matched)}."
+    if report.merged_axes:
+        yield f"Merged the axes of {_count(report.merged_axes, 'node')}."
+    for old, new in report.converted.items():
+        price = _price(ir.DataType[old.upper()], ir.DataType[new.upper()])
+        yield f"Computes {old} as {new}{price}."
+    for old, new in dict.fromkeys(report.retyped.values()):
+        changed = (name for name, types in report.retyped.items() if types == (old, new))
+        yield f"In the interface, {old} became {new}: {some(changed)}."
     if report.stripped:
         yield f"Stripped {_tally(report.stripped)}."
     if report.decomposed:
@@ -139,6 +160,15 @@ def _changes(report: Report) -> Iterator[str]:
         yield f"{verb} the opset from {report.opset[0]} to {report.opset[1]}."
     if report.nodes[0] != report.nodes[1]:
         yield f"Nodes: {report.nodes[0]} before, {report.nodes[1]} now."
+
+
+def _price(old: ir.DataType, new: ir.DataType) -> str:
+    if old == ir.DataType.BOOL:
+        return ", in zeros and ones"
+    if is_lossy(old, new):
+        largest = f"holds none above {float(new.max):.5g}"
+        return f", which rounds each value by at most {rounding(new):.1e} of itself, and {largest}"
+    return ", which is exact while the values fit" * (new.is_integer() and not holds_all(new, old))
 
 
 def _undeclared(op: str) -> str:

@@ -1,9 +1,11 @@
 """Which values are fixed in the file."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, cast
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from acdc.ir.errors import Error
 
@@ -51,3 +53,15 @@ def _stored(value: ir.Value) -> ir.TensorProtocol | None:
         if name in ("value_string", "value_strings"):
             return ir.StringTensor(np.char.encode(np.array(attribute.value, str)))
     return None
+
+
+def recast(
+    tensor: ir.TensorProtocol,
+    dtype: ir.DataType,
+    shape: Sequence[int],
+    convert: Callable[[NDArray[Any]], NDArray[Any]],
+) -> ir.TensorProtocol:
+    """A tensor made from another. That of one which was not read is not read either."""
+    if isinstance(tensor, Unread):
+        return Unread("", None, None, dtype, shape=ir.Shape(shape), name=tensor.name or "")
+    return ir.Tensor(np.asarray(convert(tensor.numpy()), dtype.numpy()).reshape(shape))

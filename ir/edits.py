@@ -45,6 +45,13 @@ def redirect(old: ir.Value, new: ir.Value) -> None:
     succeed(old, as_output(walk.graph_of(node), new, before=node))
 
 
+def needs_copy(old: ir.Value, new: ir.Value) -> bool:
+    """Whether `new` cannot stand for `old`: a graph's output needs a node of its own there."""
+    maker = new.producer()
+    is_free = maker is not None and maker.graph in (None, old.graph) and not new.is_graph_output()
+    return old.is_graph_output() and not is_free
+
+
 def as_output(graph: ir.Graph, value: ir.Value, before: ir.Node | None = None) -> ir.Value:
     """`value`, or a copy where it cannot be renamed into a new output of `graph`."""
     node = value.producer()

@@ -27,6 +27,14 @@ def names_mask(name: str) -> bool:
     return "mask" in name
 
 
+def names_decoders_mask(name: str) -> bool:
+    return names_mask(name) and "encoder" not in name
+
+
+def names_positions(name: str) -> bool:
+    return "position" in name
+
+
 def names_cache(name: str) -> bool:
     """Whether an input holds the keys or values of earlier positions."""
     return bool(_CACHE.search(name))

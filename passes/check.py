@@ -15,16 +15,17 @@ from acdc.ir.files import load
 from acdc.passes.config.file import Config
 from acdc.passes.config.layers import options_for
 from acdc.passes.config.options import Options
-from acdc.passes.config.waivers import Waiver
+from acdc.passes.config.waivers import RULES, Waiver
 from acdc.passes.context import Context
 from acdc.passes.decompositions import obstacle
+from acdc.passes.decompositions.optional import permitted
 from acdc.passes.pipeline import Pipeline
-from acdc.passes.policy import Finding, Unwanted, findings
+from acdc.passes.policy import Finding, Policy, Unwanted, findings
 from acdc.passes.policy.subject import Subject
 from acdc.passes.prepare import op_names
 
 _SUFFIXES = (".onnx", ".onnxtxt")
-_REPAIRED = ("opset", "unordered-hazard", *Unwanted.RULES)
+_REPAIRED = RULES.keys() - {"undeclared-effect"}
 _OTHERS_FIRST = "rewrite would stop at other findings. Remove or waive those first"
 
 
@@ -129,12 +130,13 @@ def _obstacles(
     if not suspects:
         return {}
     op, is_unwanted = Builder(subject.flat, subject.shapes), Unwanted(options, subject.shapes)
+    preferred = permitted(Policy.of(options).typed, options.assume_finite)
     obstacles: dict[ir.Node | None, str] = {}
     for node in list(walk.nodes(subject.flat.graph)):
         is_stripped = ops.matches_any(options.strip, ops.key_of(node))
         if subject.original(node) in suspects and not is_stripped and is_unwanted(node):
             accepted = {"approximate": options.approximate, "break_qdq": options.break_qdq}
-            if why := obstacle(op, node, is_unwanted, **accepted):
+            if why := obstacle(op, node, is_unwanted, preferred=preferred, **accepted):
                 obstacles[subject.original(node)] = why
     return obstacles
 

@@ -58,6 +58,12 @@ class Context:
     learning_rate: str | None = None
     original_outputs: list[str] = field(default_factory=list)
     original_opset: int | None = None
+    awaits_optimizer: bool = False
+    """Whether a repair, a user's pass or a flag has left work for the whole optimizer."""
+    growth: int = 0
+    """The bytes that folding has added to the model."""
+    obstacles: dict[str, list[str]] = field(default_factory=dict)
+    """By the policy's rule: each node that its repair had to leave, and why."""
 
     @property
     def targets(self) -> tuple[str, ...]:

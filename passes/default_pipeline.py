@@ -9,6 +9,8 @@ from acdc.passes.lowering.safeguards import safeguards
 from acdc.passes.optimize.simplify import simplify
 from acdc.passes.pipeline import Pass, Pipeline
 from acdc.passes.policy import check_policy
+from acdc.passes.prepare.cache import fixed_cache
+from acdc.passes.prepare.cut import cut
 from acdc.passes.prepare.normalize import normalize
 from acdc.passes.prepare.specialize import specialize
 from acdc.passes.prepare.strip import strip
@@ -24,7 +26,9 @@ from acdc.passes.training.step import optimizer
 _PASSES = (
     Pass(normalize, essential=True),
     Pass(raise_opset, serves=("opset",)),  # early, so that all is built for the new opset
+    Pass(fixed_cache, serves=("cache_length",), idles=True, poses=True),
     Pass(specialize, serves=("shape",), idles=True, poses=True),
+    Pass(cut, serves=("outputs", "cut"), idles=True, poses=True),
     Pass(strip, serves=("strip",), idles=True),
     Pass(hidden_state, serves=("state",)),
     Pass(lora, serves=("lora",), idles=True, poses=True),
@@ -35,9 +39,9 @@ _PASSES = (
     Pass(resource_serialization, serves=("state", "embed_state")),
     Pass(denylist),  # after the passes that may emit denied ops
     Pass(opset, serves=("opset",)),  # after the passes that may emit later ops
-    Pass(simplify),  # emits allowed ops only
-    Pass(safeguards, essential=True),
-    Pass(declarations, essential=True),
+    Pass(simplify, serves=("simplify",), cleans=True),  # emits allowed ops only
+    Pass(safeguards, essential=True, cleans=True),
+    Pass(declarations, essential=True, cleans=True),
     Pass(split, serves=("split",), idles=True),
     Pass(stages, serves=("replicated",), idles=True),
     Pass(control_dependencies, serves=("unordered",)),  # late, so that it sees the final effects

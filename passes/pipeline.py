@@ -35,6 +35,7 @@ class Pass:
     """It says what is to be computed, where other passes say how."""
     edits: bool = True
     foreign: bool = False
+    cleans: bool = False
 
     @property
     def name(self) -> str:
@@ -92,15 +93,26 @@ class Pipeline:
         for number, step in enumerate(self._passes, 1):
             start = time.perf_counter()
             if not step.idles or any(getattr(context.options, name) for name in step.serves):
+                before = _wiring(model) if step.foreign else None
                 _run(step, model, context)
                 is_suspect = step.foreign or step.name == "normalize"
                 if is_suspect or (step.edits and _outline(model) != outline):
                     _tidy(step, model)
+                    if step.foreign and _wiring(model) != before:
+                        self._clean_up_after(number, model, context)
                     outline = _outline(model)
             if dump_dir is not None:
                 _dump(model, context, dump_dir / f"{number:02}-{step.name}.txt")
             context.report.seconds[step.name] = time.perf_counter() - start
             self._watcher(step.name, model, context)
+
+    def _clean_up_after(self, number: int, model: ir.Model, context: Context) -> None:
+        """The passes that clean up run again, if they came too early for a user's pass."""
+        context.awaits_optimizer = context.is_edited = True
+        if "lower" in self.names[number:]:
+            for step in (step for step in self._passes[:number] if step.cleans):
+                _run(step, model, context)
+                _tidy(step, model)
 
 
 def watched(pipeline: Pipeline, watcher: Watcher) -> Pipeline:
@@ -129,6 +141,11 @@ def _run(step: Pass, model: ir.Model, context: Context) -> None:
 def _outline(model: ir.Model) -> list[object]:
     """Once names are settled, acdc's own passes can break nothing without changing this."""
     return [*walk.nodes(model.graph), *model.graph.inputs, *model.graph.outputs]
+
+
+def _wiring(model: ir.Model) -> list[object]:
+    nodes = walk.nodes(model.graph)
+    return [*((node, node.op_type, *node.inputs) for node in nodes), *model.graph.outputs]
 
 
 def _tidy(step: Pass, model: ir.Model) -> None:

@@ -43,3 +43,16 @@ class Report:
     """For each pass that ran."""
     class_axis: int | None = None
     """Where cross-entropy found the classes. -1 is the last."""
+    matched: dict[str, int] = field(default_factory=dict)
+    """How often each of the user's patterns was replaced."""
+    retyped: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """The inputs and outputs whose type is forbidden, with their old type and their new one."""
+    converted: dict[str, str] = field(default_factory=dict)
+    """Each forbidden type that the model computed in, with the one that stands for it."""
+    merged_axes: int = 0
+    """The number of nodes that were brought under the limit on ranks."""
+    unused_inputs: list[str] = field(default_factory=list)
+    """Those that a cut left without a use, and that are gone."""
+    batch: int | None = None
+    """The size that replaced a fixed batch of 1."""
+    cache_length: int | None = None

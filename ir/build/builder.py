@@ -156,15 +156,21 @@ class Builder:
 
     def take(self, results: Iterable[Expr]) -> list[ir.Node]:
         """Hand over the nodes built so far that `results` need, or that have effects."""
+        taken = self.needed_for(results)
+        if len(taken) < len(self._pending):
+            for node in set(self._pending).difference(taken):
+                edits.detach(node)
+        self._pending, self._constants = [], {}
+        return taken
+
+    def needed_for(self, results: Iterable[Expr]) -> list[ir.Node]:
+        """What `take` would hand over."""
         needed = {result.value for result in results}
         taken = []
         for node in reversed(self._pending):
             if not needed.isdisjoint(node.outputs) or _may_have_effects(node):
                 needed.update(walk.operands(node))
                 taken.append(node)
-            else:
-                edits.detach(node)
-        self._pending, self._constants = [], {}
         return taken[::-1]
 
     def _call(

@@ -3,13 +3,16 @@
 import math
 import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from acdc.ir import evaluation
 from acdc.ir.constants import CONTENTS_LIMIT
+from acdc.ir.schemas import Schema
 from acdc.ir.shapes.facts import Fact
 from acdc.ir.shapes.rules import reverses
 from acdc.ir.shapes.sizes import Monomial, Symbols, product, quotient
@@ -19,7 +22,16 @@ Contents = NDArray[np.object_]
 
 _VIEWS = {"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"}
 _EXACT = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Equal": operator.eq}
-_INT64 = range(-(2**63), 2**63)
+_SIZE_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
+"""A model that keeps sizes in int32, as TensorFlow's do, works only where they fit."""
+_COMPUTED = {
+    *("Abs", "Add", "Ceil", "Clip", "Div", "Floor", "Max", "Min", "Mod", "Mul", "Neg", "Pow"),
+    *("Reciprocal", "Relu", "Round", "Sign", "Sqrt", "Sub", "Sum", "Cast", "CastLike"),
+    *("And", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Not", "Or", "Xor"),
+    *("CumSum", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum"),
+    *("Expand", "Pad", "Range", "ScatterElements", "ScatterND", "Slice", "Split", "Tile"),
+}
+"""What exporters do to sizes. On constants, onnxruntime's own kernels work these out."""
 
 
 def evaluate(
@@ -31,6 +43,27 @@ def evaluate(
         return None
     items = _items(symbols, node, inputs[0], inputs, result)
     return None if items is None else np.array(items, object).reshape(shape)
+
+
+def computed(
+    node: ir.Node, schema: Schema | None, inputs: Sequence[Fact | None], results: list[Fact]
+) -> list[Fact]:
+    """The results with their contents, if they are small and all inputs are constants."""
+    if schema is None or node.op_type not in _COMPUTED:
+        return results
+    if any(fact is not None and fact.contents is None for fact in inputs):
+        return results
+    arrays = [None if fact is None else fact.constant for fact in inputs]
+    shapes = [result.static_shape for result in results]
+    if any(shape is None or math.prod(shape) > CONTENTS_LIMIT for shape in shapes):
+        return results
+    if any(x is None and fact is not None for x, fact in zip(arrays, inputs, strict=True)):
+        return results
+    found = evaluation.evaluate(node, schema, arrays) or [None] * len(results)
+    return [
+        fact if y is None else Fact(fact.type, y.shape, y.astype(object))
+        for fact, y in zip(results, found, strict=True)
+    ]
 
 
 def _elements(fact: Fact | None) -> Contents | None:
@@ -55,6 +88,8 @@ def _items(
         return None
     if op_type in _VIEWS or (op_type in ("Cast", "CastLike") and x.dtype == result.dtype):
         return x.contents
+    if op_type == "Cast" and x.dtype in _SIZE_TYPES and result.dtype in _SIZE_TYPES:
+        return np.frompyfunc(partial(_within, result), 1, 1)(x.contents)
     if op_type in ("Cast", "CastLike") and x.constant is not None and result.dtype is not None:
         widens = (
             np.can_cast(x.constant.dtype, result.dtype.numpy()) and not result.dtype.is_string()
@@ -80,22 +115,34 @@ def _items(
         return arrays[0][start:end] if plain else None
     if op_type == "Where":
         return np.frompyfunc(lambda c, a, b: None if c is None else a if c else b, 3, 1)(*arrays)
-    if op_type in (*_EXACT, "Div", "Mod") and x.dtype == ir.DataType.INT64:
-        return np.frompyfunc(lambda a, b: _arithmetic(symbols, op_type, a, b), 2, 1)(*arrays)
+    if op_type in (*_EXACT, "Div", "Mod") and x.dtype in _SIZE_TYPES:
+        return np.frompyfunc(lambda *ab: _within(x, _arithmetic(symbols, op_type, *ab)), 2, 1)(
+            *arrays
+        )
+    if op_type == "ReduceProd" and x.dtype in _SIZE_TYPES and result.static_shape in ((), (1,)):
+        factors = arrays[0].ravel().tolist()
+        is_size = [isinstance(n, Monomial) or (n is not None and n >= 0) for n in factors]
+        return _within(x, product(factors)) if all(is_size) else None
     return None
+
+
+def _within(like: Fact, item: Any) -> Any:
+    assert like.dtype is not None
+    return None if isinstance(item, int) and not like.dtype.min <= item <= like.dtype.max else item
 
 
 def _arithmetic(symbols: Symbols, op_type: str, a: Any, b: Any) -> Any:
     if a is None or b is None:
         return None
     if op_type in _EXACT and not isinstance(a, Monomial) and not isinstance(b, Monomial):
-        exact = _EXACT[op_type](a, b)
-        return exact if exact in _INT64 else None
+        return _EXACT[op_type](a, b)
     if any(not isinstance(n, Monomial) and n < 0 for n in (a, b)):
         return False if op_type == "Equal" else None
     match op_type:
         case "Add":
             return symbols.sum([a, b])
+        case "Sub":
+            return symbols.difference(a, b)
         case "Mul":
             return product([a, b])
         case "Div":

@@ -86,6 +86,10 @@ class Shapes:
         if known is None or known.contents is None:
             self._facts[value] = like if like.contents is None else replace(like, contents=None)
 
+    def learn(self, value: ir.Value, tensor: ir.TensorProtocol) -> None:
+        """Record what a node was computed to give."""
+        self._facts[value] = self._memory.stored(tensor)
+
     def declaration(self, value: ir.Value) -> ir.Shape | None:
         """The proven shape as a file spells it, with the inputs' names for their sizes."""
         shape = self[value].shape
@@ -213,6 +217,10 @@ class Shapes:
             with suppress(*_ILL_FORMED):
                 if (known := contents.evaluate(self.symbols, node, inputs, typed[0])) is not None:
                     typed[0] = replace(typed[0], contents=known)
+            if typed[0].constant is None or len(typed) > 1:
+                typed = contents.computed(
+                    node, schemas.of(node, self.model.opset_imports), inputs, typed
+                )
             typed[0] = containers.refine(self.symbols, node, inputs, typed[0])
         return typed
 

@@ -4,6 +4,7 @@ A rule takes the symbols, the node and its inputs' facts, and returns the first 
 or None to leave the node to ONNX.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import zip_longest
@@ -22,7 +23,7 @@ Rule = Callable[..., Shape | None]
 
 RULES: dict[str, Rule] = {}
 
-_TO_THE_END = 2**63 - 1
+_TO_THE_END, _LARGEST_INT32 = 2**63 - 1, 2**31 - 1
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 
 
@@ -117,9 +118,14 @@ def _constant_of_shape(symbols: Symbols, node: ir.Node, shape: Fact) -> Shape | 
 
 @_rule("Range")
 def _range(symbols: Symbols, node: ir.Node, start: Fact, limit: Fact, step: Fact) -> Shape | None:
-    count = None if limit.contents is None else limit.contents.item()
-    counts_up = isinstance(count, Monomial) and start.integers == [0] and step.integers == [1]
-    return (count,) if counts_up and count is not None else None
+    if start.constant is not None and limit.constant is not None and step.constant is not None:
+        # onnxruntime divides in double, and ONNX's inference in the type of the inputs.
+        steps = (limit.constant.item() - start.constant.item()) / step.constant.item()
+        return (max(math.ceil(steps), 0) if abs(steps) < _TO_THE_END else symbols.fresh(),)
+    if start.contents is None or limit.contents is None or step.integers != [1]:
+        return None
+    count = symbols.difference(limit.contents.item(), start.contents.item())
+    return None if count is None else (count,)
 
 
 @_rule("Reshape")
@@ -200,6 +206,9 @@ def _sliced(symbols: Symbols, size: Size, start: Any, end: Any, step: Any) -> Si
         return size
     if isinstance(size, int) and all(isinstance(n, int) for n in (start, end, step)) and step > 0:
         return len(range(size)[start:end:step])
+    if isinstance(size, int) and all(isinstance(n, int) for n in (start, end, step)) and step < 0:  # noqa: SIM102
+        if start >= -size and end < _LARGEST_INT32:  # past these, runtimes and Python differ
+            return len(range(size)[start:end:step])
     if start == 0 and step == 1:
         if end in (size, _TO_THE_END):
             return size

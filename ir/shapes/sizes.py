@@ -90,6 +90,18 @@ class Symbols:
         """The sizes that `size` is the sum of, if it is a sum."""
         return self._terms.get(size, [])
 
+    def difference(self, total: Size | None, part: Size | None) -> Size | None:
+        """What is left of a sum without one of its terms."""
+        if total is None or part is None:
+            return None
+        if total == part:
+            return 0
+        rest = list(self.terms(total))
+        if part not in rest:
+            return total if part == 0 else None
+        rest.remove(part)
+        return self.sum(rest)
+
     def clamp(self, size: Size, limit: int) -> Size:
         """The smaller of a size and a limit."""
         if isinstance(size, int) or limit == 0:

@@ -97,7 +97,7 @@ def _key(
 
 @dataclass(frozen=True)
 class PolicyKeys:
-    deny: tuple[str, ...] = _key(_OPS, "The model must not hold this op.", "OP")
+    deny: tuple[str, ...] = _key(_OPS, "The model must not hold this op, or OP:TYPE.", "OP")
     allow: tuple[str, ...] = _key(_ALLOWED, "Deny every op but these.", "OP")
     max_opset: int | None = _key(_LIMIT, "The latest opset allowed.", "N")
     target: tuple[str, ...] = _key(
@@ -119,6 +119,7 @@ class PolicyKeys:
     unordered: tuple[str, ...] = _key(
         _OPS, "Keep this op off the shared chain of effects.", "OP", is_judged=False
     )
+    assume_finite: bool = _key(_SWITCH, "Allow what is exact unless a value is NaN or infinite.")
 
 
 KEYS: dict[str, Key] = {row.name: row.metadata["key"] for row in fields(PolicyKeys)}

@@ -65,6 +65,10 @@ class Options(PolicyKeys):
     class_axis: int | None = None
     resumed: frozenset[str] | None = None
     """The variables of the checkpoint from which a run goes on. Nor is this a flag."""
+    simplify: bool = False
+    outputs: tuple[str, ...] = ()
+    cut: tuple[str, ...] = ()
+    cache_length: int | None = None
 
     def __post_init__(self) -> None:
         for name, choices in (("seed", SEEDS), ("derivative", DERIVATIVES)):
@@ -75,6 +79,8 @@ class Options(PolicyKeys):
                 if getattr(self, name) != getattr(Options, name):
                     raise Error(f"{flag(name)} needs {flag(needed)} too.")
         self._check_training()
+        if self.cache_length is not None and self.cache_length < 1:
+            raise Error("--cache-length must be above zero.")
         if (self.split or self.recompute) and self.derivative != "gradient":
             raise Error("--split and --recompute work on a gradient, and on no other derivative.")
         if self.seed != "input" and self.derivative in ("jvp", "jacobian"):

@@ -1,5 +1,6 @@
 """Reading the values of a policy that need ONNX to be understood: types and attributes."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -28,6 +29,12 @@ def types(value: object, what: str) -> tuple[ir.DataType, ...]:
             hint = did_you_mean(spelled_out, _TYPES) or f" The types are {', '.join(_TYPES)}."
             raise Error(f"unknown element type {name!r} in {what}.{hint}")
     return tuple(_TYPES[name.lower()] for name in listed)
+
+
+def op_and_type(entry: str) -> tuple[str, ir.DataType | None]:
+    """An entry of `deny`, such as `Equal` or `Equal:bool`."""
+    found = re.fullmatch(r"(.*[^:]):\s*([a-z]\w*)", entry)
+    return (found[1].strip(), types(found[2], repr(entry))[0]) if found else (entry, None)
 
 
 def attributes(value: object, what: str) -> tuple[AttributeLimit, ...]:

@@ -56,10 +56,11 @@ def obstacle(
     *,
     approximate: bool = False,
     break_qdq: bool = False,
+    preferred: Rules | None = None,
 ) -> str | None:
     """Why `decompose` would refuse a node, or None. The graph is not edited."""
     try:
-        _find_way(op, Search(op, is_unwanted), node, approximate, break_qdq)
+        _find_way(op, Search(op, is_unwanted, preferred), node, approximate, break_qdq)
     except Error as error:
         return str(error)
     return None

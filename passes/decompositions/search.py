@@ -151,18 +151,11 @@ def results(op: Builder, node: ir.Node, rule: Decomposition) -> list[Expr | None
 
 def _fit(op: Builder, node: ir.Node, old: ir.Value, new: Expr) -> Expr:
     """The copy is made here so that the policy judges it too."""
-    if not _needs_copy(old, new.value):
+    if not edits.needs_copy(old, new.value):
         return new
     if ops.key_of(node) == _IDENTITY:
         raise Error("some node must make the graph's output")
     return op.Identity(new)
-
-
-def _needs_copy(old: ir.Value, new: ir.Value) -> bool:
-    """A graph's output needs a node of its own in that graph."""
-    maker = new.producer()
-    is_free = maker is not None and maker.graph in (None, old.graph) and not new.is_graph_output()
-    return old.is_graph_output() and not is_free
 
 
 def known_value(op: Builder, node: ir.Node) -> Expr:
@@ -211,5 +204,5 @@ def _signature(op: Builder, node: ir.Node) -> Hashable:
         tuple(None if value is None else operand(value) for value in node.inputs),
         tuple((name, setting(attribute.value)) for name, attribute in node.attributes.items()),
         tuple(bool(value.name) for value in node.outputs),
-        ops.key_of(node) == _IDENTITY and _needs_copy(node.outputs[0], *walk.inputs(node)),
+        ops.key_of(node) == _IDENTITY and edits.needs_copy(node.outputs[0], *walk.inputs(node)),
     )

@@ -47,8 +47,10 @@ def seed(problem: Problem, y: Expr) -> Expr:
         problem.context.report.seeds = dict(problem.context.seeds)
         return fed
     require_tensors(problem)
-    classes = idioms.positions(op, idioms.extent(op, y, -1))
-    return idioms.cast(op, op.Equal(op.ArgMax(y, axis=-1), classes), y)
+    rows = y if y.fact.shape else op.Unsqueeze(y, [0])  # it may turn out to be a scalar
+    classes = idioms.positions(op, idioms.extent(op, rows, -1))
+    largest = idioms.cast(op, op.Equal(op.ArgMax(rows, axis=-1), classes), y)
+    return largest if rows is y else op.Squeeze(largest, [0])
 
 
 def tangents(problem: Problem) -> list[ir.Value]:

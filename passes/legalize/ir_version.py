@@ -6,17 +6,23 @@ import onnx_ir as ir
 from acdc.ir import walk
 from acdc.ir.files import lossless
 
+_OVERRIDABLE_SINCE = 4
+"""Before this version, an initializer is an input that no caller can feed."""
 _OPTIONALS_SINCE = 8
 _LAST_TYPE = {9: "FLOAT8E5M2FNUZ", 10: "INT4", 11: "FLOAT4E2M1", 12: "FLOAT8E8M0"}
 """Element types are numbered in the order in which the IR versions brought them."""
 
 
-def lower_ir_version(model: ir.Model) -> None:
-    """Metadata does not count: a reader skips the fields that it does not know."""
+def lower_ir_version(model: ir.Model, opset: int | None = None) -> None:
+    """As far as it goes, or to that of `opset`. Metadata does not count: old readers skip it."""
     if model.functions or getattr(model, "device_configurations", None):
         return
     imports = [onnx.helper.make_opsetid(*entry) for entry in model.opset_imports.items()]
+    imports += (
+        [onnx.helper.make_opsetid("", min(opset, onnx.defs.onnx_opset_version()))] if opset else []
+    )
     needed = [onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True)]
+    needed.append(_OVERRIDABLE_SINCE)
     types = [v.type for graph in walk.graphs(model.graph) for v in walk.values(graph) if v.type]
     if any(isinstance(type, ir.OptionalType) for type in types):
         needed.append(_OPTIONALS_SINCE)

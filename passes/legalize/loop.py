@@ -4,18 +4,37 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from acdc.ir import opsets
+from acdc.ir import functions, opsets
 from acdc.passes.context import Context
+from acdc.passes.legalize.conversion import offences
 from acdc.passes.legalize.ir_version import lower_ir_version
+from acdc.passes.legalize.ranks import lower_ranks
+from acdc.passes.legalize.types import change_types
 from acdc.passes.legalize.unwanted import replace_unwanted
 from acdc.passes.legalize.versions import is_asked_for, lower_opset
+from acdc.passes.optimize.simplify import optimize
+from acdc.passes.policy import refusal
 
 Repair = Callable[[ir.Model, Context], bool]
-"""Returns whether it found work."""
+"""Returns whether it found work. What it must leave, it explains in `context.obstacles`."""
 
-_REPAIRS: tuple[Repair, ...] = (replace_unwanted,)
-_ROUNDS = 8
+_ROUNDS = 12
 """Repairs that undo each other stop here, and the final check names what is left."""
+
+
+def _clean_up(model: ir.Model, context: Context) -> bool:
+    """Much that breaks a rule is constant, or idle. If nothing does, `simplify` is soon enough."""
+    options = context.options
+    if context.obstacles.get("denied-op"):
+        return optimize(model, context)
+    if offences(model, context, "dynamic-shape", "rank", "element-type"):
+        functions.inline(model)
+        return optimize(model, context)
+    has_limits = options.max_rank is not None or options.types
+    return bool(has_limits) and context.awaits_optimizer and optimize(model, context)
+
+
+_REPAIRS: tuple[Repair, ...] = (replace_unwanted, _clean_up, lower_ranks, change_types)
 
 
 def denylist(model: ir.Model, context: Context) -> None:
@@ -24,9 +43,10 @@ def denylist(model: ir.Model, context: Context) -> None:
 
 
 def opset(model: ir.Model, context: Context) -> None:
-    if is_asked_for(model, context):
+    if is_converted := is_asked_for(model, context):
         _repair(model, context, (lower_opset, *_REPAIRS))
-        lower_ir_version(model)
+    if (limit := context.options.opset_limit) is not None:
+        lower_ir_version(model, None if is_converted else limit)
 
 
 def _repair(model: ir.Model, context: Context, repairs: Sequence[Repair]) -> None:
@@ -34,6 +54,9 @@ def _repair(model: ir.Model, context: Context, repairs: Sequence[Repair]) -> Non
     for repair in [*repairs] * _ROUNDS:
         if repair(model, context):
             opsets.harmonize(model)
+            context.is_edited, context.awaits_optimizer = True, repair is not _clean_up
             idle = 0
-        if (idle := idle + 1) == len(repairs):  # a repair leaves no work for itself
-            return
+        elif (idle := idle + 1) == len(repairs):
+            break
+    if refused := context.obstacles.get("denied-op"):
+        raise refusal(refused)

@@ -12,8 +12,32 @@ from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error
 from acdc.passes.context import Context
 from acdc.passes.decompositions import decompose, qdq
+from acdc.passes.decompositions.optional import permitted
 from acdc.passes.decompositions.registry import DECOMPOSITIONS
-from acdc.passes.policy import Policy, Unwanted, findings, refusal
+from acdc.passes.decompositions.search import IsUnwanted
+from acdc.passes.policy import Policy, Unwanted, findings
+
+
+class Replacer:
+    """Decomposes as far as the options permit, and tells the report."""
+
+    def __init__(self, op: Builder, context: Context) -> None:
+        self._op, self._context, options = op, context, context.options
+        # Replacing one node must not make its neighbours look like a group that never was.
+        self._grouped = set(filter(qdq.is_in_group, walk.nodes(op.model.graph)))
+        self._preferred = permitted(Policy.of(options).typed, options.assume_finite)
+
+    def replace(self, node: ir.Node, is_unwanted: IsUnwanted) -> None:
+        context, name = self._context, ops.name_of(node)
+        context.report.approximated |= decompose(
+            self._op,
+            node,
+            is_unwanted,
+            approximate=context.options.approximate,
+            break_qdq=context.options.break_qdq or node not in self._grouped,
+            preferred=self._preferred,
+        )
+        context.note_replaced(name)
 
 
 def replace_unwanted(model: ir.Model, context: Context) -> bool:
@@ -22,6 +46,7 @@ def replace_unwanted(model: ir.Model, context: Context) -> bool:
         options = replace(options, target=())  # kernels are judged once the opset is lowered
     found = [f for f in findings(model, Context(options), Unwanted.RULES) if not f.waivers]
     offenders = {f.node for f in found if f.node is not None}
+    refused = context.obstacles["denied-op"] = []
     if not offenders:
         return False
     # A function's body is the decomposition of its calls.
@@ -32,35 +57,25 @@ def replace_unwanted(model: ir.Model, context: Context) -> bool:
             opsets.require(model, schemas.MEANING_CHANGED.get(key[1], 0))
 
     op = Builder(model)
-    is_denied = Unwanted(options, op.shapes)
-    # Replacing one node must not make its neighbours look like a group that the model never had.
-    grouped = set(filter(qdq.is_in_group, filter(is_denied, walk.nodes(model.graph))))
+    is_denied, replacer = Unwanted(options, op.shapes), Replacer(op, context)
 
     def repair(nodes: Iterable[ir.Node]) -> Iterator[str]:
         for node in list(nodes):
             if reason := is_denied.reason(node):
-                name, description = ops.name_of(node), ops.describe(node)
                 try:
-                    context.report.approximated |= decompose(
-                        op,
-                        node,
-                        is_denied,
-                        approximate=options.approximate,
-                        break_qdq=options.break_qdq or node not in grouped,
-                    )
-                    context.note_replaced(name)
+                    replacer.replace(node, is_denied)
                     continue
                 except Error as error:
                     is_listed = Policy.of(options).denies(ops.key_of(node))
-                    yield f"{description}: {error}" + ("" if is_listed else f" ({reason})")
+                    yield f"{ops.describe(node)}: {error}" + ("" if is_listed else f" ({reason})")
             for body in walk.bodies(node):
                 yield from repair(body)
 
-    if refused := list(repair(model.graph)):
-        raise refusal(refused)
+    replaced = sum(context.report.decomposed.values())
+    refused += repair(model.graph)
     if Policy.of(options).denies(("", "Constant")):
         _constants_to_initializers(model, context)
-    return True
+    return bool(called) or sum(context.report.decomposed.values()) > replaced
 
 
 def _constants_to_initializers(model: ir.Model, context: Context) -> None:

@@ -88,9 +88,16 @@ class _Claims:
         is_harmless = len(self._meanings[name]) == 1 if name else not isinstance(given, int)
         if isinstance(size, int) or given == proven:
             return proven, True
-        if is_harmless or (isinstance(given, int) and given < 0):
+        if is_harmless or self._spells(name or "", size) or (isinstance(given, int) and given < 0):
             return given, True
         return (proven, True) if self._shapes.symbols.is_free(size) else (given, False)
+
+    def _spells(self, name: str, size: Size) -> bool:
+        """Whether a name such as `past_length + length` is a true formula."""
+        symbols = self._shapes.symbols
+        return "+" in name and size == symbols.sum(
+            symbols.named(n.strip()) for n in name.split("+")
+        )
 
 
 def _set_apart(graph: ir.Graph, value: ir.Value) -> None:

@@ -27,7 +27,8 @@ class Unwanted:
 
     def __init__(self, options: Options, shapes: Shapes) -> None:
         self._options, self._shapes = options, shapes
-        self._objection = cache(Policy.of(options).objection)
+        self._policy = Policy.of(options)
+        self._objection = cache(self._policy.objection)
         self._paths = node_paths(shapes.model) if options.waivers else {}
 
     def __call__(self, node: ir.Node) -> bool:
@@ -36,17 +37,21 @@ class Unwanted:
     def reason(self, node: ir.Node) -> str | None:
         if ops.key_of(node) == ("", "Constant"):  # where denied, they all become initializers
             return None
-        for rule, reason in self._offences(node):
-            path = self._paths.get(node) or (label(node),)
-            if not any(w.covers(rule, ops.key_of(node), path) for w in self._options.waivers):
-                return reason
-        return None
+        return next(
+            (why for rule, why in self._offences(node) if not self.is_waived(rule, node)), None
+        )
+
+    def is_waived(self, rule: str, node: ir.Node) -> bool:
+        path = self._paths.get(node) or (label(node),)
+        return any(w.covers(rule, ops.key_of(node), path) for w in self._options.waivers)
 
     def _offences(self, node: ir.Node) -> Iterator[tuple[str, str]]:
         if reason := self._objection(ops.key_of(node)):
             yield "denied-op", reason
         if node.domain == schemas.ACDC or node.op_identifier() in self._shapes.model.functions:
             return  # it is judged by what it stands for
+        if self._policy.typed and (reason := self._policy.objection_to_types(node, self._shapes)):
+            yield "denied-op", reason
         if self._options.attributes:
             for reason in breaches(self._options.attributes, node, self._shapes):
                 yield "attribute", reason
@@ -75,9 +80,19 @@ def check_policy(model: ir.Model, context: Context) -> None:
             lines.append(line)
     if lines:
         advice = "Change the model or the policy, or waive a finding under [[waivers]]."
+        if obstacles := [line for rule in RULES for line in context.obstacles.get(rule, ())]:
+            advice = f"{_listed('These stood in the way of a repair:', obstacles)}\n{advice}"
+        if context.options.static_shapes and any(
+            v.shape and v.shape.is_dynamic() for v in model.graph.inputs
+        ):
+            advice += " --shape fixes the sizes of the inputs."
         raise _error("the result would break the policy:", lines, advice)
 
 
 def _error(title: str, lines: list[str], advice: str) -> PolicyError:
+    return PolicyError(f"{_listed(title, lines)}\n{advice}")
+
+
+def _listed(title: str, lines: list[str]) -> str:
     rest = [f"and {len(lines) - _LISTED} more"] if len(lines) > _LISTED else []
-    return PolicyError("\n  ".join([title, *lines[:_LISTED], *rest]) + "\n" + advice)
+    return "\n  ".join([title, *lines[:_LISTED], *rest])

@@ -1,13 +1,14 @@
 """The rules of a policy. Each yields where the model breaks it, and why."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 
 import onnx_ir as ir
 
-from acdc.ir import marks, ops, printer, walk
+from acdc.ir import marks, ops, printer, schemas, walk
 from acdc.ir.effects.order_proof import order_faults
+from acdc.ir.extraction import is_constant
 from acdc.ir.shapes import Fact
 from acdc.passes.config.waivers import RULES, Waiver
 from acdc.passes.context import Context
@@ -19,6 +20,8 @@ from acdc.passes.policy.subject import NodePath, Subject
 Offences = Iterator[tuple[ir.Node | ir.Value | None, str]]
 """A node, an input or initializer of the main graph, or None for the whole model; and a reason."""
 
+_INDEX_TYPES = {"tensor(int32)", "tensor(int64)"}
+_OTHER_SETTINGS = {"scales", "training_mode", "cond", "iou_threshold", "score_threshold"}
 _SIZED_BY_DATA = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
 
 
@@ -64,6 +67,9 @@ def _denied_op(subject: Subject) -> Offences:
     objection = cache(policy.objection)
     for node in () if policy.is_empty else subject.paths:
         if reason := objection(ops.key_of(node)):
+            yield node, reason
+    for node in walk.nodes(subject.flat.graph) if policy.typed else ():
+        if reason := policy.objection_to_types(node, subject.shapes):
             yield node, reason
 
 
@@ -119,9 +125,29 @@ def _element_type(subject: Subject) -> Offences:
     for place, value in _values(subject) if allowed else ():
         dtype = _element_type_of(subject.shapes[value].type)
         if dtype is not None and dtype not in allowed:
+            if _is_required(subject.flat, value, allowed):
+                continue
             yield place, f"{value.name!r} is {dtype.name.lower()}, not one of {listed}"
         elif dtype is None and _starts_at(subject, place, lambda fact: fact.type is None):
             yield place, f"the type of {value.name!r} is not proven to be one of {listed}"
+
+
+def _is_required(model: ir.Model, value: ir.Value, allowed: Collection[ir.DataType]) -> bool:
+    """Whether it is a constant, such as axes, that the standard takes in no allowed type."""
+    is_stored = value.is_initializer() and not value.is_graph_input()
+    if value.is_graph_output() or not (is_stored or is_constant(value.producer())):
+        return False
+    return all(is_setting(model, node, index, allowed) for node, index in value.uses())
+
+
+def is_setting(
+    model: ir.Model, node: ir.Node, index: int, allowed: Collection[ir.DataType]
+) -> bool:
+    """Whether an input says how an op works, and can have none of the allowed types."""
+    schema = schemas.of(node, model.opset_imports)
+    if not (parameter := schema and schema.input(index)) or any(map(parameter.allows, allowed)):
+        return False
+    return parameter.types <= _INDEX_TYPES or parameter.name in _OTHER_SETTINGS
 
 
 def _attribute(subject: Subject) -> Offences:

@@ -10,6 +10,7 @@ from acdc.ir import ops, schemas, walk
 from acdc.ir.errors import Error, did_you_mean
 from acdc.ir.schemas import OpKey
 from acdc.passes.config.options import Options
+from acdc.passes.config.values import op_and_type
 from acdc.passes.context import Context
 
 _CLOSED_DOMAINS = {"", schemas.ACDC}
@@ -26,7 +27,7 @@ def check_op_names(model: ir.Model, context: Context) -> None:
 
 def _patterns(options: Options) -> dict[str, tuple[str, ...]]:
     return {
-        "deny": options.deny,
+        "deny": tuple(op_and_type(entry)[0] for entry in options.deny),
         "allow": sum(options.allow_lists, options.allow),
         "strip": options.strip,
         "unordered": options.unordered,

@@ -1,46 +1,106 @@
 """Fixes the sizes of inputs, so that shape arithmetic folds away."""
 
 import re
+from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from acdc.ir import printer, walk
+from acdc.ir import exporters, printer, walk
 from acdc.ir.errors import Error, did_you_mean
 from acdc.ir.shapes import Shapes, Size
 from acdc.passes.context import Context
+from acdc.passes.prepare.batch import enlarge_batch
+
+_BATCH = "batch"
+
+_Place = tuple[ir.Value, int]
+"""An axis of an input."""
 
 
 def specialize(model: ir.Model, context: Context) -> None:
+    """The values that become inputs later get their sizes then."""
+    fix_sizes(model, context, (a for a in context.options.shape if not is_for_a_cut(a, context)))
+
+
+def is_for_a_cut(assignment: str, context: Context) -> bool:
+    return _parse(assignment)[0] in listed(context.options.cut)
+
+
+def listed(entries: Iterable[str]) -> list[str]:
+    return [name.strip() for entry in entries for name in (entry, *entry.split(","))]
+
+
+def fix_sizes(model: ir.Model, context: Context, assignments: Iterable[str]) -> None:
     """A named size is fixed wherever the inputs have it."""
     inputs = {walk.name(value): value for value in model.graph.inputs}
-    shapes, fixed = Shapes(model), {}
-    sizes: dict[Size, int] = {}
-    for assignment in context.options.shape:
-        name, wanted = _parse(assignment, inputs)
-        declared = shapes[inputs[name]].shape
-        known = wanted if declared is None else declared
-        if len(known) != len(wanted) or any(
-            (size if isinstance(size, int) else sizes.setdefault(size, length)) != length
-            for size, length in zip(known, wanted, strict=True)
-        ):
-            spelled = printer.type_text(inputs[name].type, inputs[name].shape)
-            raise Error(f"--shape {assignment!r} contradicts {spelled}, or an earlier --shape.")
-        fixed[name] = ir.Shape(wanted)
-    for name, value in inputs.items():
-        proven = shapes[value].shape
-        if proven is not None and value.shape is not None:
+    shapes, named = Shapes(model), set()
+    sizes: dict[Size | _Place, int] = {}
+    for assignment in assignments:
+        name, wanted = _parse(assignment)
+        if name in inputs and inputs[name].shape is None:
+            inputs[name].shape = ir.Shape(wanted)
+            named.add(inputs[name])
+            shapes = Shapes(model)
+        for (value, axis), length in _places(name, wanted, inputs, assignment):
+            size = (shapes[value].shape or ())[axis]
+            is_batch = size == 1 and length > 1 and not value.is_initializer()
+            key = (value, axis) if is_batch else size
+            if (key if isinstance(key, int) else sizes.setdefault(key, length)) != length:
+                raise _contradiction(assignment, value)
+            named.add(value)
+    for value in inputs.values():
+        if (proven := shapes[value].shape) is not None and value.shape is not None:
             pairs = zip(proven, value.shape, strict=True)
             value.shape = ir.Shape([sizes.get(size, declared) for size, declared in pairs])
-        value.shape = fixed.get(name, value.shape)
-    context.is_edited = True
-    context.report.fixed_shapes = {name: list(shape.numpy()) for name, shape in fixed.items()}
+    if batch := {place: length for place, length in sizes.items() if isinstance(place, tuple)}:
+        enlarge_batch(model, context, batch)
+    context.is_edited = context.awaits_optimizer = True
+    context.report.fixed_shapes |= {
+        name: [size if isinstance(size, int) else -1 for size in value.shape or ()]
+        for name, value in inputs.items()
+        if value in named
+    }
 
 
-def _parse(assignment: str, inputs: dict[str, ir.Value]) -> tuple[str, tuple[int, ...]]:
+def _places(
+    name: str, wanted: tuple[int, ...], inputs: dict[str, ir.Value], assignment: str
+) -> list[tuple[_Place, int]]:
+    if name in inputs:
+        if len(inputs[name].shape or ()) != len(wanted) or inputs[name].dtype is None:
+            raise _contradiction(assignment, inputs[name])
+        return [((inputs[name], axis), length) for axis, length in enumerate(wanted)]
+    fed = (
+        v for v in inputs.values() if isinstance(v.type, ir.TensorType) and not v.is_initializer()
+    )
+    declared = {(v, axis): size for v in fed for axis, size in enumerate(v.shape or ())}
+    places = [place for place, size in declared.items() if exporters.size_name(size) == name]
+    if not places and name == _BATCH:
+        firsts = {place: size for place, size in declared.items() if place[1] == 0}
+        places = (
+            [place for place, size in declared.items() if exporters.names_batch(size)]
+            or [place for place, size in firsts.items() if not isinstance(size, int) or size < 0]
+            or [place for place in firsts if len(place[0].shape or ()) > 1]
+        )
+    if not places:
+        labels = list(dict.fromkeys(filter(None, map(exporters.size_name, declared.values()))))
+        hint = did_you_mean(name, [*inputs, *labels])
+        known = f" The inputs are {list(inputs)[:8]}, and their named sizes {labels[:8]}."
+        raise Error(f"--shape names {name!r}, which is no input and no size.{hint or known}")
+    if len(wanted) != 1:
+        raise Error(f"--shape {assignment!r} names one size, so it takes one number.")
+    return [(place, wanted[0]) for place in places]
+
+
+def _contradiction(assignment: str, value: ir.Value) -> Error:
+    spelled = printer.type_text(value.type, value.shape)
+    return Error(
+        f"--shape {assignment!r} contradicts {spelled}, or an earlier --shape. Of the sizes that a "
+        "model fixes, only a batch of 1 can change."
+    )
+
+
+def _parse(assignment: str) -> tuple[str, tuple[int, ...]]:
     name, _, sizes = (part.strip() for part in assignment.rpartition("="))
     if not name or not re.fullmatch(r"[\[(]?\s*\d+(\s*[,x]\s*\d+)*[\s,]*[\])]?", sizes):
-        raise Error(f"--shape {assignment!r} is not NAME=SIZES, as in input_ids=8,128.")
-    if name not in inputs:
-        hint = did_you_mean(name, inputs) or f" The inputs are {list(inputs)[:8]}."
-        raise Error(f"--shape names {name!r}, which is no input.{hint}")
+        raise Error(f"--shape {assignment!r} is not NAME=SIZES, as in input_ids=8,128 or batch=4.")
     return name, tuple(map(int, re.findall(r"\d+", sizes)))

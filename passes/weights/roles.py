@@ -12,6 +12,9 @@ from acdc.ir.ops import key_of
 from acdc.ir.quantized import is_code_type, is_quantized_op
 from acdc.ir.variables import is_state_op, is_write
 
+LITERAL = "/acdc.constant"
+"""In the name of an initializer that the optimizer made of what was no weight."""
+
 _ROLES: dict[str, dict[str, tuple[str, ...]]] = {
     "a BatchNorm statistic": {"BatchNormalization": ("input_mean", "input_var")},
     "an attribute-like input": {
@@ -46,6 +49,10 @@ def is_candidate(value: ir.Value) -> bool:
     return tensor.dtype.is_floating_point() and len(tensor.shape) > 0
 
 
+def is_literal(value: ir.Value) -> bool:
+    return LITERAL in walk.name(value)
+
+
 def is_weight(value: ir.Value) -> bool:
     return is_candidate(value) and not other_role(value)
 
@@ -74,6 +81,8 @@ def quantized_uses(value: ir.Value) -> list[ir.Node]:
 
 def other_role(value: ir.Value) -> str | None:
     """What a candidate is, if it is no weight."""
+    if is_literal(value):
+        return "a constant of the code"
     uses = list(final_uses(value))
     for node, index in uses:
         name = parameter_name(node, index)

@@ -51,7 +51,7 @@ def gather(model: ir.Model, named: Container[str] = (), linear_models: bool = Tr
     """Make every weight an initializer of the main graph, and the `named` constants too."""
     edits.hoist_all(model.graph)
     held = constants(model)
-    chosen = _weights_among(model, held) | {value for value in held if value.name in named}
+    chosen = weights_in_constants(model) | {value for value in held if value.name in named}
     lifted = [value for value in held if value in chosen and not value.is_graph_output()]
     namer = names.Namer(model.graph.initializers)
     for value in lifted:
@@ -65,11 +65,11 @@ def gather(model: ir.Model, named: Container[str] = (), linear_models: bool = Tr
         linear.spell_out(Builder(model), *weights)
 
 
-def _weights_among(model: ir.Model, held: dict[ir.Value, ir.TensorProtocol]) -> set[ir.Value]:
+def weights_in_constants(model: ir.Model) -> set[ir.Value]:
     """Those that are named like a parameter, or are a layer's, or the bias behind such a layer."""
     uses = {
         value: list(roles.final_uses(value, through={"Transpose"}))
-        for value, tensor in held.items()
+        for value, tensor in constants(model).items()
         if len(tensor.shape) and not exporters.is_literal(model, walk.name(value))
     }
     layers = {n for found in uses.values() for n, index in found if roles.layer_part(n, index)}

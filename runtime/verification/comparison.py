@@ -26,6 +26,7 @@ from acdc.runtime.engine import Engine, failures
 from acdc.runtime.seeds import seed_in_order
 from acdc.runtime.verification import sample_inputs
 from acdc.runtime.verification.derivative_checks import DerivativeChecks
+from acdc.runtime.verification.differences import difference, is_float
 from acdc.runtime.verification.probe import Probe
 from acdc.runtime.verification.straight_through import (
     QuantizedInterpreter,
@@ -34,6 +35,7 @@ from acdc.runtime.verification.straight_through import (
 )
 
 _STEPS_WITH_STATE = 3
+_OLD, _NEW = 0, 1
 _AS_GOOD_AS_EXACT = 1e-5
 """An approximation with a larger error is held to the tolerance of float16."""
 
@@ -99,6 +101,7 @@ class _Comparison:
         """Inputs on which the original runs, with finite outputs if any attempt gives those."""
         failure, fallback = None, None
         given = {name: array for name, array in given.items() if name in self._values}
+        given = self._in_types(given, _OLD)
         for inputs in sample_inputs.attempts(self._original, self._shapeless_target() | given):
             try:
                 inputs |= self._fitted_target(inputs) | given
@@ -107,7 +110,7 @@ class _Comparison:
             except RunError as error:
                 failure = failure or error
                 continue
-            if all(np.isfinite(x).all() for x in outputs.values() if _is_float(x)):
+            if all(np.isfinite(x).all() for x in outputs.values() if is_float(x)):
                 return inputs
             fallback = fallback or inputs
         if fallback is None and failure is not None:
@@ -144,7 +147,7 @@ class _Comparison:
         probe = partial(Probe, watched=watched, stops=options.stop_gradient)
         original = probe(self._reference, inputs)
         derivatives = DerivativeChecks(options, report, original.known, given)
-        fed = self._initial | inputs | derivatives.feeds
+        fed = self._in_types(self._initial | inputs | derivatives.feeds, _NEW)
         first = self._run_rewritten(fed)
         if self._reference.roundings:  # now with the rewritten model's codes
             original = probe(self._reference, inputs)
@@ -186,7 +189,11 @@ class _Comparison:
             failure = None
             try:
                 actual = self._run_rewritten(
-                    {**fed, **fresh, **{v: actual[n] for v, n in state.items()}}
+                    {
+                        **fed,
+                        **self._in_types(fresh, _NEW),
+                        **{v: actual[n] for v, n in state.items()},
+                    }
                 )
             except RunError as error:
                 failure = error
@@ -199,6 +206,16 @@ class _Comparison:
             later = self._compare(expected, actual)
             failed |= {name: check for name, check in later.items() if check.status == "failed"}
         return failed
+
+    def _in_types(self, arrays: Mapping[str, Any], side: int) -> dict[str, Any]:
+        """For the original or for the result, where the policy changed an input or an output."""
+        retyped = self._result.report.retyped
+        return {
+            name: x.astype(ir.DataType[retyped[name][side].upper()].numpy())
+            if name in retyped
+            else x
+            for name, x in arrays.items()
+        }
 
     @cached_property
     def _sessions(self) -> list[tuple[ir.Model, ort.InferenceSession]]:
@@ -221,11 +238,13 @@ class _Comparison:
     def _compare(self, expected: Mapping[str, Any], actual: Mapping[str, Any]) -> dict[str, Check]:
         bounds = self._result.report.approximated.values()
         is_rough = any(bound is None or bound > _AS_GOOD_AS_EXACT for bound in bounds)
+        converted = self._result.report.converted
+        is_rough |= any("float16" in name for name in (*converted, *converted.values()))
         held = self._reference.state
         state = {out: held[v] for v, out in self._result.report.state.items() if v in held}
         checks = {
-            name: Check(name, *_difference(wanted, actual[name], is_rough))
-            for name, wanted in (state | dict(expected)).items()
+            name: Check(name, *difference(wanted, actual[name], is_rough))
+            for name, wanted in self._in_types(state | dict(expected), _NEW).items()
             if name in actual
         }
         for name, node in hidden_rounding(self._original.graph).items():
@@ -240,6 +259,9 @@ def _pinned(model: ir.Model) -> ir.Model:
     functions.inline(model)
     names.settle(model)
     seed_in_order(model.graph)
+    for node in walk.nodes(model.graph):
+        if node.op_type == "MatMulNBits":  # it would round its input, unless it runs alone
+            node.attributes.pop("accuracy_level", None)
     return model
 
 
@@ -255,12 +277,8 @@ def _strip(model: ir.Model, options: Options) -> None:
                 edits.remove([node])
 
 
-def _is_float(content: Any) -> bool:
-    return isinstance(content, np.ndarray) and content.dtype.kind == "f"
-
-
 def _agree(expected: Any, actual: Any) -> bool:
-    return _difference(expected, actual)[0] != "failed"
+    return difference(expected, actual)[0] != "failed"
 
 
 def _excused(check: Check) -> Check:
@@ -268,27 +286,3 @@ def _excused(check: Check) -> Check:
     if check.status == "failed":
         return Check(check.output, "not checked", f"{check.detail}, but {why} as much")
     return replace(check, detail=f"{check.detail}, without optimizations, since {why}")
-
-
-def _difference(expected: Any, actual: Any, is_rough: bool = False) -> tuple[str, str]:
-    if isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):
-        found = [_difference(a, b, is_rough) for a, b in zip(expected, actual, strict=True)]
-        return next((d for d in found if d[0] == "failed"), ("passed", "every element agrees"))
-    if isinstance(expected, dict) and isinstance(actual, dict) and list(expected) == list(actual):
-        expected, actual = (np.array([*one.values()]) for one in (expected, actual))
-    if not _is_float(expected) or not _is_float(actual) or expected.shape != actual.shape:
-        return (
-            ("passed", "equal") if np.array_equal(expected, actual) else ("failed", "they differ")
-        )
-    finite = np.isfinite(expected)
-    if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True):
-        return "failed", "they differ in their infinities or NaNs"
-    if expected.size and not finite.any():
-        return "not checked", "it is not finite on these inputs. Try --input"
-    wanted, got = expected[finite].astype(np.float64), actual[finite].astype(np.float64)
-    # Fused kernels round differently. The median keeps a mask's huge values from hiding the rest.
-    typical = float(np.median(np.abs(wanted[wanted != 0]))) if wanted.any() else 1.0
-    error = float(np.max(np.abs(got - wanted) / (np.abs(wanted) + typical), initial=0))
-    tolerance = 2e-2 if is_rough or expected.dtype == np.float16 else 1e-3
-    detail = f"relative error {error:.1e}" if error else "equal"
-    return "passed" if error <= tolerance else "failed", detail

@@ -1,7 +1,7 @@
 """Made-up inputs for `--verify`."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,9 @@ _LENGTHS = (5, 32, 224)
 _BATCH = 2
 
 
-def attempts(model: ir.Model, given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def attempts(
+    model: ir.Model, given: Mapping[str, Any], lengths: Sequence[int] = _LENGTHS
+) -> Iterator[dict[str, Any]]:
     """Sets of inputs to try in turn, each of which holds what the user gave."""
     inputs = [*model.graph.inputs, *model.graph.initializers.values()]
     missing = [v for v in inputs if v.name not in given and not v.is_initializer()]
@@ -26,7 +28,7 @@ def attempts(model: ir.Model, given: Mapping[str, Any]) -> Iterator[dict[str, An
         yield dict(given)
         return
     known = implied_sizes(Shapes(model)) | named_sizes(given, {walk.name(v): v for v in inputs})
-    for batch, length in [*((_BATCH, length) for length in _LENGTHS), (1, _LENGTHS[1]), (1, 1)]:
+    for batch, length in [*((_BATCH, length) for length in lengths), (1, _LENGTHS[1]), (1, 1)]:
         for positive in (False, True):  # the second suits Log and Sqrt
             random, sizes = np.random.default_rng(0), dict(known)
             made = {walk.name(v): _make(v, sizes, batch, length, positive, random) for v in missing}
@@ -54,7 +56,7 @@ def grown(model: ir.Model, feeds: Mapping[str, Any], count: int) -> dict[str, An
         is_own = not isinstance(last, int) and (
             uses[label := exporters.size_name(last)] == 1 or not label
         )
-        if name in feeds and is_own and exporters.names_mask(name) and "encoder" not in name:
+        if name in feeds and is_own and exporters.names_decoders_mask(name):
             widths = [(0, 0)] * (feeds[name].ndim - 1) + [(count, 0)]
             longer[name] = np.pad(feeds[name], widths, constant_values=1)
     return longer

@@ -78,21 +78,23 @@ class Trial:
             f"run at {self.sizes[1:]}\nflags {self.flags}\n{self.network}"
         )
 
-    def outcome(self):
+    def outcome(self, with_acdc=True):
         """One of the four outcomes, the reason, and the details."""
         try:
             with warnings.catch_warnings(action="ignore"):
-                self._run()
+                self._run(with_acdc)
         except Verdict as verdict:
             return verdict.args
         return AGREED, "", ""
 
-    def _run(self):
+    def _run(self, with_acdc):
         with failing_is(UNUSABLE, "the export fails"):
             self.model = self._export()
             onnx.checker.check_model(self.model)
         self.places = _sole_copies(self.weights.places(self.model))
         examples = self._examples_that_the_export_gets_right()
+        if not with_acdc:
+            return
         self._draw_flags(examples[0])
         self.result = self._rewrite()
         with failing_is(FAULT, "the result does not load"):
@@ -290,21 +292,21 @@ def _one_hot(y):
     return np.eye(y.shape[-1], dtype=y.dtype)[y.argmax(-1)] if y.ndim else np.ones_like(y)
 
 
-def judge(seed):
+def judge(seed, with_acdc=True):
     """The outcome, its reason, and an account of the trial."""
     trial = Trial(seed)
-    outcome, reason, detail = trial.outcome()
+    outcome, reason, detail = trial.outcome(with_acdc)
     return outcome, reason, f"{reason}: {detail}\n{trial}"
 
 
-def _judge_in_time(seed):
+def _judge_in_time(seed, with_acdc=True):
     # The exporters tell of each failure at length, in part from C++.
     logging.disable()
     with Path(os.devnull).open("w") as nowhere:
         os.dup2(nowhere.fileno(), sys.stdout.fileno())
     faulthandler.enable()
     faulthandler.dump_traceback_later(120, exit=True)
-    return judge(seed)
+    return judge(seed, with_acdc)
 
 
 def sweep(seeds):
@@ -315,7 +317,10 @@ def sweep(seeds):
         try:
             yield worker.submit(_judge_in_time, seed).result()
         except BrokenProcessPool:
-            yield FAULT, "a crash", f"a crash, or no end\n{Trial(seed)}"
+            with new_worker() as other:
+                is_exports = other.submit(_judge_in_time, seed, False).exception() is not None
+            verdict = (UNUSABLE, "the export crashes") if is_exports else (FAULT, "a crash")
+            yield *verdict, f"a crash, or no end\n{Trial(seed)}"
             worker = new_worker()
     worker.shutdown()
 

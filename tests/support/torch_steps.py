@@ -82,7 +82,7 @@ REDUCTIONS = """
 {x}.norm({1|2|2|3}, dim={i}, keepdim={True|False})
 F.normalize({x}, dim={i})
 F.cosine_similarity({x}, {y} + 0.5, dim={i})
-torch.cdist({x}, {{x}|{y}})
+torch.cdist({x}, {{x}|{y}}, compute_mode='use_mm_for_euclid_dist')
 {x}.{softmax|log_softmax}({i})
 {x}.cumsum({i})
 F.mse_loss({x}, {y} + 0.1, reduction='{mean|none}')

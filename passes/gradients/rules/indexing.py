@@ -38,12 +38,17 @@ def _sum_into_rows(op: Builder, rows: Expr, table: Expr, indices: Expr) -> Expr:
         hits = op.Equal(op.Unsqueeze(idioms.positions(op, count), [1]), op.Mod(flat, count))
         matrix = idioms.as_matrix(op, rows, len(sizes) - 1)
         return idioms.reshape(op, idioms.cast(op, hits, rows) @ matrix, sizes)
-    distinct, sums = idioms.merge_rows(op, indices, rows, table)
-    # Each row fetches its sum, or a row of zeros: the large result is written once, not twice.
-    found = op.Gather(op.Shape(distinct), [0])
-    slots = op.ScatterND(op.Expand(found, [count]), distinct, idioms.positions(op, found))
-    zeros = idioms.filled(op, [1, *sizes[1:]], 0, rows)
-    return op.Gather(op.Concat(sums, zeros, axis=0), slots)
+    flat, matrix = (
+        op.Reshape(idioms.cast(op, indices, idioms.INT64), [-1]),
+        idioms.as_matrix(op, rows, len(sizes) - 1),
+    )
+    picks, width = idioms.extent(op, flat, 0), idioms.extent(op, matrix, 1)
+    # One of the places that picked a row collects its sum. Each row then fetches that, or a last
+    # row of zeros: the large result is written once, not twice.
+    slots = op.ScatterElements(op.Expand([picks], [count]), flat, idioms.positions(op, picks))
+    targets = idioms.expand_like(op, op.Unsqueeze(op.Gather(slots, flat), [1]), matrix)
+    sums = idioms.add_at(op, idioms.filled(op, [picks + 1, width], 0, rows), targets, matrix, 0)
+    return op.Gather(idioms.reshape(op, sums, [picks + 1, *sizes[1:]]), slots)
 
 
 @vjp("GatherElements")

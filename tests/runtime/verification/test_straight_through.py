@@ -105,3 +105,11 @@ def test_a_difference_after_hidden_rounding_is_not_taken_for_agreement():
 def test_codes_of_a_type_that_numpy_lacks():
     body = "q = QuantizeLinear<output_dtype = 21>(x, step)  d = DequantizeLinear(q, step)"
     assert verified(body)["y"].status == "passed"
+
+
+def test_a_product_that_may_round_its_input():
+    model = kit.parse("""g (float[3, 64] x) => (float[3, 8] y) { y = com.microsoft.MatMulNBits
+        <K = 64, N = 8, bits = 4, block_size = 32, accuracy_level = 4>(x, w, scales) }""")
+    stored = {"w": np.uint8(abs(normal(8, 2, 16)) * 60), "scales": abs(normal(16))}
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(x, n) for n, x in stored.items())
+    assert acdc.rewrite(model, verify=True).report.checks[0].status == "passed"

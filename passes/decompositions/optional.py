@@ -1,0 +1,111 @@
+"""Decompositions that only some policies permit, and that those then prefer."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from acdc.ir import families, ops, schemas
+from acdc.ir.build import idioms
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr, Results
+from acdc.ir.constants import Unread, stored_tensor
+from acdc.ir.element_types import holds_all, narrowed
+from acdc.ir.errors import Error
+from acdc.ir.schemas import OpKey
+from acdc.passes.decompositions.registry import Decomposition
+from acdc.passes.decompositions.rules.elements import is_float
+from acdc.passes.decompositions.search import Rules
+
+_T = ir.DataType
+_KEEP_VALUES = families.MOVING | families.COMPARING | families.CHOOSING
+_WRAP_AROUND = {
+    "Abs",
+    "Add",
+    "CumSum",
+    "Div",
+    "Mod",
+    "Mul",
+    "Neg",
+    "ReduceSum",
+    "Relu",
+    "Sign",
+    "Sub",
+}
+"""They give the same in a wider integer, once their result is cast back."""
+
+
+def permitted(typed: Iterable[tuple[str, ir.DataType]], assume_finite: bool) -> Rules:
+    """`typed` are the ops that are denied for one type."""
+    rules: dict[OpKey, list[Decomposition]] = defaultdict(list)
+    for pattern, dtype in typed:
+        for key in (key for key in schemas.known_ops() if ops.matches(pattern, key)):
+            rules[key] += (_in_type(key, dtype, other) for other in _other_types(key[1], dtype))
+    if assume_finite:
+        rules["", "Where"].append(Decomposition(where_by_arithmetic))
+        rules["", "IsNaN"].append(Decomposition(never))
+    return dict(rules)
+
+
+def _other_types(op_type: str, dtype: ir.DataType) -> list[ir.DataType]:
+    if dtype.is_floating_point():
+        return [
+            other for other in (_T.FLOAT, _T.DOUBLE) if other != dtype and holds_all(other, dtype)
+        ]
+    if dtype == _T.INT64:
+        return [_T.INT32]
+    others = [_T.INT32, _T.INT64, _T.FLOAT][
+        : 3 if op_type in _KEEP_VALUES else 2 * (op_type in _WRAP_AROUND)
+    ]
+    return [other for other in others if other != dtype and holds_all(other, dtype)]
+
+
+def _in_type(key: OpKey, denied: ir.DataType, other: ir.DataType) -> Decomposition:
+    schema = schemas.history(key)[-1]
+
+    def rule(op: Builder, *inputs: Expr | None, outputs: int, **settings: Any) -> Results:
+        given, changed = list(inputs), set()
+        for index, x in enumerate(inputs):
+            parameter = schema.input(index)
+            if x is not None and x.dtype == denied and parameter and parameter.allows(other):
+                changed.add(parameter.type_variable)
+                known, is_bound = x.constant, key == ("", "Slice") and index > 0
+                given[index] = (
+                    op.Cast(x, to=other) if known is None else op(narrowed(known, other, is_bound))
+                )
+        results = op[ops.spell(key)](*given, outputs=outputs, **settings)
+        parameters = map(schema.output, range(outputs))
+        return tuple(
+            idioms.cast(op, y, denied) if parameter and parameter.type_variable in changed else y
+            for y, parameter in zip(results, parameters, strict=True)
+        )
+
+    rule.__name__ = f"in_{other.name.lower()}"
+    return Decomposition(rule)
+
+
+def where_by_arithmetic(op: Builder, condition: Expr, a: Expr, b: Expr) -> Results:
+    if not is_float(a):
+        raise Error("that is for floats")
+    return blend(op, idioms.cast(op, condition, a), a, b)
+
+
+def blend(op: Builder, mask: Expr, a: Expr, b: Expr) -> Expr:
+    """`a` where the mask is 1, and `b` where it is 0. Each is finite, or a constant infinity."""
+
+    def part(x: Expr, own: Expr, others: Expr) -> Expr:
+        tensor = stored_tensor(x.value)
+        if tensor is None or isinstance(tensor, Unread) or np.isfinite(tensor.numpy()).all():
+            return x * own
+        if x.constant is None or not np.isinf(x.constant).all():
+            raise Error(f"a mask would let the infinities or NaNs of {x.value.name!r} through")
+        return op(np.sign(x.constant)) * own / others
+
+    rest = 1 - mask
+    return part(a, mask, rest) + part(b, rest, mask)
+
+
+def never(op: Builder, x: Expr) -> Results:
+    return idioms.filled(op, idioms.shape_of(op, x), False, op(False))

@@ -1,0 +1,34 @@
+"""Gives each value of a forbidden element type one that is allowed."""
+
+import onnx_ir as ir
+
+from acdc.ir import functions, names, walk
+from acdc.ir.build.builder import Builder
+from acdc.ir.effects.dead_code import remove_dead_code
+from acdc.passes.context import Context
+from acdc.passes.legalize.conversion import convert, offences
+from acdc.passes.legalize.types.borders import retype_boundaries
+from acdc.passes.legalize.types.nodes import Retyping
+from acdc.passes.legalize.types.overflow import GUARDS
+from acdc.passes.legalize.types.stand_ins import StandIns
+from acdc.passes.optimize.patterns import Rewriter, is_pinned
+
+
+def change_types(model: ir.Model, context: Context) -> bool:
+    if not offences(model, context, "element-type"):
+        return False
+    functions.inline(model)
+    stand_ins = StandIns(context.options)
+    if stand_ins.get(ir.DataType.FLOAT) == ir.DataType.FLOAT16:
+        effects = context.effects(model)
+        rewriter = Rewriter(Builder(model), lambda node: is_pinned(node, effects))
+        rewriter.apply(GUARDS, walk.nodes(model.graph))
+        remove_dead_code(model, effects)
+    retype_boundaries(model, context, stand_ins)
+    names.settle(model)
+    stored: dict[tuple[ir.Value, bool], ir.Value] = {}
+    has_helped = convert(model, context, "element-type", lambda op, c: Retyping(op, c, stored))
+    for (old, _), new in stored.items():
+        if new.is_initializer() and not old.is_initializer() and old.producer() is None:
+            new.name = names.Namer(model.graph.initializers).fresh(walk.name(old))
+    return has_helped

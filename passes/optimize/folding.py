@@ -1,0 +1,154 @@
+"""Computes what depends on no input, with onnxruntime's own kernels."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from acdc.ir import audited, edits, evaluation, schemas, walk
+from acdc.ir.build.builder import Builder, replacing_many, scope_of
+from acdc.ir.control_flow import is_if
+from acdc.ir.evaluation import Array
+from acdc.ir.variables import Variables
+from acdc.passes.context import Context
+from acdc.passes.optimize import constants
+
+GROWTH, TOTAL_GROWTH = 2**20, 2**25
+"""The bytes that one folded value, and all together, may add to a model."""
+_SCRATCH = 2**24
+"""The bytes by which a value on the way to a folded one may outgrow its inputs."""
+_PACKED = 1024
+"""From this number of elements on, a stored tensor is kept in its narrow type."""
+_SIZED_BY_INPUTS = {"Compress", "NonZero", "Reshape", "Slice", "Split", "TopK", "Unique"}
+"""Where no size is proven, only these are tried: they cannot make much of little."""
+
+
+class _Known(NamedTuple):
+    array: Array
+    frees: int
+    """The bytes of the stored tensors that nothing else needs."""
+    weight: str | None
+
+
+def fold(op: Builder, is_pinned: Callable[[ir.Node], bool], context: Context) -> bool:
+    folder = _Folder(op)
+    nodes = list(_bodies_first(op.model.graph))
+    computed = [node for node in nodes if not is_pinned(node) and folder.compute(node)]
+    with replacing_many(op):
+        stored = sum(folder.store(node, context) for node in reversed(computed))
+    decided = [
+        (node, bool(condition.all()))
+        for node in nodes
+        if is_if(node) and not is_pinned(node)
+        if (condition := op(node.inputs[0]).constant) is not None and condition.size == 1
+    ]
+    for node, is_true in decided:
+        _inline(node, walk.attribute(node, "then_branch" if is_true else "else_branch"))
+    return bool(stored or decided)
+
+
+def _bodies_first(graph: ir.Graph) -> Iterator[ir.Node]:
+    for node in graph:
+        for body in walk.bodies(node):
+            yield from _bodies_first(body)
+        yield node
+
+
+class _Folder:
+    def __init__(self, op: Builder) -> None:
+        self._op, self._variables = op, Variables(op.model)
+        self._known: dict[ir.Value, _Known] = {}
+
+    def compute(self, node: ir.Node) -> bool:
+        schema = schemas.of(node, self._op.model.opset_imports)
+        if node.domain or node.op_type == "Constant" or not (schema and schema.is_plain):
+            return False
+        if _unpacks(self._op, node) or audited.novelty(node):
+            return False
+        inputs = walk.inputs(node)
+        results = [self._op.shapes[value].constant for value in node.outputs]
+        if any(result is None for result in results):
+            if not all(map(self._is_known, inputs)) or not self._is_small(node):
+                return False
+            arrays = [None if value is None else self._array(value) for value in node.inputs]
+            results = evaluation.evaluate(node, schema, arrays) or []
+        own = {value for value in inputs if len(value.consumers()) == 1}
+        frees = sum(self._frees(v) for v in own if self._is_known(v) and not v.is_graph_output())
+        weights = (
+            self._known[v].weight if v in self._known else constants.origin([v]) for v in inputs
+        )
+        weight = None if node.op_type in ("Shape", "Size") else next(filter(None, weights), None)
+        for value, array in zip(node.outputs, results, strict=False):
+            if array is not None:
+                self._known[value] = _Known(array, frees, weight)
+                self._op.shapes.learn(value, ir.Tensor(array))
+        return bool(results)
+
+    def store(self, node: ir.Node, context: Context) -> bool:
+        """Later nodes come first, so that what only they needed is not stored at all."""
+        used = {value: self._known[value] for value in node.outputs if walk.is_used(value)}
+        frees = max((known.frees for known in used.values()), default=0)
+        growth = sum(known.array.nbytes for known in used.values()) - frees
+        if growth > min(GROWTH, TOTAL_GROWTH - context.growth):
+            return False
+        context.growth += max(growth, 0)
+        op = self._op
+        op.scope = scope_of(node)
+        results = {v: constants.derived(op, known.array, known.weight) for v, known in used.items()}
+        op.replace(node, *map(results.get, node.outputs))
+        return True
+
+    def _is_known(self, value: ir.Value) -> bool:
+        if value in self._known:
+            return True
+        return constants.readable(value) is not None and self._variables.of(value) is None
+
+    def _array(self, value: ir.Value) -> Array:
+        tensor = constants.readable(value)
+        return self._known[value].array if tensor is None else np.asarray(tensor.numpy())
+
+    def _frees(self, value: ir.Value) -> int:
+        tensor = constants.readable(value)
+        return self._known[value].frees if tensor is None else tensor.nbytes
+
+    def _is_small(self, node: ir.Node) -> bool:
+        made = [self._bytes(value) for value in node.outputs if value.name]
+        if None in made:
+            return node.op_type in _SIZED_BY_INPUTS
+        inputs = walk.inputs(node)
+        # A large tensor that others use too would be stored twice, so it is not even read.
+        given = (self._bytes(v) for v in inputs if v in self._known or len(v.consumers()) == 1)
+        return sum(filter(None, made)) <= sum(filter(None, given)) + _SCRATCH
+
+    def _bytes(self, value: ir.Value) -> int | None:
+        fact = self._op.shapes[value]
+        if fact.static_shape is None or fact.dtype is None or fact.dtype.is_string():
+            return None
+        return math.prod(fact.static_shape) * fact.dtype.numpy().itemsize
+
+
+def _unpacks(op: Builder, node: ir.Node) -> bool:
+    if node.op_type != "Cast":
+        return node.op_type == "DequantizeLinear"
+    before, after = op(node.inputs[0]), op(node.outputs[0])
+    if before.dtype is None or after.dtype is None or after.dtype.is_string():
+        return False
+    tensor = constants.readable(before.value)
+    is_narrow = before.dtype != ir.DataType.BOOL and tensor and before.dtype.bitwidth < 32
+    return bool(tensor and is_narrow and tensor.size >= _PACKED and after.dtype.bitwidth >= 32)
+
+
+def _inline(node: ir.Node, branch: ir.Graph) -> None:
+    """The nodes of the branch move out, and keep their names."""
+    graph, results, moved = walk.graph_of(node), list(branch.outputs), list(branch)
+    branch.outputs.clear()
+    for stored in list(branch.initializers.values()):
+        edits.hoist(stored, graph)
+    branch.remove(moved)
+    graph.insert_before(node, moved)
+    for old, new in zip(node.outputs, results, strict=True):
+        is_copied = old.is_graph_output()
+        edits.redirect(old, edits.copy(graph, new, node) if is_copied else new)
+    edits.remove([node])
