@@ -18,9 +18,9 @@ from acdc.passes.config.options import Options
 from acdc.passes.config.waivers import RULES, Waiver
 from acdc.passes.context import Context
 from acdc.passes.decompositions import obstacle
-from acdc.passes.decompositions.optional import permitted
 from acdc.passes.pipeline import Pipeline
-from acdc.passes.policy import Finding, Policy, Unwanted, findings
+from acdc.passes.policy import Finding, Unwanted, findings
+from acdc.passes.policy.preferences import preferences
 from acdc.passes.policy.subject import Subject
 from acdc.passes.prepare import op_names
 
@@ -130,7 +130,7 @@ def _obstacles(
     if not suspects:
         return {}
     op, is_unwanted = Builder(subject.flat, subject.shapes), Unwanted(options, subject.shapes)
-    preferred = permitted(Policy.of(options).typed, options.assume_finite)
+    preferred = preferences(options, subject.shapes)
     obstacles: dict[ir.Node | None, str] = {}
     for node in list(walk.nodes(subject.flat.graph)):
         is_stripped = ops.matches_any(options.strip, ops.key_of(node))

@@ -14,11 +14,19 @@ REFUSED = {
     "integers of up to 32 bits": ["div_uint64"],
     "for an integer base and exponent": ["pow_types_int32_float32", "pow_types_int64_float32"],
     "some node must make the graph's output": ["identity_sequence", "identity_opt"],
-    "known only at run time": ["if", "if_seq", "if_opt"],
+    "something other than tensors": ["if_seq", "if_opt"],
+    "is not known before the run": ["sequence_insert_at_back", "sequence_insert_at_front"],
+    "its length must be constant": ["split_to_sequence_1"],
+    "no other random op in this opset": [
+        f"training_dropout{ratio}{mask}"
+        for ratio in ("", "_default", "_zero_ratio")
+        for mask in ("", "_mask")
+    ],
     "its trip count must be constant": ["loop11", "loop13_seq", "loop16_seq_none"],
-    "opset 1 is older": ["not_2d", "not_3d", "not_4d"],
 }
 REASONS = {f"test_{name}": reason for reason, names in REFUSED.items() for name in names}
+ROUGH = ("DFT", "STFT")
+"""Their kernels are less exact than their replacements, which other tests hold against NumPy."""
 
 
 def rules(op_type):
@@ -38,13 +46,13 @@ def decomposable():
 def check(case):
     result = acdc.rewrite(case.model, deny=case.op_type)
     assert case.op_type not in kit.op_types(result)
-    assert_outputs(result, case, rtol=1e-4, atol=1e-5)
+    assert_outputs(result, case, rtol=1e-4, atol=5e-3 if case.op_type in ROUGH else 1e-5)
 
 
 def test_a_denied_op_is_gone_and_the_results_stay():
     cases = [case for case in decomposable() if case.name not in REASONS]
     excepted = {case.op_type for case in decomposable() if case.name in REASONS}
-    assert len({case.op_type for case in cases} - excepted) >= 115
+    assert len({case.op_type for case in cases} - excepted) >= 150
     assert failing(check, cases) == {}
 
 

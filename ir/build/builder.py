@@ -17,6 +17,8 @@ from acdc.ir.errors import Error
 from acdc.ir.shapes import Fact, Shapes
 
 _DEFAULT_TYPES = {"b": ir.DataType.BOOL, "i": ir.DataType.INT64, "f": ir.DataType.FLOAT}
+_OLDEST_OPSET = 7
+"""Before it, arithmetic did not broadcast."""
 
 
 class _Op(Protocol):
@@ -178,7 +180,7 @@ class Builder:
     ) -> Any:
         given = signatures.spread(key, arguments, self._rank)
         inputs = [Expr(self, x) if type(x) is ir.Value else x for x in given]
-        version = self.model.opset_imports.get(key[0], 1)
+        version = max(self.model.opset_imports.get(key[0], 1), 1 if key[0] else _OLDEST_OPSET)
         if schemas.history(key):
             call = signatures.fit(key, version, inputs, keywords)
             version, attributes = max(version, call.schema.since), call.attributes

@@ -50,7 +50,9 @@ def require(model: ir.Model, version: int) -> None:
     present = model.opset_imports.setdefault("", version)
     if present >= version:
         return
-    if present < _OLDEST:
+    if present < _OLDEST and any(
+        _is_outdated(node, present) for graph in walk.every_graph(model) for node in graph
+    ):
         raise Error(
             f"opset {present} is older than acdc can raise. Export with {_OLDEST} or later."
         )
@@ -60,6 +62,14 @@ def require(model: ir.Model, version: int) -> None:
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", target)])
     require_ir_version(model, needed)
     harmonize(model)
+
+
+def _is_outdated(node: ir.Node, opset: int) -> bool:
+    """Whether its op changed before the opset from which changes are listed."""
+    version, key = node.version or opset, key_of(node)
+    return not node.domain and schemas.find(key, version) is not schemas.find(
+        key, max(version, _OLDEST)
+    )
 
 
 def _upgrade_nodes(model: ir.Model, target: int) -> None:

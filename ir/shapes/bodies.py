@@ -13,7 +13,7 @@ from acdc.ir.control_flow import Ports, loop_depth, ports
 from acdc.ir.shapes.containers import common_rank
 from acdc.ir.shapes.facts import Fact
 from acdc.ir.shapes.sizes import Monomial, Size, Symbols
-from acdc.ir.variables import is_identity
+from acdc.ir.variables import before_identities, is_identity
 
 Facts = Callable[[ir.Value], Fact]
 Suppose = Callable[[Mapping[ir.Value, Fact]], Facts]
@@ -44,7 +44,10 @@ def enter(symbols: Symbols, node: ir.Node, facts: Facts, suppose: Suppose) -> No
         guess = {value: Fact(fact.type) for value, fact in guess.items()}
     iteration, condition = loop.body.inputs[:2]
     guess[iteration] = Fact(ir.TensorType(ir.DataType.INT64), _rank_of_counter(iteration))
-    guess[condition] = Fact(ir.TensorType(ir.DataType.BOOL))
+    is_kept = before_identities(loop.body.outputs[0]) is condition
+    guess[condition] = Fact(
+        ir.TensorType(ir.DataType.BOOL), _rank_of_counter(condition) if is_kept else None
+    )
     retracted: set[Size] = set()
     while True:
         inner = suppose(guess)

@@ -17,9 +17,10 @@ from acdc.ir.errors import Error
 from acdc.ir.schemas import OpKey
 from acdc.passes.decompositions.registry import Decomposition
 from acdc.passes.decompositions.rules.elements import is_float
-from acdc.passes.decompositions.search import Rules
+from acdc.passes.decompositions.rules.quantization import unpacked_by_arithmetic
 
 _T = ir.DataType
+_NARROW_TYPES_SINCE = 21
 _KEEP_VALUES = families.MOVING | families.COMPARING | families.CHOOSING
 _WRAP_AROUND = {
     "Abs",
@@ -37,8 +38,10 @@ _WRAP_AROUND = {
 """They give the same in a wider integer, once their result is cast back."""
 
 
-def permitted(typed: Iterable[tuple[str, ir.DataType]], assume_finite: bool) -> Rules:
-    """`typed` are the ops that are denied for one type."""
+def permitted(
+    typed: Iterable[tuple[str, ir.DataType]], assume_finite: bool, opset: int | None
+) -> dict[OpKey, list[Decomposition]]:
+    """`typed` are the ops that are denied for one type, and `opset` is the latest allowed."""
     rules: dict[OpKey, list[Decomposition]] = defaultdict(list)
     for pattern, dtype in typed:
         for key in (key for key in schemas.known_ops() if ops.matches(pattern, key)):
@@ -46,6 +49,8 @@ def permitted(typed: Iterable[tuple[str, ir.DataType]], assume_finite: bool) -> 
     if assume_finite:
         rules["", "Where"].append(Decomposition(where_by_arithmetic))
         rules["", "IsNaN"].append(Decomposition(never))
+    if opset is not None and opset < _NARROW_TYPES_SINCE:
+        rules["com.microsoft", "MatMulNBits"].append(Decomposition(unpacked_by_arithmetic))
     return dict(rules)
 
 

@@ -1,6 +1,7 @@
 """The table of decompositions."""
 
 from collections.abc import Callable
+from itertools import product
 from typing import Any, NamedTuple, TypeVar
 
 from acdc.ir import ops
@@ -47,6 +48,21 @@ def fallback(*op_names: str) -> Callable[[Function], Function]:
     def register(rule: Function) -> Function:
         for name in op_names:
             DECOMPOSITIONS.setdefault(ops.parse(name), []).append(Decomposition(rule))
+        return rule
+
+    return register
+
+
+FOR_ATTRIBUTES: dict[tuple[OpKey, str], list[Decomposition]] = {}
+"""By op and attribute: those that keep the op, and do without that attribute."""
+
+
+def for_attribute(op_names: str, *attributes: str) -> Callable[[Function], Function]:
+    """Registers a decomposition that is tried first for a node that breaks a limit on these."""
+
+    def register(rule: Function) -> Function:
+        for key in product(map(ops.parse, op_names.split()), attributes):
+            FOR_ATTRIBUTES.setdefault(key, []).append(Decomposition(rule))
         return rule
 
     return register

@@ -1,6 +1,6 @@
 """Finds a decomposition whose ops are wanted, or can be decomposed in turn. It edits nothing."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -11,14 +11,14 @@ from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
 from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error
-from acdc.ir.schemas import OpKey
 from acdc.ir.shapes import Size
 from acdc.passes.decompositions import registry
 from acdc.passes.decompositions.registry import Decomposition
 from acdc.passes.decompositions.schema_bodies import has_body, schema_body
 
 IsUnwanted = Callable[[ir.Node], bool]
-Rules = Mapping[OpKey, Sequence[Decomposition]]
+Rules = Callable[[ir.Node], Sequence[Decomposition]]
+"""Those to try on a node before the registered ones."""
 
 _IDENTITY = ("", "Identity")
 _UNKNOWN, _CIRCLE = "no decomposition is known", "that leads in a circle"
@@ -54,7 +54,7 @@ class Search:
     def __init__(
         self, op: Builder, is_unwanted: IsUnwanted, preferred: Rules | None = None
     ) -> None:
-        self._op, self._is_unwanted, self._preferred = op, is_unwanted, preferred or {}
+        self._op, self._is_unwanted, self._preferred = op, is_unwanted, preferred or (lambda _: ())
         self._found: dict[Hashable, Decomposition] = {}
         self._failed: dict[Hashable, DeadEnd] = {}
 
@@ -70,7 +70,9 @@ class Search:
 
     def step(self, node: ir.Node) -> Step:
         types = frozenset(self._op.shapes[value].dtype for value in walk.inputs(node))
-        return Step((ops.key_of(node), types), _nesting(node), _signature(self._op, node))
+        # To meet one of several limits is progress.
+        kind: Hashable = ops.key_of(node), types, tuple(self._preferred(node))
+        return Step(kind, _nesting(node), _signature(self._op, node))
 
     def choose(self, node: ir.Node, approximate: bool, chain: Sequence[Step] = ()) -> Decomposition:
         """The first decomposition that leads to wanted ops. Raises a DeadEnd if none does."""
@@ -168,7 +170,7 @@ def _candidates(op: Builder, node: ir.Node, preferred: Rules) -> list[Decomposit
     is_known = is_plain and op.shapes[node.outputs[0]].constant is not None
     return [
         *[Decomposition(known_value)] * (is_known and node.op_type != "Constant"),
-        *preferred.get(ops.key_of(node), ()),
+        *preferred(node),
         *registry.DECOMPOSITIONS.get(ops.key_of(node), ()),
         *[Decomposition(schema_body)] * has_body(op, node),
     ]

@@ -13,7 +13,7 @@ from acdc.passes.legalize.types import change_types
 from acdc.passes.legalize.unwanted import replace_unwanted
 from acdc.passes.legalize.versions import is_asked_for, lower_opset
 from acdc.passes.optimize.simplify import optimize
-from acdc.passes.policy import refusal
+from acdc.passes.policy import Unwanted, refusal
 
 Repair = Callable[[ir.Model, Context], bool]
 """Returns whether it found work. What it must leave, it explains in `context.obstacles`."""
@@ -25,26 +25,31 @@ _ROUNDS = 12
 def _clean_up(model: ir.Model, context: Context) -> bool:
     """Much that breaks a rule is constant, or idle. If nothing does, `simplify` is soon enough."""
     options = context.options
-    if context.obstacles.get("denied-op"):
-        return optimize(model, context)
     if offences(model, context, "dynamic-shape", "rank", "element-type"):
         functions.inline(model)
-        return optimize(model, context)
-    has_limits = options.max_rank is not None or options.types
-    return bool(has_limits) and context.awaits_optimizer and optimize(model, context)
+    elif not context.obstacles.get("denied-op"):
+        has_limits = options.max_rank is not None or options.types
+        if not context.awaits_optimizer or not (
+            has_limits or offences(model, context, *Unwanted.RULES)
+        ):
+            return False
+    return optimize(model, context)
 
 
-_REPAIRS: tuple[Repair, ...] = (replace_unwanted, _clean_up, lower_ranks, change_types)
+_REPAIRS: tuple[Repair, ...] = (_clean_up, replace_unwanted, lower_ranks, change_types)
 
 
 def denylist(model: ir.Model, context: Context) -> None:
     """At the model's own opset, which says what each node means."""
     _repair(model, context, _REPAIRS)
+    if not is_asked_for(model, context):  # else another opset may open a way
+        _refuse_the_rest(context)
 
 
 def opset(model: ir.Model, context: Context) -> None:
     if is_converted := is_asked_for(model, context):
         _repair(model, context, (lower_opset, *_REPAIRS))
+        _refuse_the_rest(context)
     if (limit := context.options.opset_limit) is not None:
         lower_ir_version(model, None if is_converted else limit)
 
@@ -57,6 +62,9 @@ def _repair(model: ir.Model, context: Context, repairs: Sequence[Repair]) -> Non
             context.is_edited, context.awaits_optimizer = True, repair is not _clean_up
             idle = 0
         elif (idle := idle + 1) == len(repairs):
-            break
+            return
+
+
+def _refuse_the_rest(context: Context) -> None:
     if refused := context.obstacles.get("denied-op"):
         raise refusal(refused)

@@ -12,20 +12,20 @@ from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error
 from acdc.passes.context import Context
 from acdc.passes.decompositions import decompose, qdq
-from acdc.passes.decompositions.optional import permitted
 from acdc.passes.decompositions.registry import DECOMPOSITIONS
 from acdc.passes.decompositions.search import IsUnwanted
 from acdc.passes.policy import Policy, Unwanted, findings
+from acdc.passes.policy.preferences import preferences
 
 
 class Replacer:
     """Decomposes as far as the options permit, and tells the report."""
 
     def __init__(self, op: Builder, context: Context) -> None:
-        self._op, self._context, options = op, context, context.options
+        self._op, self._context = op, context
         # Replacing one node must not make its neighbours look like a group that never was.
         self._grouped = set(filter(qdq.is_in_group, walk.nodes(op.model.graph)))
-        self._preferred = permitted(Policy.of(options).typed, options.assume_finite)
+        self._preferred = preferences(context.options, op.shapes)
 
     def replace(self, node: ir.Node, is_unwanted: IsUnwanted) -> None:
         context, name = self._context, ops.name_of(node)

@@ -139,7 +139,7 @@ def _decompose_all(
                 is_unwanted,
                 approximate=options.approximate,
                 break_qdq=options.break_qdq or node not in grouped,
-                preferred=_AROUND,
+                preferred=lambda node: _AROUND.get(ops.key_of(node), ()),
             )
             context.note_replaced(name)
         except Error as error:

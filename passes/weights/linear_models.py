@@ -8,10 +8,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from acdc.ir import walk
-from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder, scope_of
-from acdc.ir.build.expr import Expr
 from acdc.ir.ops import key_of
+from acdc.passes.decompositions.rules import classical
 
 _CLASSIFIER, _REGRESSOR = ("ai.onnx.ml", "LinearClassifier"), ("ai.onnx.ml", "LinearRegressor")
 _PARTS = ("coefficients", "intercepts")
@@ -39,39 +38,28 @@ class LinearModel:
     def spell_out(self, op: Builder, matrix: ir.Value, bias: ir.Value | None = None) -> None:
         """Replace the op by standard ones, which take its weights from these values."""
         op.scope = scope_of(self.node)
-        x = idioms.cast(op, op(self.node.inputs[0]), ir.DataType.FLOAT)
-        rows = x if len(x.fact.shape or ()) == 2 else op.Flatten(x, axis=-1)
-        scores = op.Gemm(rows, matrix, bias, transB=1)
-        is_classifier = key_of(self.node) == _CLASSIFIER
-        op.replace(self.node, *(self._classified(op, scores) if is_classifier else [scores]))
-
-    def _classified(self, op: Builder, s: Expr) -> tuple[Expr, Expr]:
-        is_binary = self.is_mirrored or self.rows == 1
-        scores = op.Concat(-s, s, axis=1) if is_binary else s
-        label = op.Gather(labels_of(self.node), op.ArgMax(scores, axis=1, keepdims=0))
-        match _transform(self.node):
-            case "LOGISTIC" if is_binary:
-                return label, op.Concat(1 - (p := op.Sigmoid(s)), p, axis=1)
-            case "LOGISTIC":
-                return label, op.Sigmoid(scores)
-            case "SOFTMAX":
-                return label, op.Softmax(scores, axis=1)
-        return label, scores
+        scores = classical.scores(op, op(self.node.inputs[0]), matrix, bias)
+        if key_of(self.node) == _REGRESSOR:
+            op.replace(self.node, scores)
+            return
+        settings = labels_of(self.node), _transform(self.node), self.is_mirrored or self.rows == 1
+        op.replace(self.node, *classical.classified(op, scores, *settings))
 
 
 def linear_model(node: ir.Node) -> LinearModel | None:
     """None also for the rare forms in which onnxruntime treats the scores in ways of its own."""
     if key_of(node) == _REGRESSOR:
-        rows, is_plain = walk.attribute(node, "targets", 1), _transform(node) == "NONE"
+        rows, classes = walk.attribute(node, "targets", 1), None
     elif key_of(node) == _CLASSIFIER and (labels := labels_of(node)) is not None:
-        rows = len(walk.attribute(node, "intercepts", ()))
-        is_plain = (rows, len(labels), _transform(node)) == (1, 2, "LOGISTIC") or (
-            1 < rows == len(labels) and _transform(node) in ("NONE", "LOGISTIC", "SOFTMAX")
-        )
+        rows, classes = len(walk.attribute(node, "intercepts", ())), len(labels)
     else:
         return None
     count = len(walk.attribute(node, "coefficients", ()))
-    if not is_plain or not 0 < rows <= count or count % rows:
+    if (
+        not classical.is_plain(rows, classes, _transform(node))
+        or not 0 < rows <= count
+        or count % rows
+    ):
         return None
     is_pair = key_of(node) == _CLASSIFIER and rows == 2
     is_mirrored = is_pair and all((x[0] == -x[1]).all() for x in _attributes(node, rows).values())

@@ -1,17 +1,19 @@
-"""Scan as a Loop, a Loop of known length unrolled, and an If as the branch that it takes."""
+"""Scan as a Loop, a Loop of known length unrolled, and an If as one branch or both."""
 
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from acdc.ir import walk
+from acdc.ir import marks, ops, schemas, walk
 from acdc.ir.build import idioms, regions
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr, Results
 from acdc.ir.cloning import Substitution
-from acdc.ir.effects.table import is_random
+from acdc.ir.effects.table import is_random, is_training_batch_norm
 from acdc.ir.errors import Error
+from acdc.passes.decompositions.registry import fallback
 from acdc.passes.decompositions.registry import register_decomposition as decomposition
+from acdc.passes.decompositions.rules.elements import select
 
 _MOST_UNROLLED = 512
 
@@ -34,6 +36,28 @@ def taken_branch(
     if condition.constant is None:
         raise Error("its condition is known only at run time")
     return tuple(_inlined(op, then_branch if condition.constant.all() else else_branch, []))
+
+
+@fallback("If")
+def both_branches(
+    op: Builder, condition: Expr, *, then_branch: ir.Graph, else_branch: ir.Graph
+) -> Results:
+    """Both run, so neither may do more than compute."""
+    for node in (node for branch in (then_branch, else_branch) for node in walk.nodes(branch)):
+        is_known = schemas.history(ops.key_of(node)) and node.domain != schemas.ACDC
+        if not is_known or is_random(node) or is_training_batch_norm(node) or marks.role(node):
+            raise Error(f"{ops.describe(node)} may have an effect")
+    chosen = op.Reshape(condition, op([], idioms.INT64))
+    pairs = zip(_inlined(op, then_branch, []), _inlined(op, else_branch, []), strict=True)
+    return tuple(_either(op, chosen, a, b) for a, b in pairs)
+
+
+def _either(op: Builder, condition: Expr, a: Expr, b: Expr) -> Expr:
+    if a.dtype is None:
+        raise Error("its branches give something other than tensors")
+    if not idioms.same_shape(a, b):
+        raise Error("its branches are not proven to give equal shapes. Try --shape")
+    return select(op, condition, a, b)
 
 
 @decomposition("Scan")

@@ -9,7 +9,10 @@ from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr, Results
 from acdc.passes.decompositions.registry import fallback
 from acdc.passes.decompositions.registry import register_decomposition as decomposition
-from acdc.passes.decompositions.rules.elements import is_float, require_float
+from acdc.passes.decompositions.rules.elements import (
+    is_float,
+    require_float,
+)
 from acdc.passes.decompositions.rules.transcendental import small_log1p
 
 GELU_TANH_SCALE, GELU_TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -168,3 +171,24 @@ def scaled_tanh(op: Builder, x: Expr, *, alpha: float, beta: float) -> Results:
 @decomposition("ParametricSoftplus")
 def parametric_softplus(op: Builder, x: Expr, *, alpha: float, beta: float) -> Results:
     return op.Softplus(x * beta) * alpha
+
+
+@decomposition("Dropout")
+def dropout(
+    op: Builder,
+    x: Expr,
+    ratio: Expr | None = None,
+    training: Expr | None = None,
+    *,
+    seed: int | None,
+) -> Results:
+    if training is None or training.fact.integers == [0]:
+        return x, idioms.filled(op, idioms.shape_of(op, x), True, op(True))
+    if op.opset >= _NO_RANDOM_KERNELS:
+        raise Error("onnxruntime has no other random op in this opset. Add --opset 21")
+    real = ir.DataType.FLOAT
+    share = (op(0.5) if ratio is None else idioms.cast(op, ratio, real)) * op.Cast(
+        training, to=real
+    )
+    is_kept = op.GreaterOrEqual(op.RandomUniformLike(x, dtype=real, seed=seed), share)
+    return x * idioms.cast(op, op.Cast(is_kept, to=real) / (1 - share), x), is_kept

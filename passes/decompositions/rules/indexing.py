@@ -1,6 +1,7 @@
 """Ops that pick elements by their position."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import onnx_ir as ir
@@ -8,10 +9,15 @@ import onnx_ir as ir
 from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr, Results
+from acdc.ir.build.idioms import INT64, Extent
 from acdc.ir.errors import Error
 from acdc.passes.decompositions.registry import fallback
 from acdc.passes.decompositions.registry import register_decomposition as decomposition
-from acdc.passes.decompositions.rules.elements import is_float, select
+from acdc.passes.decompositions.rules.elements import (
+    element_type,
+    is_float,
+    select,
+)
 
 _LONGEST_STORED_RANGE = 2**16
 
@@ -120,3 +126,89 @@ def range_by_cumsum(op: Builder, start: Expr, limit: Expr, delta: Expr) -> Resul
         count = (end - first + step - op.Sign(step)) / step
     ones = idioms.filled(op, op.Reshape(op.Max(count, 0), [1]), 1, step)
     return idioms.cast(op, op.CumSum(ones, 0, exclusive=1) * step + first, start)
+
+
+@decomposition("Gather")
+def gather_by_slices(op: Builder, x: Expr, indices: Expr, *, axis: int) -> Results:
+    picks = idioms.integers(indices, "indices")
+    if not picks or indices.rank > 1:
+        raise Error("that is for one index, or a few")
+    runs = [[picks[0]]]
+    for last, pick in pairwise(picks):
+        runs += [[*runs.pop(), pick]] if pick == last + 1 and pick else [[pick]]
+    parts = [op.Slice(x, [run[0]], [run[-1] + 1 or idioms.END], [axis]) for run in runs]
+    joined = op.Concat(*parts, axis=axis) if len(parts) > 1 else parts[0]
+    return joined if indices.rank else op.Squeeze(joined, [axis])
+
+
+@fallback("Gather")
+def gather_by_elements(op: Builder, x: Expr, indices: Expr, *, axis: int) -> Results:
+    sizes, axis = _sizes(op, x), axis % x.rank
+    picks = _sizes(op, indices)
+    before, after = idioms.volume(sizes[:axis]), idioms.volume(sizes[axis + 1 :])
+    each = op.Expand(op.Reshape(indices, [-1, 1]), [before, idioms.volume(picks), after])
+    picked = op.GatherElements(idioms.reshape(op, x, [before, sizes[axis], after]), each, axis=1)
+    return idioms.reshape(op, picked, op([*sizes[:axis], *picks, *sizes[axis + 1 :]], INT64))
+
+
+def _sizes(op: Builder, x: Expr) -> list[Extent]:
+    """Without a Gather."""
+    return [
+        n if isinstance(n, int) else op.Slice(op.Shape(x), [a], [a + 1])
+        for a, n in enumerate(x.shape)
+    ]
+
+
+@decomposition("Slice")
+def slice_by_gather(
+    op: Builder,
+    x: Expr,
+    starts: Expr,
+    ends: Expr,
+    axes: Expr | None = None,
+    steps: Expr | None = None,
+) -> Results:
+    if not isinstance(count := starts.shape[0], int):
+        raise Error("the number of its axes is not known")
+    named = (
+        op(list(range(count)), INT64)
+        if axes is None
+        else op.Mod(idioms.cast(op, axes, INT64), x.rank)
+    )
+    sizes = idioms.shape_of(op, x)
+
+    def for_all_axes(given: Expr | None, others: Expr) -> Expr:
+        return (
+            others
+            if given is None
+            else idioms.with_entries(op, others, named, idioms.cast(op, given, INT64))
+        )
+
+    def bound(given: Expr, least: Expr) -> Expr:
+        return op.Min(op.Max(op.Where(given < 0, given + sizes, given), least), sizes + lowest)
+
+    strides = for_all_axes(steps, op([1] * x.rank))
+    lowest = op.Min(op.Sign(strides), 0)
+    first = bound(for_all_axes(starts, op([0] * x.rank)), op(0))
+    last = bound(for_all_axes(ends, sizes), lowest)
+    for axis in named.fact.integers or range(x.rank):
+        x = op.Gather(x, op.Range(*(op.Gather(t, axis) for t in (first, last, strides))), axis=axis)
+    return x
+
+
+@decomposition("Compress")
+def compress(op: Builder, x: Expr, condition: Expr, *, axis: int | None) -> Results:
+    whole = op.Reshape(x, [-1]) if axis is None else x
+    within = op.Slice(condition, [0], [idioms.extent(op, whole, axis or 0)])
+    return op.Gather(whole, op.Squeeze(op.NonZero(within), [0]), axis=axis or 0)
+
+
+@decomposition("NonZero")
+def nonzero(op: Builder, x: Expr) -> Results:
+    if not x.rank or element_type(x).is_string():
+        raise Error("that is for numbers with an axis")
+    sizes, is_set = idioms.extents(op, x), op.Reshape(idioms.cast(op, x, ir.DataType.BOOL), [-1])
+    numbers = op.Compress(idioms.positions(op, idioms.volume(sizes)), is_set, axis=0)
+    strides = op([idioms.volume(sizes[axis + 1 :]) for axis in range(x.rank)])
+    stride, size = (op.Unsqueeze(op.Max(t, 1), [1]) for t in (strides, op(sizes)))
+    return op.Mod(numbers / stride, size)

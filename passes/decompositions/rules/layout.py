@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -10,10 +11,15 @@ import onnx_ir as ir
 from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr, Results
+from acdc.ir.build.idioms import INT64
 from acdc.ir.errors import Error
 from acdc.passes.decompositions.registry import fallback
 from acdc.passes.decompositions.registry import register_decomposition as decomposition
-from acdc.passes.decompositions.rules.elements import element_type
+from acdc.passes.decompositions.rules.elements import (
+    element_type,
+)
+
+_SUMMED = (ir.DataType.INT32, INT64)
 
 
 @decomposition("Flatten")
@@ -160,3 +166,29 @@ def split(op: Builder, x: Expr, sizes: Expr | None = None, *, axis: int, outputs
         widths = entries(op, sizes, outputs)
     bounds = pairwise([0, *accumulate(widths)])
     return tuple(op.Slice(x, [start], [end], [axis]) for start, end in bounds)
+
+
+@decomposition("Concat")
+def concat(op: Builder, *parts: Expr, axis: int) -> Results:
+    """Each part, padded with zeros where the others lie."""
+    if len(parts) > 1 and not (
+        element_type(parts[0]).is_floating_point() or parts[0].dtype in _SUMMED
+    ):
+        raise Error("that is for numbers")
+    ends = list(accumulate(idioms.extent(op, part, axis) for part in parts))
+    bounds = zip(parts, [0, *ends], ends, strict=False)
+    return reduce(
+        Expr.__add__,
+        (idioms.pad_axis(op, x, axis, start, ends[-1] - end) for x, start, end in bounds),
+    )
+
+
+@decomposition("Transpose")
+def transpose(op: Builder, x: Expr, *, perm: Sequence[int] | None) -> Results:
+    sizes, numbers = idioms.extents(op, x), op([0])
+    order = perm or range(x.rank)[::-1]
+    for axis in order:
+        steps = idioms.positions(op, sizes[axis]) * idioms.volume(sizes[axis + 1 :])
+        numbers = op.Reshape(op.Unsqueeze(numbers, [1]) + steps, [-1])
+    picked = op.Gather(op.Reshape(x, [-1]), numbers)
+    return idioms.reshape(op, picked, op([sizes[axis] for axis in order], INT64))

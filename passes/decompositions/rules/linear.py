@@ -1,5 +1,6 @@
 """Matrix products."""
 
+from functools import cache, reduce
 from string import ascii_uppercase
 
 from acdc.ir.build import idioms
@@ -8,7 +9,12 @@ from acdc.ir.build.expr import Expr, Results
 from acdc.ir.errors import Error
 from acdc.passes.decompositions.registry import fallback
 from acdc.passes.decompositions.registry import register_decomposition as decomposition
-from acdc.passes.decompositions.rules.elements import element_type, require_float
+from acdc.passes.decompositions.rules.elements import (
+    element_type,
+    require_float,
+)
+
+_LARGEST_DETERMINANT = 4
 
 
 @decomposition("Gemm")
@@ -48,3 +54,27 @@ def matmul_by_einsum(op: Builder, a: Expr, b: Expr) -> Results:
     batch, row, column = ascii_uppercase[: rank - 2], "i" * (a.rank > 1), "j" * (b.rank > 1)
     left, right = batch[rank - a.rank :] + row + "k", batch[rank - b.rank :] + "k" + column
     return op.Einsum(a, b, equation=f"{left},{right}->{batch}{row}{column}")
+
+
+@decomposition("Det")
+def det(op: Builder, x: Expr) -> Results:
+    """By minors, each computed once."""
+    if not isinstance(n := x.shape[-1], int) or not 0 < n <= _LARGEST_DETERMINANT:
+        raise Error(f"that is for matrices of a known size, up to {_LARGEST_DETERMINANT}")
+    wide = idioms.widened(op, x)
+
+    @cache
+    def entry(row: int, column: int) -> Expr:
+        return op.Gather(op.Gather(wide, column, axis=-1), row, axis=-1)
+
+    @cache
+    def minor(columns: tuple[int, ...]) -> Expr:
+        row = n - len(columns)
+        if len(columns) == 1:
+            return entry(row, *columns)
+        terms = [
+            entry(row, c) * minor(columns[:i] + columns[i + 1 :]) for i, c in enumerate(columns)
+        ]
+        return reduce(Expr.__add__, terms[::2]) - reduce(Expr.__add__, terms[1::2])
+
+    return idioms.cast(op, minor(tuple(range(n))), x)

@@ -13,6 +13,7 @@ from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr, Results
 from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error
+from acdc.passes.decompositions.registry import fallback
 from acdc.passes.decompositions.registry import register_decomposition as decomposition
 
 _CODE_TYPES = {2: ir.DataType.UINT2, 4: ir.DataType.UINT4, 8: ir.DataType.UINT8}
@@ -82,9 +83,7 @@ class BlockedWeights:
         groups: Expr | None,
         settings: dict[str, Any],
     ) -> Self:
-        bits, rows, width, block_size = (settings[n] for n in ("bits", "N", "K", "block_size"))
-        if groups is not None or settings["weight_prepacked"] or bits not in _CODE_TYPES:
-            raise Error("it has g_idx or weight_prepacked, or other than 2, 4 or 8 bits.")
+        bits, rows, width, block_size = _layout(groups, settings)
         shape = (rows, math.ceil(width / block_size) * block_size)
         return cls(op, _retyped(op, packed, bits, shape), zeros, bits, rows, width, block_size)
 
@@ -129,3 +128,42 @@ def _retyped(op: Builder, packed: Expr, bits: int, shape: tuple[int, int]) -> Ex
     )
     graph.register_initializer(value := ir.val(name, dtype, shape, const_value=tensor))
     return op(value)
+
+
+@fallback("com.microsoft::MatMulNBits")
+def unpacked_by_arithmetic(
+    op: Builder,
+    a: Expr,
+    packed: Expr,
+    scales: Expr,
+    zeros: Expr | None = None,
+    groups: Expr | None = None,
+    bias: Expr | None = None,
+    **settings: Any,
+) -> Results:
+    """For opsets without narrow integers. The file keeps the bytes; a runtime folds the rest."""
+    bits, rows, width, block_size = _layout(groups, settings)
+    blocks = math.ceil(width / block_size)
+
+    def fields(stored: Expr) -> Expr:
+        column = op.Reshape(idioms.cast(op, stored, ir.DataType.FLOAT), [-1, 1])
+        shifted = op.Floor(column * (0.5 ** np.arange(0, 8, bits)))
+        return op.Reshape(shifted - op.Floor(shifted * 0.5**bits) * 2**bits, [rows, -1])
+
+    codes = op.Reshape(fields(packed), [rows * blocks, block_size])
+    if zeros is not None and zeros.dtype == ir.DataType.UINT8:
+        zeros = op.Slice(fields(zeros), [0], [blocks], [1])
+    middles = (
+        2 ** (bits - 1) if zeros is None else op.Reshape(idioms.cast(op, zeros, codes), [-1, 1])
+    )
+    padded = op.Reshape(
+        idioms.cast(op, codes - middles, a) * op.Reshape(scales, [-1, 1]), [rows, -1]
+    )
+    y = a @ op.Transpose(op.Slice(padded, [0], [width], [1]), perm=[1, 0])
+    return y if bias is None else y + bias
+
+
+def _layout(groups: Expr | None, settings: dict[str, Any]) -> tuple[int, int, int, int]:
+    if groups is not None or settings["weight_prepacked"] or settings["bits"] not in _CODE_TYPES:
+        raise Error("it has g_idx or weight_prepacked, or other than 2, 4 or 8 bits.")
+    return settings["bits"], settings["N"], settings["K"], settings["block_size"]

@@ -9,9 +9,15 @@ from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.doubling import doubling, shifted
 from acdc.ir.build.expr import Expr, Results
+from acdc.ir.errors import Error
 from acdc.passes.decompositions.registry import fallback
 from acdc.passes.decompositions.registry import register_decomposition as decomposition
-from acdc.passes.decompositions.rules.elements import is_float, mirrored, require_float
+from acdc.passes.decompositions.rules.elements import (
+    is_float,
+    mirrored,
+    require_float,
+)
+from acdc.passes.decompositions.rules.layout import entries
 
 
 @decomposition("CumProd")
@@ -164,3 +170,20 @@ def argmax(op: Builder, x: Expr, *, axis: int, keepdims: int, select_last_index:
     return op.ArgMin(
         mirrored(op, x), axis=axis, keepdims=keepdims, select_last_index=select_last_index
     )
+
+
+@decomposition("ReduceProd")
+def reduce_prod(
+    op: Builder, x: Expr, axes: Expr | None = None, *, keepdims: int, noop_with_empty_axes: int
+) -> Results:
+    """The last of the running products, after a 1 that stands for an empty axis."""
+    if not isinstance(count := 0 if axes is None else axes.shape[0], int):
+        raise Error("the number of its axes is not known")
+    named = [] if axes is None else entries(op, axes, count)
+    y = idioms.widened(op, x)
+    for axis in named or range(x.rank * (not noop_with_empty_axes)):
+        products = running_product(op, idioms.pad_axis(op, y, axis, 1, 0, 1), axis, 0, 0)
+        y = op.Slice(products, [-1], [idioms.END], [axis])
+    if not keepdims and (named or not noop_with_empty_axes):
+        y = op.Squeeze(y, axes if named else None)
+    return idioms.cast(op, y, x)

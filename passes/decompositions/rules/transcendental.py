@@ -1,11 +1,14 @@
 """Exponentials and their kin. None subtracts nearly equal numbers, or overflows too early."""
 
+import math
 from collections.abc import Callable
 from functools import reduce, wraps
 
+import onnx_ir as ir
+
 from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder
-from acdc.ir.build.expr import Expr
+from acdc.ir.build.expr import Expr, Results
 from acdc.passes.decompositions.registry import register_decomposition as decomposition
 
 _ERF_ODD_POWERS = (
@@ -13,6 +16,8 @@ _ERF_ODD_POWERS = (
     *(8.97125904e-5, -5.98569108e-6, 1.58960244e-7),
 )
 """A minimax fit of atanh(erf(x)). It grows without bound, so it needs no clipping."""
+
+_SMALL_ANGLE, _STEEP = 1e-6, 1e17
 
 
 def in_float32(rule: Callable[[Builder, Expr], Expr]) -> Callable[[Builder, Expr], Expr]:
@@ -135,3 +140,25 @@ def asin(op: Builder, x: Expr) -> Expr:
 @in_float32
 def acos(op: Builder, x: Expr) -> Expr:
     return op.Atan(op.Sqrt((1 - x) / (1 + x))) * 2
+
+
+@decomposition("Cos")
+def cos(op: Builder, x: Expr) -> Results:
+    half = op.Sin(idioms.widened(op, x) * 0.5)
+    return idioms.cast(op, 1 - half * half * 2, x)
+
+
+@decomposition("Sin")
+def sin(op: Builder, x: Expr) -> Results:
+    """In double, which keeps the digits of an angle when a quarter turn comes off."""
+    wide = idioms.cast(op, x, ir.DataType.DOUBLE)
+    is_small = op.Abs(wide) < _SMALL_ANGLE
+    return idioms.cast(op, op.Where(is_small, wide, op.Cos(wide - math.pi / 2)), x)
+
+
+@decomposition("Atan")
+def atan(op: Builder, x: Expr) -> Results:
+    """By the sine of half the angle, where Asin is not steep."""
+    wide = op.Clip(idioms.widened(op, x), -_STEEP, _STEEP)
+    length = op.Sqrt(wide * wide + 1)
+    return idioms.cast(op, op.Asin(wide / op.Sqrt(length * (length + 1) * 2)) * 2, x)

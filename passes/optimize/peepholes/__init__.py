@@ -2,7 +2,7 @@
 
 from acdc.passes.config.options import Options
 from acdc.passes.optimize.patterns import Pattern
-from acdc.passes.optimize.peepholes import idle, layers, layout  # noqa: F401  (they register)
+from acdc.passes.optimize.peepholes import idle, layers, layout, sequences  # noqa: F401  (they register)
 from acdc.passes.optimize.peepholes.table import FOR_FINITE_VALUES, PEEPHOLES
 
 
