@@ -17,7 +17,7 @@ _VERSIONS = {"": AUDITED, "ai.onnx.ml": 5}
 
 # onnxruntime changes its own ops without a new version. These are their numbers of inputs and
 # their attributes in 1.32.
-_CONTRIBUTED = {
+_CONTRIBUTED: dict[str, tuple[int | None, str]] = {
     "Affine": (1, "alpha beta"),
     "Attention": (
         7,
@@ -70,6 +70,20 @@ _CONTRIBUTED = {
     "MatMulNBits": (6, "K N accuracy_level bits block_size weight_prepacked"),
     "MultiHeadAttention": (10, "mask_filter_value num_heads scale unidirectional"),
     "ParametricSoftplus": (1, "alpha beta"),
+    "QGemm": (9, "alpha transA transB"),
+    "QLinearAdd": (8, ""),
+    "QLinearAveragePool": (
+        5,
+        "auto_pad ceil_mode channels_last count_include_pad kernel_shape pads strides",
+    ),
+    "QLinearConcat": (None, "axis"),
+    "QLinearConv": (9, "auto_pad channels_last dilations group kernel_shape pads strides"),
+    "QLinearGlobalAveragePool": (5, "channels_last"),
+    "QLinearLeakyRelu": (5, "alpha"),
+    "QLinearMul": (8, ""),
+    "QLinearSigmoid": (5, ""),
+    "QLinearSoftmax": (5, "axis opset"),
+    "QLinearWhere": (9, ""),
     "QuantizeLinear": (3, "axis"),
     "QuickGelu": (1, "alpha"),
     "RotaryEmbedding": (4, "interleaved is_packed_batching num_heads rotary_embedding_dim scale"),

@@ -3,7 +3,7 @@
 import kit
 import node_cases
 import pytest
-from node_cases import assert_outputs, failing
+from node_cases import ROUGH, assert_outputs, failing
 
 import acdc
 from acdc.ir import schemas
@@ -25,8 +25,6 @@ REFUSED = {
     "its trip count must be constant": ["loop11", "loop13_seq", "loop16_seq_none"],
 }
 REASONS = {f"test_{name}": reason for reason, names in REFUSED.items() for name in names}
-ROUGH = ("DFT", "STFT")
-"""Their kernels are less exact than their replacements, which other tests hold against NumPy."""
 
 
 def rules(op_type):

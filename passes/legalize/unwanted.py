@@ -59,11 +59,14 @@ def replace_unwanted(model: ir.Model, context: Context) -> bool:
     op = Builder(model)
     is_denied, replacer = Unwanted(options, op.shapes), Replacer(op, context)
 
+    replaced: list[ir.Node] = []
+
     def repair(nodes: Iterable[ir.Node]) -> Iterator[str]:
         for node in list(nodes):
             if reason := is_denied.reason(node):
                 try:
                     replacer.replace(node, is_denied)
+                    replaced.append(node)
                     continue
                 except Error as error:
                     is_listed = Policy.of(options).denies(ops.key_of(node))
@@ -71,11 +74,10 @@ def replace_unwanted(model: ir.Model, context: Context) -> bool:
             for body in walk.bodies(node):
                 yield from repair(body)
 
-    replaced = sum(context.report.decomposed.values())
     refused += repair(model.graph)
     if Policy.of(options).denies(("", "Constant")):
         _constants_to_initializers(model, context)
-    return bool(called) or sum(context.report.decomposed.values()) > replaced
+    return bool(called or replaced)
 
 
 def _constants_to_initializers(model: ir.Model, context: Context) -> None:

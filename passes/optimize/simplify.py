@@ -50,8 +50,11 @@ def _size(model: ir.Model) -> int:
 def _round(model: ir.Model, context: Context) -> bool:
     effects = context.effects(model)
     remove_dead_code(model, effects)
-    op, pinned = Builder(model), partial(is_pinned, effects=effects)
+    op = Builder(model)
     is_denied = Unwanted(context.options, op.shapes)
+
+    def pinned(node: ir.Node) -> bool:
+        return is_pinned(node, effects) or _shapes_a_stack(op, node)
 
     def is_unwanted(node: ir.Node) -> bool:
         is_later = not node.domain and (node.version or 0) > op.opset
@@ -67,6 +70,13 @@ def _round(model: ir.Model, context: Context) -> bool:
     for graph in walk.graphs(model.graph):
         changed |= merge_twins(graph, pinned)
     return changed
+
+
+def _shapes_a_stack(op: Builder, node: ir.Node) -> bool:
+    """After no iteration, onnxruntime gives 0 for each open size of what a Loop stacks."""
+    maker = walk.inputs(node)[0].producer() if node.op_type == "Reshape" else None
+    is_stack = maker is not None and maker.op_type == "Loop"
+    return is_stack and op(node.inputs[0]).fact.static_shape is None
 
 
 def _tidy(model: ir.Model, context: Context) -> None:

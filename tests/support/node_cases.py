@@ -14,6 +14,8 @@ from onnx.backend.test.case.node import collect_testcases
 from acdc.ir.runtime_facts import RUNTIME_ERRORS
 
 RANDOM = ("Bernoulli", "RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike")
+ROUGH = ("DFT", "STFT")
+"""Their kernels are less exact than their replacements, which other tests hold against NumPy."""
 
 
 class Case(NamedTuple):

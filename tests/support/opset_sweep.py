@@ -27,18 +27,18 @@ def outcome(case, opset):
         if result.report.warnings and not node_cases.loads(proto):
             return WARNED
         for got, wanted in zip(kit.session(proto).run(None, case.feeds), case.outputs, strict=True):
-            assert_same(got, wanted)
+            assert_same(got, wanted, 5e-3 if case.op_type in node_cases.ROUGH else 1e-5)
     except Exception as error:
         return f"{case.name}: {error!r:.300}"
     return RIGHT
 
 
-def assert_same(got, wanted):
+def assert_same(got, wanted, atol):
     if not isinstance(wanted, np.ndarray) or wanted.dtype.kind != "f":
         return np.testing.assert_equal(got, wanted)
     # Attention's kernel shows a hidden score as the lowest number, and its body as minus infinity.
     got, wanted = (np.maximum(x, np.finfo(x.dtype).min) for x in (got, wanted))
-    rtol, atol = (1e-2, 1e-2) if wanted.dtype == np.float16 else (1e-4, 1e-5)
+    rtol, atol = (1e-2, 1e-2) if wanted.dtype == np.float16 else (1e-4, atol)
     return np.testing.assert_allclose(got, wanted, rtol=rtol, atol=atol, strict=True)
 
 

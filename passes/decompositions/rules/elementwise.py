@@ -7,6 +7,7 @@ import onnx_ir as ir
 from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr, Results
+from acdc.ir.errors import Error
 from acdc.passes.decompositions.registry import fallback
 from acdc.passes.decompositions.registry import register_decomposition as decomposition
 from acdc.passes.decompositions.rules.elements import (
@@ -16,6 +17,7 @@ from acdc.passes.decompositions.rules.elements import (
 from acdc.passes.decompositions.rules.transcendental import small_log1p
 
 GELU_TANH_SCALE, GELU_TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
+_NO_RANDOM_KERNELS = 22
 
 
 @decomposition("Relu")

@@ -177,10 +177,10 @@ def concat(op: Builder, *parts: Expr, axis: int) -> Results:
         raise Error("that is for numbers")
     ends = list(accumulate(idioms.extent(op, part, axis) for part in parts))
     bounds = zip(parts, [0, *ends], ends, strict=False)
-    return reduce(
-        Expr.__add__,
-        (idioms.pad_axis(op, x, axis, start, ends[-1] - end) for x, start, end in bounds),
-    )
+    rank = parts[0].rank
+    before, after = (op(row) for row in np.eye(2 * rank, dtype=np.int64)[axis % rank :: rank])
+    padded = (op.Pad(x, before * start + after * (ends[-1] - end)) for x, start, end in bounds)
+    return reduce(Expr.__add__, padded)
 
 
 @decomposition("Transpose")

@@ -47,6 +47,8 @@ class Sliding:
             spans = (
                 fixed if is_pool else [(k - 1) * d + 1 for k, d in zip(fixed, gaps, strict=True)]
             )
+            if is_pool and any(s > k + 1 for s, k in zip(strides, spans, strict=True)):
+                raise Error("its padding may be negative, on which onnxruntime's kernels disagree")
             totals = [
                 at_least(op, (idioms.divided(n + (s - 1), s) - 1) * s + k - n, 0)
                 for n, k, s in zip(sizes, spans, strides, strict=True)

@@ -59,16 +59,30 @@ def _extra_ones(longer: Sequence[Size], shorter: Sequence[Size]) -> list[int]:
 
 
 def _reshaped(op: Builder, x: Expr, like: Expr) -> Expr | None:
-    """In a target, 0 copies the input's size and -1 takes what is left."""
+    """In a target, 0 copies the input's size and -1 takes what is left.
+
+    Together they fail on an empty tensor, so they are joined only as the model had joined them.
+    """
     old, new = x.fact.shape or (), like.fact.shape
     if new is None or 0 in new:
         return None
     target = [size if isinstance(size, int) else -1 for size in new]
     if target.count(-1) > 1:
+        given = _target(op, like)
         target = [
             0 if n < 0 and old[i : i + 1] == new[i : i + 1] else n for i, n in enumerate(target)
         ]
+        if -1 in target and (-1 not in given or given.index(-1) != target.index(-1)):
+            return None
     return op.Reshape(x, op(target, idioms.INT64)) if target.count(-1) <= 1 else None
+
+
+def _target(op: Builder, y: Expr) -> list[Size | None]:
+    """What is known of the sizes that a Reshape asked for."""
+    node = y.value.producer()
+    shape = walk.input_at(node, 1) if node and node.op_type == "Reshape" else None
+    contents = None if shape is None else op.shapes[shape].contents
+    return [None] if contents is None else list(contents.flat)
 
 
 def _with_same_target(op: Builder, x: Expr, result: Expr) -> Expr | None:
@@ -77,7 +91,7 @@ def _with_same_target(op: Builder, x: Expr, result: Expr) -> Expr | None:
     if node is None or node.op_type != "Reshape" or len(node.inputs) < 2:
         return None
     shape, takes_zero = op(node.inputs[1]), walk.attribute(node, "allowzero", 0)
-    entries = [None] if shape.fact.contents is None else list(shape.fact.contents.flat)
+    entries = _target(op, result)
     is_literal = result.fact.shape is not None and all(
         entry == -1 or (entry != 0 and entry == size)
         for entry, size in zip(entries, result.fact.shape, strict=False)

@@ -56,16 +56,16 @@ def test_a_dead_end_is_tried_once_however_many_ways_lead_to_it(register):
 def test_a_way_is_found_exactly_when_one_exists(register, seed):
     draw, names = random.Random(seed), [f"my::N{i}" for i in range(7)]
     ways = [
-        (draw.choice(names), draw.sample([*names, "Neg"], draw.randint(1, 2))) for _ in range(22)
+        (draw.choice(names), draw.sample([*names, "Sinh"], draw.randint(1, 2))) for _ in range(22)
     ]
-    ways.append((draw.choice(names[1:]), ["Neg"]))
-    solvable = {"Neg"}
+    ways.append((draw.choice(names[1:]), ["Sinh"]))
+    solvable = {"Sinh"}
     for _ in names:
         solvable |= {name for name, needs in ways if solvable >= set(needs)}
     for name, needs in ways:
         register(name, chain(*needs))
     if "my::N0" in solvable:
-        assert set(kit.op_types(acdc.rewrite(custom("N0"), deny="my::*"))) == {"Neg"}
+        assert set(kit.op_types(acdc.rewrite(custom("N0"), deny="my::*"))) == {"Sinh"}
     else:
         with pytest.raises(acdc.PolicyError):
             acdc.rewrite(custom("N0"), deny="my::*")
@@ -135,7 +135,7 @@ def test_a_flag_that_would_not_help_is_not_named():
 
 def test_an_approximation_deep_in_a_chain_is_reported(register, tmp_path):
     register("my::Outer", chain("my::Inner"))
-    register("my::Inner", chain("Neg"), approximate=True)
+    register("my::Inner", chain("Sinh"), approximate=True)
     (tmp_path / "acdc.toml").write_text("[policy]\napproximate = true")
     result = acdc.rewrite(custom("Outer"), deny="my::*", config=tmp_path / "acdc.toml")
     assert result.report.approximated == {"my::Inner": None}

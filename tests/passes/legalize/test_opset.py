@@ -180,11 +180,11 @@ def test_subgraphs_and_functions_are_lowered():
 
 
 def test_every_node_that_cannot_be_lowered_is_named_and_nothing_is_written(tmp_path):
-    body = "[first] m = ReduceProd(x, a)  [second] y = StringConcat(s, s)"
+    body = "[first] m = ReduceMax(x, a)  [second] y = StringConcat(s, s)"
     onnx.save(model_of(body, 20, inputs="float[2] x, int64[1] a, string[1] s"), tmp_path / "m.onnx")
     run = CliRunner().invoke(main, ["rewrite", str(tmp_path / "m.onnx"), "--opset", "17"])
     assert run.exit_code == 2
-    assert "ReduceProd node 'first': its input 'axes' is not a constant" in run.output
+    assert "ReduceMax node 'first': its input 'axes' is not a constant" in run.output
     assert "StringConcat node 'second': the op came with opset 20" in run.output
     assert [path.name for path in tmp_path.iterdir()] == ["m.onnx"]
 
@@ -263,7 +263,7 @@ def test_max_opset_lowers_a_later_model_and_leaves_an_earlier_one():
     assert opset_of(acdc.rewrite(model_of("y = Mish(x)", 18), max_opset=14)) == 14
     early = model_of("y = Relu(x)", 11)
     result = acdc.rewrite(early, max_opset=14)
-    assert (opset_of(result), result.model.ir_version) == (11, early.ir_version)
+    assert (opset_of(result), result.model.ir_version) == (11, 7)
     with pytest.raises(acdc.Error, match="past the policy's max_opset"):
         acdc.rewrite(early, opset=15, max_opset=14)
 

@@ -130,9 +130,7 @@ def test_codes_are_followed_through_ordinary_ops(body, move):
 @pytest.mark.parametrize(
     ("body", "named"),
     [
-        ("m = QLinearMatMul(q, s, z, q, s, z, s, z)", "QLinearMatMul"),
-        ("t = Transpose(q)  m = com.microsoft.QLinearSigmoid(t, s, z, s, z)", "QLinearSigmoid"),
-        ("m = BitwiseNot(q)", "BitwiseNot"),
+        ("m = BitwiseXor(q, z)", "BitwiseXor"),
         ("i = Cast<to = 7>(q)  m = GatherElements(q, i)", "GatherElements"),
         (
             "m = If(c) <then_branch = a () => (uint8[2, 2] u) { u = QuantizeLinear(x, s, z) },"
@@ -303,3 +301,21 @@ def test_a_quantized_lstm_has_the_gradient_of_its_float_one(tmp_path, per_channe
         for one in (quantized, model)
     )
     np.testing.assert_allclose(got, wanted, atol=0.02 * abs(wanted).max())
+
+
+@pytest.mark.parametrize(
+    ("body", "layer"),
+    [
+        ("m = QLinearMatMul(q, s, z, q, s, z, s, z)", lambda x: x @ x),
+        ("m = com.microsoft.QLinearSigmoid(q, s, z, s, z)", torch.sigmoid),
+        ("m = com.microsoft.QLinearMul(q, s, z, q, s, z, s, z)", lambda x: x * x),
+        ("m = BitwiseNot(q)", lambda x: -x),
+    ],
+)
+def test_a_layer_on_codes_has_the_gradient_of_the_float_layer(body, layer):
+    text = f"""g (float[3, 3] x) => (float[3, 3] y) <float s = {{0.0625}}, uint8 z = {{128}}> {{
+        q = QuantizeLinear(x, s, z)  {body}  y = DequantizeLinear(m, s, z) }}"""
+    x = torch.tensor(np.round(normal(3, 3) * 8).astype(np.float32) / 16, requires_grad=True)
+    found = gradients(kit.parse(text), x=x.detach().numpy())
+    layer(x).backward(torch.from_numpy(found["y_grad"]))
+    assert_close(found["x_grad"], x.grad.numpy())
