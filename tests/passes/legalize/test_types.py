@@ -1,0 +1,121 @@
+import itertools
+
+import kit
+import numpy as np
+import onnx
+import pytest
+from equivalence import inferred, rewritten, with_weights
+
+import acdc
+
+EXTREMES = kit.floats(0, 1, -1, 1e-30, 3e38, -3e38, np.inf, -np.inf, np.nan)
+HALF = {"types": "float16,int32", "approximate": True}
+
+
+def types_in(result):
+    return {onnx.TensorProto.DataType.Name(x.elem_type).lower() for x in inferred(result)}
+
+
+def test_ids_become_int32_and_axes_stay_as_the_standard_wants_them():
+    model = kit.parse(
+        """g (int64[2, 3] ids) => (float[] y) <int64[1] one = {1}, int64[1] end = {9223372036854775807}> {
+        next = Add(ids, one) e = Gather(table, next) s = Slice(e, one, end, one)
+        y = ReduceSum(s, one) }"""
+    )
+    result = rewritten(with_weights(model, table=(4, 5)), types="float,int32", verify=True)
+    assert types_in(result) == {"float", "int32"}
+    assert result.report.retyped == {"ids": ("int64", "int32")}
+
+
+def test_a_constant_that_does_not_fit_is_refused():
+    model = kit.parse("g (int64[2] x) => (int64[] y) <int64 big = {5000000000}> { [sum] y = Add(x, big) }")
+    with pytest.raises(acdc.PolicyError, match=r"'sum'.*int32"):
+        acdc.rewrite(model, types="int32")
+
+
+def test_less_precision_must_be_asked_for():
+    model = kit.parse("g (double[n] x) => (double[] y) <double c = {0.1}> { y = Mul(x, c) }")
+    with pytest.raises(acdc.PolicyError, match="--approximate"):
+        acdc.rewrite(model, types="float")
+    result = rewritten(model, types="float", approximate=True, verify=True)
+    assert types_in(result) == {"float"}
+    assert result.report.converted == {"double": "float"}
+
+
+MASKS = [
+    *(f"y = {name}(a, b)" for name in ("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual")),
+    *(f"p = Less(a, b) q = Cast<to = 9>(a) y = {name}(p, q)" for name in ("And", "Or", "Xor")),
+    "p = IsNaN(a) y = Not(p)",
+    "y = IsInf(a)",
+    "p = Less(a, b) y = Where(p, a, b)",
+    "p = Less(a, b) y = Where(p, a, least)",
+]
+
+
+@pytest.mark.parametrize("types", ["float", "float,int32"])
+@pytest.mark.parametrize("body", MASKS)
+def test_masks_in_floats_are_exact_at_the_extremes(body, types):
+    a, b = np.array(list(itertools.product(EXTREMES, EXTREMES))).T
+    kind = "float" if "Where" in body else "bool"
+    model = kit.parse(f"g (float[81] a, float[81] b) => ({kind}[81] y) {{ {body} }}")
+    with_weights(model, least=kit.floats(-np.inf))
+    result = rewritten(model, {"a": a, "b": b}, tolerance=0, types=types)
+    assert types_in(result) <= set(types.split(","))
+    quick = rewritten(model, types=types, assume_finite=True)
+    assert len(kit.op_types(quick)) <= len(kit.op_types(result))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "q = Mul(x, x) v = ReduceMean(q, last) e = Add(v, tiny) r = Sqrt(e) y = Div(x, r)",
+        "q = Pow(x, two) v = ReduceSum(q, last) r = Sqrt(v) y = Div(x, r)",
+        "r = ReduceL2(x, last) y = Div(x, r)",
+        "a = Abs(x) s = ReduceSum(a, last) y = Div(s, count)",
+        "t = Transpose(x) p = MatMul(x, t) y = Div(p, many)",
+        "y = LayerNormalization(x, scale)",
+    ],
+)
+def test_sums_and_norms_do_not_overflow_in_float16(body):
+    numbers = "int64[1] last = {-1}, float tiny = {1e-6}, float two = {2}, float count = {512}"
+    model = kit.parse(f"g (float[1, 512] x) => (float[] y) <{numbers}, float many = {{4096}}> {{ {body} }}")
+    x = np.random.default_rng(0).normal(0, 400, (1, 512)).astype(np.float32)
+    result = rewritten(with_weights(model, scale=512), {"x": x}, 5e-3, **HALF)
+    assert types_in(result) == {"float16"}
+    # onnxruntime's CPU kernels keep floats between nodes, so the values have to be looked at.
+    proto = onnx.shape_inference.infer_shapes(result.to_proto())
+    proto.graph.output.extend(proto.graph.value_info)
+    assert all(np.isfinite(y).all() for y in kit.run(proto, x=x.astype(np.float16)).values())
+
+
+def test_types_change_inside_loops_and_branches():
+    model = kit.parse(
+        """g (double[2] x, bool which) => (double[] y) <int64 count = {3}, bool yes = {1}> {
+        y = Loop(count, yes, x) <body = b (int64 i, bool on, double[2] v) => (bool on, double[2] w) {
+            w = If(which) <then_branch = t () => (double[2] p) { p = Mul(v, x) },
+                           else_branch = f () => (double[2] q) { q = Neg(v) }> }> }"""
+    )
+    result = rewritten(model, types="float,int64,bool", approximate=True)
+    assert result.report.retyped == dict.fromkeys("xy", ("double", "float"))
+
+
+def test_an_op_can_be_denied_for_one_type():
+    model = kit.parse(
+        """g (bool[n] p, bool[n] q, float[n] x) => (bool[n] y, bool[n] z) { y = Equal(p, q) z = Equal(x, x) }"""
+    )
+    assert len(acdc.check(model, deny="Equal:bool").findings) == 1
+    result = rewritten(model, deny="Equal:bool")
+    assert result.report.decomposed == {"Equal": 1}
+    assert not acdc.check(result.to_proto(), deny="Equal:bool").findings
+
+
+def test_a_type_that_the_standard_demands_is_refused_with_its_node():
+    model = kit.parse("g (float[n, 4] x) => (float[] y) { [size] s = Shape(x) y = ConstantOfShape(s) }")
+    with pytest.raises(acdc.PolicyError, match=r"'size'.*--shape"):
+        acdc.rewrite(model, types="float,int32")
+
+
+def test_a_training_step_keeps_to_the_types():
+    model = kit.parse("g (int64[4] ids) => (float[] y) { e = Gather(table, ids) y = Relu(e) }")
+    flags = {"loss": "mse", "optimizer": "adam", "types": "float,int32", "verify": True}
+    assert types_in(acdc.rewrite(with_weights(model, table=(5, 3)), **flags)) == {"float", "int32"}

@@ -1,0 +1,147 @@
+import kit
+import numpy as np
+import pytest
+from equivalence import assert_same, made_up, rewritten, with_weights
+
+import acdc
+from acdc.passes.optimize import folding
+
+INTEGERS = """<int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] far = {99},
+    int64[1] back = {-1}, int64[2] rows = {-1, 4}, int64[3] cube = {-1, 2, 2}, float nought = {0},
+    float unit = {1}, float[2, 1, 1] units = {1, 1}, int64[4] rim = {0, 0, 0, 0}>"""
+
+LEFT = {
+    "a = Reshape(x, cube) b = Flatten(a) y = Relu(b)": "Relu",
+    "a = Unsqueeze(x, one) b = Squeeze(a, one) y = Relu(b)": "Relu",
+    "a = Transpose(x) b = Transpose<perm = [1, 0]>(a) y = Relu(b)": "Relu",
+    "a = Cast<to = 11>(x) b = Cast<to = 1>(a) y = Relu(b)": "Relu",
+    "a = Cast<to = 6>(x) y = Cast<to = 1>(a)": "Cast Cast",
+    "a = Slice(x, one, far, one) y = Slice(a, one, two, one)": "Slice",
+    "a = Slice(x, one, far, one) y = Slice(a, zero, two, zero)": "Slice",
+    "a = Slice(x, zero, far, one) y = Relu(a)": "Relu",
+    "a = Add(x, nought) b = Mul(unit, a) c = Pad(b, rim) d = Dropout(c) y = Relu(d)": "Relu",
+    "y = Mul(x, units)": "Mul",
+    "y = Sub(nought, x)": "Sub",
+    "y = Div(unit, x)": "Div",
+    "a = Concat<axis = 1>(x, x) y = Concat<axis = -1>(a, x)": "Concat",
+    "a = Concat<axis = 0>(x, x) y = Concat<axis = 1>(a, a)": "Concat Concat",
+    "a = ReduceSum<keepdims = 0>(x, one) y = Unsqueeze(a, one)": "ReduceSum",
+    "a = Exp(x) b = Exp(x) y = Add(a, b)": "Exp Add",
+    "a = Exp(unit) b = Sqrt(a) y = Add(x, b)": "Add",
+    "s = Shape(x) k = Slice(s, zero, one) t = Concat<axis = 0>(k, two, two) y = Reshape(x, t)": (
+        "Reshape"
+    ),
+    "a = Exp(x) s = SequenceConstruct(x, a) b = SequenceAt(s, back) y = Relu(b)": "Exp Relu",
+}
+
+
+def on_rows(body):
+    return kit.parse(f"g (float[n, 4] x) => (float[] y) {INTEGERS} {{ {body} }}")
+
+
+@pytest.mark.parametrize("body", LEFT)
+def test_what_is_left(body):
+    model = on_rows(body.replace("SequenceAt(s, back)", "SequenceAt(s, last)"))
+    with_weights(model, last=np.array(-1))
+    result = rewritten(model, simplify=True)
+    assert kit.op_types(result) == LEFT[body].split()
+    assert_same(model, result, made_up(model, {"n": 0}))
+    once = result.to_proto()
+    assert acdc.rewrite(once, simplify=True).to_proto() == once
+
+
+def test_a_plain_rewrite_changes_nothing():
+    model = on_rows("a = Add(x, nought) b = Exp(unit) y = Mul(a, b)")
+    assert acdc.rewrite(model).to_proto() == model
+
+
+@pytest.mark.parametrize(
+    ("layer", "weights"),
+    [
+        ("Conv<group = 2>(x, w, b)", (6, 2, 3, 3)),
+        ("Conv(x, w)", (6, 4, 1, 1)),
+        ("ConvTranspose<group = 2, strides = [2, 2]>(x, w, b)", (4, 3, 2, 2)),
+    ],
+)
+def test_a_layer_takes_in_what_follows_it(layer, weights):
+    model = kit.parse(
+        f"""g (float[n, 4, 5, 5] x) => (float[] y) {{ a = {layer}
+        c = BatchNormalization<epsilon = 0.1>(a, scale, bias, mean, variance)
+        d = Mul(c, factor) y = Add(factor, d) }}"""
+    )
+    vectors = dict.fromkeys(("b", "scale", "bias", "mean", "variance"), 6)
+    with_weights(model, w=weights, factor=(6, 1, 1), **vectors)
+    result = rewritten(model, simplify=True)
+    assert kit.op_types(result) == [model.graph.node[0].op_type]
+
+
+def test_a_folded_weight_is_still_a_weight():
+    model = kit.parse(
+        "g (float[n, 4] x) => (float[] y) { t = Transpose(w) a = MatMul(x, t) y = Mul(a, half) }"
+    )
+    simple = acdc.rewrite(with_weights(model, w=(3, 4), half=()), simplify=True).to_proto()
+    assert list(acdc.rewrite(simple, grad="y").report.gradients) == ["w/folded"]
+
+
+def test_constants_fold_inside_a_loop_and_a_certain_branch_is_taken():
+    model = kit.parse(
+        """g (float[2] x, int64 count) => (float[] y) <float unit = {1}, bool yes = {1}> {
+        y = Loop(count, yes, x) <body = b (int64 i, bool on, float[2] v) => (bool on, float[2] w) {
+            e = Exp(unit)
+            w = If(yes) <then_branch = t () => (float[2] p) { p = Mul(v, e) },
+                         else_branch = f () => (float[2] q) { q = Neg(v) }> }> }"""
+    )
+    result = rewritten(model, {"x": kit.floats(1, 2), "count": np.array(3)}, simplify=True)
+    assert kit.op_types(result) == ["Loop", "Mul"]
+
+
+def test_the_reshape_of_what_no_iteration_stacked_keeps_its_sizes():
+    model = kit.parse(
+        """g (float[n] x, int64 count) => (float[] y) <bool yes = {1}, int64[1] one = {1}> {
+        stack = Loop(count, yes) <body = b (int64 i, bool on) => (bool on, w) { w = Exp(x) }>
+        rows = Reshape(count, one) columns = Shape(x) sizes = Concat<axis = 0>(rows, columns)
+        y = Reshape<allowzero = 1>(stack, sizes) }"""
+    )
+    rewritten(model, {"x": kit.floats(1, 2), "count": np.array(0)}, simplify=True)
+
+
+def test_folding_stops_at_its_limit_on_growth():
+    def left(count):
+        text = f"""g (float[1] x) => (float[] y) <int64[1] size = {{{count}}}> {{
+            c = ConstantOfShape<value = float[1] {{2}}>(size) y = Add(x, c) }}"""
+        return kit.op_types(rewritten(kit.parse(text), simplify=True))
+
+    assert left(folding.GROWTH // 4) == ["Add"]
+    assert left(folding.GROWTH) == ["ConstantOfShape", "Add"]
+
+
+@pytest.mark.parametrize(
+    ("body", "kept"),
+    [
+        ("w = DequantizeLinear(codes, scale)", "DequantizeLinear"),
+        ("v = Cast<to = 1>(codes) w = Mul(v, scale)", "Cast"),
+        ("w = RandomNormal<shape = [2048]>()", "RandomNormal"),
+    ],
+)
+def test_packed_weights_and_random_numbers_are_not_folded(body, kept):
+    model = kit.parse(f"g (float[1] x) => (float[] y) {{ {body} y = Add(x, w) }}")
+    with_weights(model, codes=np.ones(2048, np.int8), scale=())
+    assert kept in kit.op_types(acdc.rewrite(model, simplify=True))
+
+
+def test_an_initializer_that_may_be_fed_is_not_folded():
+    model = kit.parse("g (float[1] x, float[1] w) => (float[] y) { e = Exp(w) y = Add(x, e) }")
+    rewritten(with_weights(model, w=1), simplify=True)
+
+
+def test_a_peephole_brings_in_no_denied_op():
+    model = kit.parse("g (float[n, 4] x) => (float[] y) { a = MatMul(x, w) y = Add(a, b) }")
+    with_weights(model, w=(4, 3), b=3)
+    assert kit.op_types(rewritten(model, simplify=True)) == ["Gemm"]
+    assert kit.op_types(rewritten(model, simplify=True, deny="Gemm")) == ["MatMul", "Add"]
+
+
+def test_the_guard_against_nan_goes_only_if_values_are_assumed_finite():
+    model = on_rows("p = Softmax(x) bad = IsNaN(p) g = Where(bad, nought, p) y = Neg(g)")
+    assert "IsNaN" in kit.op_types(rewritten(model, simplify=True))
+    assert kit.op_types(rewritten(model, assume_finite=True)) == ["Softmax", "Neg"]

@@ -1,0 +1,79 @@
+import kit
+import numpy as np
+import pytest
+from equivalence import inferred, made_up, rewritten, with_weights
+
+import acdc
+
+
+def is_static(result):
+    dims = (dim for tensor in inferred(result) for dim in tensor.shape.dim)
+    return all(dim.HasField("dim_value") for dim in dims)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = Shape(x) i = Cast<to = 6>(s) j = Cast<to = 7>(i) e = Expand(one, j) y = Add(x, e)",
+        """s = Size(x) f = Cast<to = 1>(s) r = Range(one, f, one) t = Unsqueeze(r, axes)
+        y = Mul(x, t)""",
+    ],
+)
+def test_the_proof_reaches_the_outputs(body):
+    model = kit.parse(f"g (float[n] x) => (float[] y) <float one = {{1}}, int64[1] axes = {{1}}> {{ {body} }}")
+    result = rewritten(model, shape="n=3", static_shapes=True)
+    assert len(kit.op_types(result)) == 1
+    assert is_static(result)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "weights"),
+    [
+        ("float[4, 2, 3] x", "y = LSTM<hidden_size = 2>(x, w, r)", {"w": (1, 8, 3), "r": (1, 8, 2)}),
+        ("float[4, 2, 3] x", "y = GRU<hidden_size = 2>(x, w, r)", {"w": (1, 6, 3), "r": (1, 6, 2)}),
+        ("float[1] x", 'y = Resize<mode = "linear">(w, "", scales)', {"w": (1, 2, 3, 3)}),
+        ("float[1] x", 'y = Resize(w, "", scales)', {"w": (1, 2, 3, 3)}),
+        ("float[1, 4, 4, 2] x", "y = GridSample(w, x)", {"w": (1, 2, 3, 3)}),
+        ("int64[2, 3] x", "y = Gather(w, x)", {"w": (5, 4)}),
+    ],
+)
+def test_gradients_have_static_shapes(inputs, body, weights):
+    model = kit.parse(f"g ({inputs}) => (float[] y) {{ {body} }}")
+    with_weights(model, scales=kit.floats(1, 1, 2, 1.5), **weights)
+    result = acdc.rewrite(model, grad="y", wrt=list(weights), static_shapes=True, verify=True)
+    assert not acdc.check(result.to_proto(), static_shapes=True).findings
+
+
+BATCHES = {
+    "flattened": "y = Reshape(x, flat)",
+    "with heads in the batch": "h = Reshape(x, heads) p = Softmax(h) y = Reshape(p, whole)",
+    "with a class token": "c = Concat<axis = 1>(token, x) y = Softmax<axis = 1>(c)",
+    "with time first": """t = Transpose<perm = [1, 0, 2]>(x) u = Reshape(t, steps)
+        o, h = GRU<hidden_size = 2>(u, w, r, "", "", state) y = Transpose<perm = [1, 0, 2]>(h)""",
+}
+
+
+def with_batch_of_one(body):
+    sizes = {"flat": [1, 24], "heads": [2, 2, 6], "whole": [1, 4, 6], "steps": [4, 1, 6]}
+    model = kit.parse(f"g (float[1, 4, 6] x) => (float[] y) {{ {body} }}")
+    weights = {"token": (1, 1, 6), "w": (1, 6, 6), "r": (1, 6, 2), "state": (1, 1, 2)}
+    return with_weights(model, **weights, **{name: np.array(x) for name, x in sizes.items()})
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_a_larger_batch_gives_what_its_examples_give_alone(name):
+    model = with_batch_of_one(BATCHES[name])
+    result = acdc.rewrite(model, shape="batch=3")
+    x = made_up(result.to_proto())["x"]
+    alone = np.concatenate([kit.run(model, x=row[None])["y"] for row in x])
+    np.testing.assert_allclose(kit.run(result, x=x)["y"], alone, 1e-5, 1e-6, strict=True)
+
+
+def test_a_batch_whose_examples_would_mix_is_refused():
+    with pytest.raises(acdc.Error, match="batch"):
+        acdc.rewrite(with_batch_of_one("m = ReduceMean(x) y = Sub(x, m)"), shape="batch=3")
+
+
+def test_no_other_fixed_size_changes():
+    with pytest.raises(acdc.Error, match="only a batch of 1 can change"):
+        acdc.rewrite(with_batch_of_one("y = Relu(x)"), shape="x=1,8,6")
