@@ -3,9 +3,11 @@
 python benchmarks/simplify.py FOLDER [NAME ...]
 """
 
+import io
 import sys
 import tempfile
 import time
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
@@ -32,6 +34,11 @@ def seconds(run):
     return time.perf_counter() - start
 
 
+def slim(source, target):
+    with redirect_stdout(io.StringIO()):
+        onnxslim.slim(str(source), str(target))
+
+
 def distance(outputs, expected):
     """The largest difference, as a share of the largest element."""
     pairs = zip(outputs, expected, strict=True)
@@ -41,7 +48,7 @@ def distance(outputs, expected):
 def compare(name, source, folder):
     ours, theirs, inputs = folder / "acdc.onnx", folder / "slim.onnx", exports.inputs_of(name)
     times = [
-        seconds(lambda: onnxslim.slim(str(source), str(theirs))),
+        seconds(lambda: slim(source, theirs)),
         seconds(lambda: acdc.rewrite(source, simplify=True).save(ours)),
     ]
     nodes = [count(onnx.load(path).graph) for path in (source, theirs, ours)]

@@ -13,7 +13,9 @@ def made_up(model, sizes=SIZES):
     rng, feeds = np.random.default_rng(0), {}
     for info in model.graph.input:
         tensor = info.type.tensor_type
-        shape = [sizes[dim.dim_param] if dim.dim_param else dim.dim_value for dim in tensor.shape.dim]
+        shape = [
+            sizes[dim.dim_param] if dim.dim_param else dim.dim_value for dim in tensor.shape.dim
+        ]
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
         drawn = rng.normal(size=shape) if dtype.kind == "f" else rng.integers(0, 2, shape)
         feeds[info.name] = np.asarray(drawn).astype(dtype)

@@ -32,6 +32,14 @@ import acdc
 AGREED, UNUSABLE, REFUSED, FAULT = "agreed", "unusable", "refused", "FAULT"
 DERIVATIVES = {"gradient": 10, "jvp": 3, "hvp": 3, "jacobian": 1, "hessian": 1}
 # Ops that acdc can replace in most of their forms.
+REPAIRS = {
+    "simplify": True,
+    "assume_finite": True,
+    "max_rank": 4,
+    "static_shapes": True,
+    "types": "float,int32",
+}
+NEED_SHAPES = ("static_shapes", "types")
 REPAIRABLE = """
     Abs Add And ArgMax BatchNormalization Clip ConstantOfShape CumSum Einsum Elu Equal Expand
     Flatten GRU GatherElements GatherND Gelu Gemm GlobalAveragePool Greater GreaterOrEqual HardSwish
@@ -187,6 +195,9 @@ class Trial:
             flags["shape"] = {name: inputs[name].shape for name in declared}
         if self._chance(0.3):
             flags["opset"] = random.randint(13, 25)
+        for name, setting in REPAIRS.items():
+            if self._chance(0.3 if "shape" in flags or name not in NEED_SHAPES else 0):
+                flags[name] = setting
         if self._chance(0.3):
             held = {node.op_type for node in self._rewrite().graph.node}
             held = sorted(held.intersection(REPAIRABLE.split()))
@@ -209,8 +220,9 @@ class Trial:
             try:
                 return acdc.rewrite(self.model, **self.flags).to_proto()
             except acdc.Error as error:
-                if "deny" in self.flags and isinstance(error, acdc.PolicyError):
-                    raise Verdict(REFUSED, "a denied op", str(error)) from error
+                limits = self.flags.keys() & {"deny", "max_rank", *NEED_SHAPES}
+                if limits and isinstance(error, acdc.PolicyError):
+                    raise Verdict(REFUSED, ", ".join(sorted(limits)), str(error)) from error
                 if "is not known, since" in str(error):
                     raise Verdict(REFUSED, "a rank that varies", str(error)) from error
                 if f"opset {self.flags.get('opset')} cannot express" in str(error):
@@ -250,8 +262,13 @@ class Trial:
         with failing_is(FAULT, "the result lacks a source"):
             feeds = self._feeds(inputs)
         with failing_is(FAULT, "the result does not run"):
-            taken = [x.name for x in self.result.graph.input]
-            found = kit.outputs(session, {name: feeds[name] for name in taken if name in feeds})
+            taken = {x.name: x.type.tensor_type.elem_type for x in self.result.graph.input}
+            fitted = {
+                name: feeds[name].astype(onnx.helper.tensor_dtype_to_np_dtype(kind))
+                for name, kind in taken.items()
+                if name in feeds
+            }
+            found = kit.outputs(session, fitted)
         if self.flags.get("seed") == "argmax":  # by the result's own values, in case two are close
             feeds |= {f"{name}_grad": _one_hot(found[name]) for name in self.flags["grad"]}
         expected = self._answers(feeds, torch.float64)

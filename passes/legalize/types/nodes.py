@@ -12,7 +12,7 @@ from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
 from acdc.ir.cloning import Substitution
 from acdc.ir.constants import stored_tensor
-from acdc.ir.element_types import holds_all
+from acdc.ir.element_types import holds_all, narrowed
 from acdc.ir.errors import Error
 from acdc.ir.extraction import is_constant
 from acdc.passes.context import Context
@@ -102,15 +102,18 @@ class Retyping(Conversion):
         if maker is not None and borders.is_border(maker):
             return self.op(maker.inputs[0])
         dtype, tensor = self._types[x.dtype], stored_tensor(value)
+        is_bound = ops.key_of(node) == ("", "Slice") and index > 0
+        if tensor is None and (known := x.constant) is not None:
+            return self.op(narrowed(known, dtype, is_bound))
         if tensor is None:
             return self.op.Cast(x, to=dtype)
-        key = value, ops.key_of(node) == ("", "Slice") and index > 0
+        key = value, is_bound
         if key not in self._stored:
             is_literal = not value.is_initializer() or not tensor.dtype.is_floating_point()
             name = self._namer.fresh(
                 f"{value.name}{roles.LITERAL * (is_literal and dtype.is_floating_point())}"
             )
-            held = borders.in_type(tensor, dtype, saturates=key[1])
+            held = borders.in_type(tensor, dtype, saturates=is_bound)
             self._stored[key] = ir.val(name, dtype, held.shape.numpy(), const_value=held)
             self.op.model.graph.register_initializer(self._stored[key])
         return self.op(self._stored[key])

@@ -57,7 +57,9 @@ def test_six_axes_come_under_the_limit(body, batch, limit):
 
 
 def test_a_pixel_shuffle_of_open_sizes():
-    model = kit.parse("g (float[1, 8, n, m] x) => (float[] y) { y = DepthToSpace<blocksize = 2>(x) }")
+    model = kit.parse(
+        "g (float[1, 8, n, m] x) => (float[] y) { y = DepthToSpace<blocksize = 2>(x) }"
+    )
     assert highest_rank(rewritten(model, max_rank=4, deny="DepthToSpace")) == 4
 
 

@@ -33,7 +33,8 @@ def test_a_pattern_matches_in_any_order_and_grouping(ending):
 
 
 @pytest.mark.parametrize(
-    ("source", "changes"), [("z", {}), ("x", {"root": 1.42}), ("x", {"outputs": "float[] y, float[] e"})]
+    ("source", "changes"),
+    [("z", {}), ("x", {"root": 1.42}), ("x", {"outputs": "float[] y, float[] e"})],
 )
 def test_another_value_another_number_or_a_use_from_outside_is_no_match(source, changes):
     body = f"d = Div({source}, root) e = Erf(d) p = Add(e, one) h = Mul(x, p) y = Mul(h, half)"

@@ -28,9 +28,9 @@ def test_the_two_sides_of_a_cut_give_the_whole():
 
 
 def test_the_new_input_takes_a_shape_and_a_gradient():
-    flags = {"shape": "a=3,2", "static_shapes": True, "grad": "b", "wrt": "a", "verify": True}
-    result = acdc.rewrite(MODEL, cut="a", outputs="b", **flags)
-    np.testing.assert_equal(kit.run(result, a=np.ones((3, 2), np.float32))["grad_a"], -1)
+    flags = {"shape": "a=3,2", "static_shapes": True, "grad": "b", "wrt": "a", "seed": "ones"}
+    result = acdc.rewrite(MODEL, cut="a", outputs="b", verify=True, **flags)
+    np.testing.assert_equal(kit.run(result, a=np.ones((3, 2), np.float32))["a_grad"], -1)
 
 
 def test_mistakes_are_named():

@@ -20,7 +20,9 @@ def is_static(result):
     ],
 )
 def test_the_proof_reaches_the_outputs(body):
-    model = kit.parse(f"g (float[n] x) => (float[] y) <float one = {{1}}, int64[1] axes = {{1}}> {{ {body} }}")
+    model = kit.parse(
+        f"g (float[n] x) => (float[] y) <float one = {{1}}, int64[1] axes = {{1}}> {{ {body} }}"
+    )
     result = rewritten(model, shape="n=3", static_shapes=True)
     assert len(kit.op_types(result)) == 1
     assert is_static(result)
@@ -29,7 +31,11 @@ def test_the_proof_reaches_the_outputs(body):
 @pytest.mark.parametrize(
     ("inputs", "body", "weights"),
     [
-        ("float[4, 2, 3] x", "y = LSTM<hidden_size = 2>(x, w, r)", {"w": (1, 8, 3), "r": (1, 8, 2)}),
+        (
+            "float[4, 2, 3] x",
+            "y = LSTM<hidden_size = 2>(x, w, r)",
+            {"w": (1, 8, 3), "r": (1, 8, 2)},
+        ),
         ("float[4, 2, 3] x", "y = GRU<hidden_size = 2>(x, w, r)", {"w": (1, 6, 3), "r": (1, 6, 2)}),
         ("float[1] x", 'y = Resize<mode = "linear">(w, "", scales)', {"w": (1, 2, 3, 3)}),
         ("float[1] x", 'y = Resize(w, "", scales)', {"w": (1, 2, 3, 3)}),
@@ -41,7 +47,8 @@ def test_gradients_have_static_shapes(inputs, body, weights):
     model = kit.parse(f"g ({inputs}) => (float[] y) {{ {body} }}")
     with_weights(model, scales=kit.floats(1, 1, 2, 1.5), **weights)
     result = acdc.rewrite(model, grad="y", wrt=list(weights), static_shapes=True, verify=True)
-    assert not acdc.check(result.to_proto(), static_shapes=True).findings
+    outputs = result.to_proto().graph.output
+    assert all(dim.HasField("dim_value") for y in outputs for dim in y.type.tensor_type.shape.dim)
 
 
 BATCHES = {

@@ -16,11 +16,12 @@ from acdc.ir.effects import hazards
 from acdc.passes.state import control_dependencies
 
 INPUTS = [kit.floats(2, 9), kit.floats(4, 1)]
+SEEDS = range(int(os.environ.get("ACDC_PROGRAMS", 40)))
 MODES = list(product([True, False], [False, True]))
 
 
-def behaviour(result, optimize, parallel):
-    opened, init = kit.session(result, optimize, parallel), result.init_proto()
+def behaviour(result, optimize, parallel, init=None):
+    opened, init = kit.session(result, optimize, parallel), init or result.init_proto()
     state = {} if init is None else kit.run(init)
     probes.world.reset()
     totals = []
@@ -37,7 +38,7 @@ def expected(program):
     return totals, variables, world.store, world.log
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("ACDC_PROGRAMS", 40))))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_program_runs_in_program_order_and_rewrites_to_itself(seed):
     program = Program(seed)
     result = acdc.rewrite(program.proto(), config=probes.CONFIG)
@@ -47,6 +48,17 @@ def test_program_runs_in_program_order_and_rewrites_to_itself(seed):
     config = None if once.metadata_props else probes.CONFIG  # a changed model remembers its own
     again = acdc.rewrite(once, config=config).to_proto()
     assert again.SerializeToString() == once.SerializeToString()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_optimizer_keeps_the_order_before_and_after_lowering(seed):
+    program = Program(seed)
+    result = acdc.rewrite(program.proto(), config=probes.CONFIG, simplify=True)
+    lowered = acdc.rewrite(program.proto(), config=probes.CONFIG)
+    again = acdc.rewrite(lowered.to_proto(), config=probes.CONFIG, simplify=True)
+    for optimize, parallel in MODES:
+        assert behaviour(result, optimize, parallel) == expected(program), (optimize, parallel)
+    assert behaviour(again, True, True, lowered.init_proto()) == expected(program)
 
 
 @pytest.mark.parametrize(
