@@ -54,6 +54,11 @@ class Parameter:
     def allows(self, type: ir.TypeProtocol | ir.DataType) -> bool:
         return not self.types or spell_type(type) in self.types
 
+    @property
+    def is_index(self) -> bool:
+        """Whether it holds only positions, sizes or axes."""
+        return bool(self.types) and self.types <= {"tensor(int32)", "tensor(int64)"}
+
 
 _TENSOR_TYPES = {dtype: f"tensor({dtype.name.lower()})" for dtype in ir.DataType}
 

@@ -33,6 +33,10 @@ def declarations(model: ir.Model, context: Context) -> None:
                 _set_apart(graph, value)
             else:
                 value.shape = shapes.declaration(value)
+    scans = (node for node in walk.nodes(graph) if ops.key_of(node) == ("", "Scan"))
+    for value in (y for scan in scans for body in walk.bodies(scan) for y in body.outputs):
+        if value in inner and inner[value] is None:  # onnxruntime needs the rank of each state
+            inner[value] = ir.Shape([None] * len(value.shape or ()))
     for value, shape in inner.items():
         value.shape = shape
 

@@ -20,7 +20,6 @@ from acdc.passes.policy.subject import NodePath, Subject
 Offences = Iterator[tuple[ir.Node | ir.Value | None, str]]
 """A node, an input or initializer of the main graph, or None for the whole model; and a reason."""
 
-_INDEX_TYPES = {"tensor(int32)", "tensor(int64)"}
 _OTHER_SETTINGS = {"scales", "training_mode", "cond", "iou_threshold", "score_threshold"}
 _SIZED_BY_DATA = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
 
@@ -147,7 +146,7 @@ def is_setting(
     schema = schemas.of(node, model.opset_imports)
     if not (parameter := schema and schema.input(index)) or any(map(parameter.allows, allowed)):
         return False
-    return parameter.types <= _INDEX_TYPES or parameter.name in _OTHER_SETTINGS
+    return parameter.is_index or parameter.name in _OTHER_SETTINGS
 
 
 def _attribute(subject: Subject) -> Offences:

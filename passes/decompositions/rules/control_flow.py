@@ -9,6 +9,7 @@ from acdc.ir.build import idioms, regions
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr, Results
 from acdc.ir.cloning import Substitution
+from acdc.ir.constants import stored_tensor
 from acdc.ir.effects.table import is_random, is_training_batch_norm
 from acdc.ir.errors import Error
 from acdc.passes.decompositions.registry import fallback
@@ -47,9 +48,26 @@ def both_branches(
         is_known = schemas.history(ops.key_of(node)) and node.domain != schemas.ACDC
         if not is_known or is_random(node) or is_training_batch_norm(node) or marks.role(node):
             raise Error(f"{ops.describe(node)} may have an effect")
+        if _may_fail(op, node):
+            raise Error(f"its condition may be what keeps {ops.describe(node)} from failing")
     chosen = op.Reshape(condition, op([], idioms.INT64))
     pairs = zip(_inlined(op, then_branch, []), _inlined(op, else_branch, []), strict=True)
     return tuple(_either(op, chosen, a, b) for a, b in pairs)
+
+
+def _may_fail(op: Builder, node: ir.Node) -> bool:
+    """On some data: by an index out of range, an integer division by zero, or an endless loop."""
+    schema = schemas.of(node, op.model.opset_imports)
+    for index, value in enumerate(node.inputs):
+        if value is None or stored_tensor(value) is not None:
+            continue
+        fact, parameter = op.shapes[value], schema and schema.input(index)
+        if parameter and parameter.is_index and fact.contents is None:
+            return True
+        is_integer = fact.dtype is not None and fact.dtype.is_integer()
+        if node.op_type in ("Div", "Mod") and index and is_integer and fact.constant is None:
+            return True
+    return node.op_type == "Loop"
 
 
 def _either(op: Builder, condition: Expr, a: Expr, b: Expr) -> Expr:

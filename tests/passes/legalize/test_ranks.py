@@ -47,7 +47,8 @@ def highest_rank(result):
 @pytest.mark.parametrize("body", BODIES)
 def test_six_axes_come_under_the_limit(body, batch, limit):
     model = kit.parse(
-        f"g (float[{batch}, 144] x) => (float[] y) {CONSTANTS} {{ a = Reshape(x, s) {body} y = Flatten(b) }}"
+        f"""g (float[{batch}, 144] x) => (float[] y) {CONSTANTS} {{
+        a = Reshape(x, s) {body} y = Flatten(b) }}"""
     )
     sizes = {"s": np.array([0, 2, 3, 2, 3, 4]), "wide": np.array([2, 1, 1, 1])}
     with_weights(model, striped=(2, 1, 2, 1, 4), matrix=(4, 5), scale=4, **sizes)

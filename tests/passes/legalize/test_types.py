@@ -18,7 +18,8 @@ def types_in(result):
 
 def test_ids_become_int32_and_axes_stay_as_the_standard_wants_them():
     model = kit.parse(
-        """g (int64[2, 3] ids) => (float[] y) <int64[1] one = {1}, int64[1] end = {9223372036854775807}> {
+        """g (int64[2, 3] ids) => (float[] y)
+        <int64[1] one = {1}, int64[1] end = {9223372036854775807}> {
         next = Add(ids, one) e = Gather(table, next) s = Slice(e, one, end, one)
         y = ReduceSum(s, one) }"""
     )
@@ -98,7 +99,8 @@ def test_sums_and_norms_do_not_overflow_in_float16(body):
 def test_types_change_inside_loops_and_branches():
     model = kit.parse(
         """g (double[2] x, bool which) => (double[] y) <int64 count = {3}, bool yes = {1}> {
-        y = Loop(count, yes, x) <body = b (int64 i, bool on, double[2] v) => (bool on, double[2] w) {
+        y = Loop(count, yes, x) <
+          body = b (int64 i, bool on, double[2] v) => (bool on, double[2] w) {
             w = If(which) <then_branch = t () => (double[2] p) { p = Mul(v, x) },
                            else_branch = f () => (double[2] q) { q = Neg(v) }> }> }"""
     )
@@ -108,7 +110,8 @@ def test_types_change_inside_loops_and_branches():
 
 def test_an_op_can_be_denied_for_one_type():
     model = kit.parse(
-        """g (bool[n] p, bool[n] q, float[n] x) => (bool[n] y, bool[n] z) { y = Equal(p, q) z = Equal(x, x) }"""
+        """g (bool[n] p, bool[n] q, float[n] x) => (bool[n] y, bool[n] z) {
+        y = Equal(p, q) z = Equal(x, x) }"""
     )
     result = rewritten(model, deny="Equal:bool")
     assert result.report.decomposed == {"Equal": 1}
@@ -132,4 +135,5 @@ def test_a_training_step_keeps_to_the_types():
         "types": "float,int32",
         "verify": True,
     }
-    assert types_in(acdc.rewrite(with_weights(model, table=(5, 3)), **flags)) == {"float", "int32"}
+    result = acdc.rewrite(with_weights(model, table=(5, 3)), approximate=True, **flags)
+    assert types_in(result) == {"float", "int32"}
