@@ -51,6 +51,8 @@ def narrowed(array: NDArray[Any], dtype: ir.DataType, saturates: bool = False) -
     # Half of the range is left for what is added to a mask, so that no row becomes all infinite.
     wide = np.where(size > dtype.max, np.sign(wide) * (float(dtype.max) / 2), wide)
     least = np.finfo(dtype.numpy()).smallest_subnormal if dtype != _T.BFLOAT16 else 0
-    if array.size == 1 and 0 < size.item() < least:  # an epsilon, which keeps a divisor from zero
+    if array.size == 1 and 0 < size.item() < float(
+        least
+    ):  # an epsilon, which keeps a divisor from zero
         wide = np.sign(wide) * float(least)
     return np.asarray(wide).astype(dtype.numpy())

@@ -9,7 +9,7 @@ from acdc.passes.context import Context
 from acdc.passes.legalize.conversion import offences
 from acdc.passes.legalize.ir_version import lower_ir_version
 from acdc.passes.legalize.ranks import lower_ranks
-from acdc.passes.legalize.types import change_types
+from acdc.passes.legalize.types import change_types, refuse_overflow
 from acdc.passes.legalize.unwanted import replace_unwanted
 from acdc.passes.legalize.versions import is_asked_for, lower_opset
 from acdc.passes.optimize.simplify import optimize
@@ -41,6 +41,7 @@ _REPAIRS: tuple[Repair, ...] = (_clean_up, replace_unwanted, lower_ranks, change
 
 def denylist(model: ir.Model, context: Context) -> None:
     """At the model's own opset, which says what each node means."""
+    refuse_overflow(model, context)
     _repair(model, context, _REPAIRS)
     if not is_asked_for(model, context):  # else another opset may open a way
         _refuse_the_rest(context)

@@ -26,7 +26,14 @@ from acdc.runtime.engine import Engine, failures
 from acdc.runtime.seeds import seed_in_order
 from acdc.runtime.verification import sample_inputs
 from acdc.runtime.verification.derivative_checks import DerivativeChecks
-from acdc.runtime.verification.differences import difference, is_float
+from acdc.runtime.verification.differences import (
+    EXACT,
+    HALVED,
+    NOT_FINITE,
+    ROUGH,
+    difference,
+    is_float,
+)
 from acdc.runtime.verification.probe import Probe
 from acdc.runtime.verification.straight_through import (
     QuantizedInterpreter,
@@ -239,11 +246,13 @@ class _Comparison:
         bounds = self._result.report.approximated.values()
         is_rough = any(bound is None or bound > _AS_GOOD_AS_EXACT for bound in bounds)
         converted = self._result.report.converted
-        is_rough |= any("float16" in name for name in (*converted, *converted.values()))
+        is_rough |= any("float16" in name for name in converted)
+        is_halved = any("float16" in name for name in converted.values())
+        tolerance = HALVED if is_halved else ROUGH if is_rough else EXACT
         held = self._reference.state
         state = {out: held[v] for v, out in self._result.report.state.items() if v in held}
         checks = {
-            name: Check(name, *difference(wanted, actual[name], is_rough))
+            name: Check(name, *difference(wanted, actual[name], tolerance))
             for name, wanted in self._in_types(state | dict(expected), _NEW).items()
             if name in actual
         }
@@ -283,6 +292,8 @@ def _agree(expected: Any, actual: Any) -> bool:
 
 def _excused(check: Check) -> Check:
     why = "the original magnifies a change in a last bit"
+    if check.detail == NOT_FINITE:
+        return check
     if check.status == "failed":
         return Check(check.output, "not checked", f"{check.detail}, but {why} as much")
     return replace(check, detail=f"{check.detail}, without optimizations, since {why}")

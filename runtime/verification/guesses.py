@@ -19,7 +19,7 @@ from acdc.runtime import feeds
 from acdc.runtime.engine import Engine
 from acdc.runtime.session import Session
 from acdc.runtime.verification import sample_inputs
-from acdc.runtime.verification.differences import difference
+from acdc.runtime.verification.differences import EXACT, ROUGH, difference
 
 _STEPS = 3
 _ROUNDING_OPS = {"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul"}
@@ -132,7 +132,7 @@ def _confirm_cache(growing: _Model, fixed: _Model, length: int) -> None:
         actual = fixed.run(inputs | buffers | {position: np.full(rows, seen)})
         for name in expected.keys() - set(pairs.values()):
             status, detail = difference(
-                expected[name], actual[name], is_rough=_rounds(fixed.result)
+                expected[name], actual[name], ROUGH if _rounds(fixed.result) else EXACT
             )
             if status == "failed":
                 raise Error(

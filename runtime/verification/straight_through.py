@@ -49,7 +49,8 @@ def hidden_rounding(graph: ir.Graph) -> dict[str, ir.Node]:
     found: dict[str, ir.Node] = {}
     for node in graph:
         causes = [found[walk.name(v)] for v in walk.operands(node) if v.name in found]
-        for cause in causes[:1] or [node] * (node.op_type in _ROUND_INSIDE):
+        rounds = node.op_type.startswith((*_ROUND_INSIDE, "QLinear", "QGemm"))
+        for cause in causes[:1] or [node] * rounds:
             found |= {value.name: cause for value in node.outputs if value.name}
     return found
 

@@ -70,6 +70,14 @@ def matmul_in_integers(
     return _product(_INT32, op, a, b, a_zero, b_zero)
 
 
+def _float_sums(
+    op: Builder, x: Expr, w: Expr, x_zero: Expr | None, w_zero: Expr | None, **settings: Any
+) -> Expr:
+    _require_exact(op, w, w_zero, 0, range(1, w.rank))
+    operands = _centered(op, x, x_zero, 1, _FLOAT), _centered(op, w, w_zero, 0, _FLOAT)
+    return op.Conv(*operands, **settings)
+
+
 @decomposition("ConvInteger")
 def conv_in_floats(
     op: Builder,
@@ -79,9 +87,7 @@ def conv_in_floats(
     w_zero: Expr | None = None,
     **settings: Any,
 ) -> Results:
-    _require_exact(op, w, w_zero, 0, range(1, w.rank))
-    operands = _centered(op, x, x_zero, 1, _FLOAT), _centered(op, w, w_zero, 0, _FLOAT)
-    return op.Cast(op.Conv(*operands, **settings), to=_INT32)
+    return op.Cast(_float_sums(op, x, w, x_zero, w_zero, **settings), to=_INT32)
 
 
 @fallback("ConvInteger")
@@ -99,7 +105,7 @@ def conv_in_integers(
 
 def _requantized(op: Builder, sums: Expr, scale: Expr, y_scale: Expr, y_zero: Expr | None) -> Expr:
     """The scales are joined first, as in onnxruntime's kernels, so that ties fall alike."""
-    steps = op.Cast(sums, to=_FLOAT) * (
+    steps = idioms.cast(op, sums, _FLOAT) * (
         scale / _spread(op, idioms.widened(op, y_scale), -2, sums.rank)
     )
     return op.QuantizeLinear(
@@ -120,11 +126,12 @@ def qlinear_matmul(op: Builder, *inputs: Expr) -> Results:
 def qlinear_conv(op: Builder, *inputs: Expr, channels_last: int = 0, **settings: Any) -> Results:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = inputs
     first = idioms.move_axis(op, x, -1, 1) if channels_last else x
-    try:
-        sums = op(conv_in_floats(op, first, w, x_zero, w_zero, **settings))
+    try:  # no gradient would pass a cast back to integers
+        sums = _float_sums(op, first, w, x_zero, w_zero, **settings)
     except Error:
         sums = op(conv_in_integers(op, first, w, x_zero, w_zero, **settings))
-    total = reduce(Expr.__add__, (idioms.per_channel(op, b, sums) for b in bias), sums)
+    shifts = (idioms.per_channel(op, idioms.cast(op, b, sums), sums) for b in bias)
+    total = reduce(Expr.__add__, shifts, sums)
     scale = _spread(op, x_scale, 1, x.rank) * _spread(op, w_scale, 1, x.rank)
     y = _requantized(op, total, scale, y_scale, y_zero)
     return idioms.move_axis(op, y, 1, -1) if channels_last else y

@@ -9,9 +9,19 @@ from acdc.passes.context import Context
 from acdc.passes.legalize.conversion import convert, offences
 from acdc.passes.legalize.types.borders import retype_boundaries
 from acdc.passes.legalize.types.nodes import Retyping
-from acdc.passes.legalize.types.overflow import GUARDS
+from acdc.passes.legalize.types.overflow import GUARDS, refuse_integer_sums
 from acdc.passes.legalize.types.stand_ins import StandIns
 from acdc.passes.optimize.patterns import Rewriter, is_pinned
+
+
+def refuse_overflow(model: ir.Model, context: Context) -> None:
+    """Before any repair, since those hide what a layer was."""
+    if context.options.types and _halves(StandIns(context.options)):
+        refuse_integer_sums(model)
+
+
+def _halves(stand_ins: StandIns) -> bool:
+    return stand_ins.get(ir.DataType.FLOAT) == ir.DataType.FLOAT16
 
 
 def change_types(model: ir.Model, context: Context) -> bool:
@@ -19,7 +29,7 @@ def change_types(model: ir.Model, context: Context) -> bool:
         return False
     functions.inline(model)
     stand_ins = StandIns(context.options)
-    if stand_ins.get(ir.DataType.FLOAT) == ir.DataType.FLOAT16:
+    if _halves(stand_ins):
         effects = context.effects(model)
         rewriter = Rewriter(Builder(model), lambda node: is_pinned(node, effects))
         rewriter.apply(GUARDS, walk.nodes(model.graph))

@@ -38,6 +38,8 @@ _TYPED_BY = {"ConstantOfShape": "value"} | dict.fromkeys(
     "dtype",
 )
 """The ops whose result has the type that an attribute says."""
+_WIDELY_LOADED = 18
+"""A target of few types is no likelier to load a later opset, so a type is no reason for one."""
 
 
 class Retyping(Conversion):
@@ -110,9 +112,8 @@ class Retyping(Conversion):
         key = value, is_bound
         if key not in self._stored:
             is_literal = not value.is_initializer() or not tensor.dtype.is_floating_point()
-            name = self._namer.fresh(
-                f"{value.name}{roles.LITERAL * (is_literal and dtype.is_floating_point())}"
-            )
+            mark = roles.LITERAL * (is_literal and dtype.is_floating_point())
+            name = self._namer.fresh(f"{value.name}/{dtype.name.lower()}{mark}")
             held = borders.in_type(tensor, dtype, saturates=is_bound)
             self._stored[key] = ir.val(name, dtype, held.shape.numpy(), const_value=held)
             self.op.model.graph.register_initializer(self._stored[key])
@@ -195,7 +196,9 @@ class Retyping(Conversion):
         """The first opset, from the node's own on, in which the op takes these types."""
         own = schemas.of(node, self.op.model.opset_imports)
         history = schemas.history(ops.key_of(node))
-        for schema in history[history.index(own) if own else 0 :]:
+        latest = max(self.op.opset, self.context.options.opset_limit or _WIDELY_LOADED)
+        first, *later = history[history.index(own) if own else 0 :]
+        for schema in (first, *(schema for schema in later if schema.since <= latest)):
             pairs = [
                 *((schema.input(index), dtype) for index, dtype in enumerate(inputs)),
                 *((schema.output(index), dtype) for index, dtype in enumerate(outputs)),

@@ -6,12 +6,15 @@ from typing import Any
 
 import onnx_ir as ir
 
+from acdc.ir import ops, walk
 from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
+from acdc.ir.errors import PolicyError
 from acdc.passes.optimize.patterns import Pattern
 
 _LEAST_NORMAL = 2.0**-14
+_INTEGER_LAYERS = ("ConvInteger", "MatMulInteger", "QGemm", "QLinearConv", "QLinearMatMul")
 
 _Step = Callable[..., Expr]
 
@@ -83,6 +86,16 @@ def _scaled_first(factor: Callable[[float], float]) -> Callable[..., Expr | None
         return (a * scale) @ b if abs(scale := factor(known.item())) < 1 else None
 
     return replace
+
+
+def refuse_integer_sums(model: ir.Model) -> None:
+    """A layer on 8-bit codes casts its sums to floats before it scales them."""
+    for node in walk.nodes(model.graph):
+        if node.op_type.startswith(_INTEGER_LAYERS):
+            raise PolicyError(
+                f"the sums of {ops.describe(node)} do not fit float16. Allow float, or start from "
+                "the model as it was before it was quantized."
+            )
 
 
 GUARDS = (

@@ -102,3 +102,27 @@ def test_a_limit_on_the_opset_lowers_the_ir_version_too():
     model = with_weights(kit.parse("g (float[2] x) => (float[2] y) { y = Mul(x, w) }", 13), w=2)
     model.ir_version = 11
     assert rewritten(model, max_opset=13).to_proto().ir_version == 7
+
+
+def test_four_bit_weights_meet_a_limit_on_types():
+    codes = np.random.default_rng(0).integers(0, 256, (48, 4, 16), np.uint8)
+    settings = {"K": 128, "N": 48, "bits": 4, "block_size": 32}
+    arrays = [normal(3, 128), codes, normal(48 * 4) / 8]
+    model, feeds = call("com.microsoft::MatMulNBits", arrays, settings, stored=(1, 2))
+    np.testing.assert_allclose(
+        run(acdc.rewrite(model, **BOARD), feeds), run(model, feeds), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("channels", [4, 600])
+def test_a_gradient_passes_straight_through_a_qlinear_conv(channels):
+    model = kit.parse(
+        f"""g (float[1, {channels}, 1, 1] x) => (float[] y)
+        <float fine = {{0.01}}, float coarse = {{50}}, uint8 z = {{128}}, int32[1] b = {{7}}> {{
+        q = QuantizeLinear(x, fine, z) c = QLinearConv(q, fine, z, w, fine, z, coarse, z, b)
+        y = DequantizeLinear(c, coarse, z) }}"""
+    )
+    codes = np.random.default_rng(0).choice([1, 250], (1, channels, 1, 1)).astype(np.uint8)
+    result = acdc.rewrite(with_weights(model, w=codes), grad="y", wrt="x", seed="ones")
+    found = kit.run(result, x=normal(*codes.shape) / 8)["x_grad"]
+    np.testing.assert_allclose(found, (codes - 128.0) * 0.01, 1e-5)

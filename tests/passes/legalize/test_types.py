@@ -137,3 +137,19 @@ def test_a_training_step_keeps_to_the_types():
     }
     result = acdc.rewrite(with_weights(model, table=(5, 3)), approximate=True, **flags)
     assert types_in(result) == {"float", "int32"}
+
+
+def test_the_sums_of_an_integer_layer_are_refused_in_float16():
+    model = kit.parse(
+        """g (uint8[1, 64] x) => (float[] y) {
+        [layer] s = MatMulInteger(x, w) f = Cast<to = 1>(s) y = Mul(f, scale) }"""
+    )
+    with_weights(model, w=np.full((64, 2), 255, np.uint8), scale=kit.floats(1e-4))
+    with pytest.raises(acdc.PolicyError, match="'layer' do not fit float16"):
+        acdc.rewrite(model, types="float16,int32,uint8", approximate=True)
+
+
+def test_a_type_is_no_reason_for_a_late_opset():
+    model = kit.parse("g (float[2, 3] x, int64[4, 2] i) => (float[] y) { y = GatherND(x, i) }")
+    result = rewritten(model, types="float,int32")
+    assert result.model.opset_imports == {"": 18}
