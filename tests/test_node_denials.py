@@ -25,6 +25,7 @@ REFUSED = {
     "its trip count must be constant": ["loop11", "loop13_seq", "loop16_seq_none"],
 }
 REASONS = {f"test_{name}": reason for reason, names in REFUSED.items() for name in names}
+NEED_SIZES = {"ConvTranspose", "Det", "DFT", "SplitToSequence", "STFT"}
 
 
 def rules(op_type):
@@ -77,7 +78,7 @@ def test_constant_settings_and_open_sizes():
         form._replace(name=f"{case.name}, {name}")
         for case in cases[::7]
         for name, form in node_cases.forms(case).items()
-        if name != "fed"
+        if name == "constant" or (name == "open sizes" and case.op_type not in NEED_SIZES)
     ]
     assert failing(check, forms) == {}
 

@@ -75,7 +75,7 @@ def _float_sums(
 ) -> Expr:
     _require_exact(op, w, w_zero, 0, range(1, w.rank))
     operands = _centered(op, x, x_zero, 1, _FLOAT), _centered(op, w, w_zero, 0, _FLOAT)
-    return op.Conv(*operands, **settings)
+    return op(op.Conv(*operands, **settings))
 
 
 @decomposition("ConvInteger")

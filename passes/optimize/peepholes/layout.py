@@ -82,7 +82,7 @@ def _target(op: Builder, y: Expr) -> list[Size | None]:
     node = y.value.producer()
     shape = walk.input_at(node, 1) if node and node.op_type == "Reshape" else None
     contents = None if shape is None else op.shapes[shape].contents
-    return [None] if contents is None else list(contents.flat)
+    return [None] if contents is None else [*contents.ravel()]
 
 
 def _with_same_target(op: Builder, x: Expr, result: Expr) -> Expr | None:
