@@ -28,10 +28,11 @@ def recompute(problem: Problem, backward: Sequence[ir.Node], seeds: Sequence[ir.
     cuts = _cuts(problem, forward, needed)
     segment = {node: bisect_right(cuts, index) for index, node in enumerate(forward)}
     effects = problem.context.effects(problem.model)
-    members = defaultdict(list)
+    members, compared = defaultdict(list), _compared(problem, behind)
     for node, number in segment.items():
         is_kept = any(
             value.is_graph_output()
+            or value in compared
             or any(segment.get(u, number) > number for u in value.consumers())
             for value in node.outputs
         )
@@ -62,6 +63,24 @@ def recompute(problem: Problem, backward: Sequence[ir.Node], seeds: Sequence[ir.
     edges = Edges(graph)
     for earlier, later in waits:
         edges.add([earlier], later)
+
+
+def _compared(problem: Problem, backward: set[ir.Node]) -> set[ir.Value]:
+    """What a rule tests for equality, as an input with its maximum. A copy may round otherwise."""
+    facts = problem.op.shapes
+    pending = [
+        value
+        for node in walk.nodes(backward)
+        if node.op_type == "Equal" and all(facts[v].constant is None for v in walk.inputs(node))
+        for value in walk.inputs(node)
+        if problem.path.flow.carries_gradient(value)
+    ]
+    found = set()
+    while pending:
+        found.add(value := pending.pop())
+        if (maker := value.producer()) in backward and maker:
+            pending += set(walk.inputs(maker)) - found
+    return found
 
 
 def _carries_gradient(problem: Problem, node: ir.Node, flowing: set[ir.Value]) -> bool:

@@ -127,3 +127,15 @@ def test_a_spelled_out_gelu_is_fused_and_a_lookalike_is_not(bend, form):
     stored = ", ".join(f"float {name} = {{{value}}}" for name, value in numbers.items())
     result = match(body, reference, order=1, stored=stored, x=draw(7))
     assert ("Gelu" in kit.op_types(result)) == (form is not None)
+
+
+def test_recompute_compares_a_maximum_with_the_very_values_that_it_came_from():
+    layers = " ".join(f"h{i + 1} = Tanh(h{i})" for i in range(12))
+    model = kit.parse(
+        f"""g (float[9, 9] x) => (float[] top, float[] h12) {{
+        a = Sin(x) b = Sin(a) top = ReduceMax(b) h0 = Add(a, top) {layers} }}"""
+    )
+    graph = acdc.rewrite(model, grad=["top", "h12"], wrt="x", recompute=True).model.graph
+    assert any("again" in node.name for node in graph if node.name)
+    (equal,) = (node for node in graph if node.op_type == "Equal")
+    assert [value.name for value in equal.inputs] == ["b", "top"]
