@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from acdc.passes.optimize.patterns import Pattern
     from acdc.passes.pipeline import Pipeline
     from acdc.passes.result import Result
+    from acdc.runtime.adapters import register_runtime
+    from acdc.runtime.fitting.search import FitError
     from acdc.runtime.kernels import kernel
     from acdc.runtime.session import Session
 
@@ -42,6 +44,7 @@ _HOMES = {
     "Context": "passes.context",
     "Error": "ir.errors",
     "Expr": "ir.build.expr",
+    "FitError": "runtime.fitting.search",
     "Graph": "frontend.graph",
     "Optimizer": "frontend.optimizer",
     "Pattern": "passes.optimize.patterns",
@@ -71,6 +74,7 @@ _HOMES = {
     "register_effects": "ir.effects.declarations",
     "register_gradient": "passes.gradients",
     "register_resolver": "ir.effects.resources",
+    "register_runtime": "runtime.adapters",
     "rewrite": "driver",
     "scan": "frontend.control_flow",
     "stop_gradient": "frontend.derivatives",
@@ -85,6 +89,7 @@ __all__ = [
     "Context",
     "Error",
     "Expr",
+    "FitError",
     "Graph",
     "Optimizer",
     "Pattern",
@@ -114,6 +119,7 @@ __all__ = [
     "register_effects",
     "register_gradient",
     "register_resolver",
+    "register_runtime",
     "rewrite",
     "scan",
     "stop_gradient",

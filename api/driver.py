@@ -21,6 +21,8 @@ from acdc.passes.training import optimizers
 from acdc.passes.training.step import FED
 from acdc.runtime import verification
 from acdc.runtime.engine import Engine
+from acdc.runtime.fitting import runners, search
+from acdc.runtime.fitting.trials import TIME_LIMIT, Trials
 from acdc.runtime.replicas.world import join
 from acdc.runtime.training import loop
 from acdc.runtime.training.arrays import Data
@@ -81,10 +83,14 @@ def rewrite(
     verify: bool = False,
     inputs: Mapping[str, Any] | None = None,
     custom_ops: Sequence[File] = (),
+    on: str | None = None,
+    runner: str | None = None,
+    time_limit: float = TIME_LIMIT,
+    progress: bool = False,
 ) -> Result:
     """Rewrite a model, given as a path or a ModelProto. The keywords are the command's flags.
 
-    `inputs` and `custom_ops` serve `verify`, whose checks go into `result.report.checks`.
+    `inputs` and `custom_ops` serve `verify`, `on` and `runner`. `progress` reports on stderr.
     """
     check_types(rewrite, locals())
     if isinstance(state, Mapping):
@@ -96,14 +102,21 @@ def rewrite(
     options = options_for(configured, path_of(model), flags)
     engine = Engine(custom_ops=custom_ops)
     dumps = None if dump_dir is None else Path(dump_dir)
-    result = compile_model(model, options, pipeline or default_pipeline(), dumps)
+    pipeline, result = pipeline or default_pipeline(), None
+    if on is not None or runner is not None:
+        with runners.chosen(on, runner) as other, in_file(path_of(model)):
+            trials = Trials(other, time_limit, progress)
+            result, options = search.fit(model, options, pipeline, trials, inputs or {}, engine)
+    if result is None or dumps is not None:
+        compiled = compile_model(model, options, pipeline, dumps)
+        result = result or compiled
     with in_file(path_of(model)):
         guesses.confirm(model, options, result.report, inputs or {}, engine)
     if verify:
         judged = result
         if options.optimizer:  # the original has no update to compare, so judge what it is made of
             options = options.without_update()
-            judged = compile_model(model, options, pipeline or default_pipeline())
+            judged = compile_model(model, options, pipeline)
             inputs = {n: x for n, x in (inputs or {}).items() if n != result.report.learning_rate}
         with in_file(path_of(model)):
             result.report.checks = verification.verify(model, judged, options, inputs or {}, engine)

@@ -10,16 +10,12 @@ from typing import Any
 import click
 
 from acdc.cli import common
+from acdc.ir.errors import Error, printable
 
 
 @click.command()
-@click.argument(
-    "models",
-    metavar="MODEL...",
-    nargs=-1,
-    required=True,
-    type=click.Path(path_type=Path, readable=False),
-)
+@common.models_argument
+@click.option("--fix", is_flag=True, help="Repair the files in place, where that is possible.")
 @common.policy_options(judged_only=True)
 @common.config_option
 @common.plugin_option
@@ -33,6 +29,7 @@ from acdc.cli import common
 @common.reports_errors
 def check(
     models: tuple[Path, ...],
+    fix: bool,
     config: Path | None,
     plugins: tuple[str, ...],
     output_format: str,
@@ -53,10 +50,25 @@ def check(
         return shlex.join(["acdc", "rewrite", file, *_arguments(given)])
 
     files = [file for model in models for file in _expanded(model)]
-    configured = Config.read(config or find_config(Path()))
-    audit = checking.check(files, configured, flags, chosen_pipeline(plugins, ()), command)
+    configured, pipeline = Config.read(config or find_config(Path())), chosen_pipeline(plugins, ())
+    audit = checking.check(files, configured, flags, pipeline, command)
+    if fix and (repairable := [v.file for v in audit.verdicts if any(f.fix for f in v.findings)]):
+        for file in repairable:
+            _repair(file, config=configured.path, pipeline=pipeline, **flags)
+        audit = checking.check(files, configured, flags, pipeline, command)
     click.echo(FORMATS[output_format](audit))
     sys.exit(audit.exit_code)
+
+
+def _repair(file: Path, **flags: Any) -> None:
+    """One that fails stays as it was, and so keeps its findings."""
+    import acdc
+
+    try:
+        acdc.rewrite(file, **flags).save(file)
+        click.echo(printable(f"{file}: fixed"), err=True)
+    except Error as error:
+        common.reported(error)
 
 
 def _expanded(path: Path) -> list[Path]:

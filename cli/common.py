@@ -15,7 +15,7 @@ from typing import Any
 
 import click
 
-from acdc.ir.errors import Error, VerificationError, exit_code, in_file
+from acdc.ir.errors import Error, VerificationError, exit_code, in_file, printable
 from acdc.passes.config.keys import KEYS, flag
 
 Command = Callable[..., None]
@@ -28,6 +28,13 @@ _FORMS: dict[type, dict[str, Any]] = {
 """How a policy's key is given on the command line, by the type of its default."""
 
 model_argument = click.argument("model", type=click.Path(path_type=Path))
+models_argument = click.argument(
+    "models",
+    metavar="MODEL...",
+    nargs=-1,
+    required=True,
+    type=click.Path(path_type=Path, readable=False),
+)
 format_option = click.option(
     "--format",
     "output_format",
@@ -49,6 +56,11 @@ plugin_option = click.option(
 )
 input_option = click.option(
     "--input", "inputs", multiple=True, metavar="NAME=FILE.npy", help="The value of an input."
+)
+runner_option = click.option(
+    "--runner",
+    metavar="COMMAND",
+    help="Another toolchain, as a command with {model}, and {inputs} and {outputs} if it can.",
 )
 custom_ops_option = click.option(
     "--custom-ops", multiple=True, metavar="LIBRARY", help="An onnxruntime custom op library."
@@ -87,14 +99,19 @@ def reports_errors(command: Command) -> Command:
         except Error as error:
             if os.environ.get("ACDC_TRACEBACK"):
                 raise
-            code = exit_code(error)
+            facts = reported(error)
             if arguments["output_format"] == "json":
-                checks = error.checks if isinstance(error, VerificationError) else []
-                print_json({"error": str(error), "exit": code, "checks": [*map(asdict, checks)]})
-            click.echo(f"error: {printable(str(error))}", err=True)
-            sys.exit(code)
+                print_json(facts)
+            sys.exit(facts["exit"])
 
     return guarded
+
+
+def reported(error: Error) -> dict[str, Any]:
+    """Tells the user, and returns the same for `--format json`."""
+    click.echo(f"error: {printable(str(error))}", err=True)
+    checks = error.checks if isinstance(error, VerificationError) else []
+    return {"error": str(error), "exit": exit_code(error), "checks": [*map(asdict, checks)]}
 
 
 @contextmanager
@@ -110,11 +127,6 @@ def _only_our_errors() -> Iterator[None]:
         raise Error(
             f"unexpected {type(error).__name__}: {error}. ACDC_TRACEBACK=1 shows where it arose."
         ) from error
-
-
-def printable(text: str) -> str:
-    """Names come from users' files, and must not be able to steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
 def print_json(facts: object) -> None:

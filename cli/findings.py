@@ -4,14 +4,15 @@ import hashlib
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from acdc.cli.common import printable
 from acdc.ir import ops
+from acdc.ir.errors import printable
 from acdc.passes.check import Audit
 from acdc.passes.config.waivers import RULES
 from acdc.passes.policy import Finding
@@ -94,8 +95,13 @@ def _sarif(audit: Audit) -> str:
         # A model has no lines, but GitHub shows no result without one.
         return {"physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": 1}}}
 
+    seen = Counter[tuple[Path, str]]()
+
     def result(file: Path, found: Finding) -> dict[str, Any]:
         identity = hashlib.sha256(ascii((found.rule, found.path)).encode()).hexdigest()
+        seen[file, identity] += 1
+        # GitHub tells findings apart by this one alone, and would else derive it from line 1.
+        line_hash = f"{identity[:16]}:{seen[file, identity]}"
         node = {"logicalLocations": [{"fullyQualifiedName": found.where}]}
         return {
             "ruleId": found.rule,
@@ -103,7 +109,7 @@ def _sarif(audit: Audit) -> str:
             "level": "error",
             "message": message(f"{found.where}: {found.reason}", *_remarks(found)),
             "locations": [location(file) | node],
-            "partialFingerprints": {"nodePath/v1": identity},
+            "partialFingerprints": {"nodePath/v1": identity, "primaryLocationLineHash": line_hash},
             "suppressions": [
                 {"kind": "external", "status": "accepted", "justification": reason}
                 for reason in dict.fromkeys(waiver.reason for waiver in found.waivers)
@@ -123,10 +129,13 @@ def _sarif(audit: Audit) -> str:
             {"level": "warning", "message": message(warning)} for warning in audit.warnings
         ],
     }
+    results = [result(v.file, found) for v in audit.verdicts for found in v.findings]
     run = {
         "tool": {"driver": {"name": "acdc", "version": version("acdc-onnx"), "rules": rules}},
         "invocations": [invocation],
-        "results": [result(v.file, found) for v in audit.verdicts for found in v.findings],
+        # GitHub ignores suppressions, and would show a waived finding as open.
+        "results": [one for one in results if not one["suppressions"]],
+        "properties": {"waived": [one for one in results if one["suppressions"]]},
     }
     return json.dumps({"$schema": _SARIF_SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2)
 

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from acdc.cli.check import check
+from acdc.cli.probe import probe
 from acdc.cli.rewrite import rewrite
 from acdc.cli.run import run
 from acdc.cli.show import show
@@ -20,7 +21,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[rewrite, check, run, train, show],
+    commands=[rewrite, check, probe, run, train, show],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="acdc-onnx", prog_name="acdc")

@@ -1,5 +1,6 @@
 """`acdc rewrite`."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ import click
 
 from acdc.cli import common
 from acdc.cli.common import Command
+from acdc.ir.errors import Error
 
 if TYPE_CHECKING:
     from acdc.passes.pipeline import Pipeline
@@ -18,8 +20,13 @@ def _repeatable(flag: str, metavar: str, help: str) -> Callable[[Command], Comma
 
 
 @click.command()
-@common.model_argument
-@click.option("-o", "--output", type=click.Path(path_type=Path), help="Default: NAME.acdc.onnx.")
+@common.models_argument
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    help="A file or a folder. Default: NAME.acdc.onnx.",
+)
 @_repeatable("--grad", "Y", "Differentiate the value Y. With several, the gradients add up.")
 @click.option(
     "--seed",
@@ -55,9 +62,7 @@ def _repeatable(flag: str, metavar: str, help: str) -> Callable[[Command], Comma
 @click.option("--accumulate", type=int, default=1, help="Update once in this many runs.")
 @_repeatable("--lora", "GLOB", "Add adapters to these layers, and differentiate only those.")
 @click.option("--rank", type=int, default=8, show_default=True, help="The rank of each adapter.")
-@_repeatable("--shape", "NAME=8,128", "Fix the sizes of an input, or one named size: batch=4.")
 @click.option("--cache-length", type=int, metavar="N", help="Give a decoder a cache of fixed size.")
-@click.option("--simplify", is_flag=True, help="Fold constants and clean up, in any case.")
 @_repeatable("--outputs", "A,B", "Make these values the outputs, and drop what they do not need.")
 @_repeatable("--cut", "NAME", "Make this value an input.")
 @common.policy_options()
@@ -69,12 +74,17 @@ def _repeatable(flag: str, metavar: str, help: str) -> Callable[[Command], Comma
 @_repeatable("--passes", "A,B", "Run only these passes, and those that every rewrite needs.")
 @click.option("--dump-dir", type=click.Path(path_type=Path), help="Write the IR after each pass.")
 @click.option("--verify", is_flag=True, help="Check outputs and gradients before writing.")
+@click.option("--on", metavar="RUNTIME", help="Run the result there, and repair what fails.")
+@common.runner_option
+@click.option(
+    "--time-limit", type=float, metavar="SECONDS", help="For --on and --runner. Default: 600."
+)
 @common.input_option
 @common.custom_ops_option
 @common.format_option
 @common.reports_errors
 def rewrite(
-    model: Path,
+    models: tuple[Path, ...],
     output: Path | None,
     config: Path | None,
     plugins: tuple[str, ...],
@@ -83,32 +93,62 @@ def rewrite(
     output_format: str,
     **flags: Any,
 ) -> None:
-    """Run the pipeline on MODEL, write plain ONNX, and say what changed.
+    """Run the pipeline on each MODEL, write plain ONNX, and say what changed.
 
     OP is Type or domain::Type, globs allowed.
     """
+    from acdc.passes.config.file import find_config
+
+    if inputs and not (flags["verify"] or flags["on"] or flags["runner"]):
+        raise Error("--input gives --verify its data. Add --verify or --on, or use `acdc run`.")
+    flags = {name: value for name, value in flags.items() if value is not None}
+    flags |= {"config": config or find_config(Path()), "progress": output_format == "text"}
+    flags |= {"pipeline": chosen_pipeline(plugins, passes), "inputs": common.read_inputs(inputs)}
+    reports = []
+    for model, target in _destinations(models, output).items():
+        try:
+            reports.append(_rewrite_one(model, target, flags))
+        except Error as error:
+            if len(models) == 1:
+                raise
+            reports.append({"model": str(model), **common.reported(error)})
+    if output_format == "json":
+        common.print_json(reports if len(models) > 1 else reports[0])
+    if code := max(report.get("exit", 0) for report in reports):
+        sys.exit(code)
+
+
+def _destinations(models: Sequence[Path], output: Path | None) -> dict[Path, Path]:
+    if output is None:
+        return {model: model.with_name(f"{model.stem}.acdc.onnx") for model in models}
+    if len(models) == 1 and not output.is_dir():
+        return {models[0]: output}
+    if not output.is_dir():
+        raise Error(f"for several models, -o must name a folder. Create {str(output)!r} first.")
+    found = {model: output / f"{model.stem}.onnx" for model in models}
+    if len(set(found.values())) < len(found):
+        raise Error("two of the models have one name, so they cannot go to one folder.")
+    return found
+
+
+def _rewrite_one(model: Path, target: Path, flags: dict[str, Any]) -> dict[str, Any]:
     import acdc
     from acdc.cli import summary
     from acdc.ir.files.save import check_destination
-    from acdc.passes.config.file import find_config
 
-    if inputs and not flags["verify"]:
-        raise acdc.Error("--input gives --verify its data. Add --verify, or use `acdc run`.")
-    pipeline = chosen_pipeline(plugins, passes)
-    if output is not None:
-        check_destination(output)  # before the work, which may take a while
-    result = acdc.rewrite(
-        model,
-        config=config or find_config(Path()),
-        pipeline=pipeline,
-        inputs=common.read_inputs(inputs),
-        **flags,
-    )
-    files = result.save(output or model.with_name(f"{model.stem}.acdc.onnx"))
-    if output_format == "json":
-        common.print_json(summary.facts(result, files))
-    else:
+    if model.exists():
+        check_destination(target)  # before the work, which may take a while
+    try:
+        result = acdc.rewrite(model, **flags)
+    except acdc.FitError as error:
+        if files := error.save(target.with_suffix(".fault.onnx")):
+            listed = ", ".join(map(str, files))
+            error.args = (f"{error.args[0]}\nThe smallest model that shows it: {listed}",)
+        raise
+    files = result.save(target)
+    if flags["progress"]:
         summary.print_summary(result, files)
+    return summary.facts(result, files)
 
 
 def chosen_pipeline(plugins: Iterable[str], passes: Sequence[str]) -> "Pipeline":
@@ -125,6 +165,6 @@ def chosen_pipeline(plugins: Iterable[str], passes: Sequence[str]) -> "Pipeline"
 
 def shaping_options() -> list[click.Parameter]:
     """The flags that say what the new model is to be. `acdc show --html` takes them too."""
-    others = {"model", "output", "config", "plugins", "output_format"}
-    others |= {"dump_dir", "verify", "inputs", "custom_ops"}
+    others = {"models", "output", "config", "plugins", "output_format"}
+    others |= {"dump_dir", "verify", "inputs", "custom_ops", "on", "runner", "time_limit"}
     return [option for option in rewrite.params if option.name not in others]

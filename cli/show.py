@@ -8,6 +8,7 @@ import click
 
 from acdc.cli import common
 from acdc.cli.rewrite import chosen_pipeline, shaping_options
+from acdc.ir.errors import printable
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -57,7 +58,7 @@ def show(
         if output_format == "json":
             common.print_json({"output": str(html)})
         else:
-            click.echo(common.printable(f"Wrote {html}"))
+            click.echo(printable(f"Wrote {html}"))
         return
     if given:
         raise Error(f"{given[0]} needs --html FILE here. To write a model, use `acdc rewrite`.")
@@ -78,7 +79,7 @@ def show(
         if output_format == "json":
             common.print_json({"text": text, "effects": _effects(loaded, effects)})
         else:
-            click.echo(common.printable(text), nl=False)
+            click.echo(printable(text), nl=False)
 
 
 show.params += shaping_options()

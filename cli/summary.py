@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
+import tomli_w
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from acdc.cli.common import printable
 from acdc.ir import interface, walk
 from acdc.ir.element_types import holds_all, rounding
-from acdc.ir.errors import some
+from acdc.ir.errors import printable, some
 from acdc.ir.printer import type_text
 from acdc.passes.legalize.types.stand_ins import is_lossy
-from acdc.passes.report import Report
+from acdc.passes.report import Fit, Report
 from acdc.passes.result import Result
 
 _ROWS = 8
@@ -73,8 +73,21 @@ def print_summary(result: Result, files: Sequence[Path]) -> None:
         shown = ranked[: max(_ROWS, len(ranked) - counts["passed"])]
         rest = [(f"... {len(ranked) - len(shown)} more", "passed", "")] * (shown != ranked)
         print_rows([*((check.output, check.status, check.detail) for check in shown), *rest])
+    if fit := report.fit:
+        say(f"\n{_verdict(fit)}", "bold")
+        if fit.policy:
+            say("Without that runtime, your other flags and this config give the same file:\n")
+            say(tomli_w.dumps({"policy": fit.policy}).rstrip())
     for warning in [*map(_undeclared, report.undeclared_ops), *report.warnings]:
         say(f"\nNote: {warning}", "yellow")
+
+
+def _verdict(fit: Fit) -> str:
+    if fit.error is None:
+        return f"{fit.runtime} accepts it. Numbers were not compared."
+    return (
+        f"It runs on {fit.runtime}, with a relative error of {fit.error:.1e} against onnxruntime."
+    )
 
 
 def sentences(report: Report) -> list[str]:

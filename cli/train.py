@@ -9,7 +9,7 @@ import click
 
 from acdc.cli import common
 from acdc.cli.rewrite import chosen_pipeline, rewrite
-from acdc.ir.errors import Error
+from acdc.ir.errors import Error, printable
 
 _FILE = click.Path(path_type=Path)
 _OF_THE_STEP = (
@@ -102,7 +102,7 @@ def train(
         *(f"warning: {warning}" for warning in history.warnings),
         *(f"Wrote {file}" for file in history.files),
     ]
-    click.echo(common.printable("\n".join(lines)))
+    click.echo(printable("\n".join(lines)))
 
 
 train.params += [option for option in rewrite.params if option.name in _OF_THE_STEP]

@@ -85,3 +85,8 @@ def some(names: Iterable[str], limit: int = 6) -> str:
     every = list(names)
     rest = f" and {len(every) - limit} more" if len(every) > limit else ""
     return ", ".join(map(repr, every[:limit])) + rest
+
+
+def printable(text: str) -> str:
+    """Names come from users' files, and must not be able to steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

@@ -1,8 +1,21 @@
 """What a rewrite did, for people and for `--format json`."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from acdc.ir.errors import Check
+
+
+@dataclass
+class Fit:
+    """What a run on another runtime showed."""
+
+    runtime: str
+    policy: dict[str, Any]
+    """The keys that give the same model without that runtime."""
+    error: float | None
+    """The relative error of the worst element, if numbers were compared."""
+    runs: int
 
 
 @dataclass
@@ -56,3 +69,4 @@ class Report:
     batch: int | None = None
     """The size that replaced a fixed batch of 1."""
     cache_length: int | None = None
+    fit: Fit | None = None

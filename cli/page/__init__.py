@@ -9,7 +9,7 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
-from acdc.cli.common import printable
+from acdc.ir.errors import printable
 from acdc.ir.files.atomic import staging
 
 

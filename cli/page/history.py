@@ -12,8 +12,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from acdc.cli.common import printable
 from acdc.ir import interface, marks, ops, printer, walk
+from acdc.ir.errors import printable
 from acdc.ir.shapes import Shapes
 from acdc.ir.variables import Variables
 from acdc.passes.config.waivers import RULES

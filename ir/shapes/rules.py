@@ -100,9 +100,17 @@ def _stft(symbols: Symbols, node: ir.Node, signal: Fact, *others: Fact | None) -
 @_rule(*(f"Reduce{kind}" for kind in _REDUCTIONS))
 def _reduce(symbols: Symbols, node: ir.Node, x: Fact, axes: Fact | None = None) -> Shape | None:
     """ONNX proves nothing from an unknown rank, though reducing all axes leaves a scalar."""
+    if axes is not None and axes.integers is None and attribute(node, "keepdims", 1):
+        return x.shape and tuple(1 if size == 1 else symbols.fresh() for size in x.shape)
     is_whole = axes is None and not attribute(node, "axes")
     keeps = attribute(node, "keepdims", 1) or attribute(node, "noop_with_empty_axes")
     return () if is_whole and not keeps else None
+
+
+@_rule("Unsqueeze")
+def _unsqueeze(symbols: Symbols, node: ir.Node, x: Fact, axes: Fact | None = None) -> Shape | None:
+    """A control edge inserts no axes, by a vector that is empty and yet no constant."""
+    return x.shape if axes is not None and axes.shape == (0,) else None
 
 
 @_rule("Expand")

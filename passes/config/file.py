@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, Self
 from acdc.ir.effects.declarations import Declaration
 from acdc.ir.errors import Error, did_you_mean, in_file
 from acdc.passes.config.keys import KEYS, check_keys, names
+from acdc.passes.config.runtime import Runtime
 from acdc.passes.config.waivers import RULES, Waiver
 
-_TABLES = ("effects", "policy", "overrides", "waivers")
+_TABLES = ("effects", "policy", "overrides", "waivers", "runtime")
 
 
 class Override(NamedTuple):
@@ -29,6 +30,7 @@ class Config:
     policy: Mapping[str, Any] = field(default_factory=dict)
     overrides: tuple[Override, ...] = ()
     waivers: tuple[Waiver, ...] = ()
+    runtime: Runtime | None = None
 
     @classmethod
     def read(cls, path: Path | None) -> Self:
@@ -37,13 +39,14 @@ class Config:
         with in_file(path):
             document = _own_part(_parse(path), path)
             check_keys(document, _TABLES, "at the top level")
-            effects = _table(document, "effects")
+            effects, runtime = _table(document, "effects"), _table(document, "runtime")
             return cls(
                 path,
                 {op: _declaration(op, entries) for op, entries in effects.items()},
-                _policy(_table(document, "policy"), "[policy]"),
+                read_policy(_table(document, "policy"), "[policy]"),
                 tuple(map(_override, _tables(document, "overrides"))),
                 tuple(map(_waiver, _tables(document, "waivers"))),
+                Runtime.read(runtime, path.parent) if runtime else None,
             )
 
     @property
@@ -134,7 +137,7 @@ def _tables(document: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
     return tables
 
 
-def _policy(table: Mapping[str, Any], where: str) -> dict[str, Any]:
+def read_policy(table: Mapping[str, Any], where: str) -> dict[str, Any]:
     table = {key.replace("-", "_"): value for key, value in table.items()}  # as the flag is spelt
     for key in table.keys() & _TABLES:
         raise Error(f"{key!r} does not belong in {where}. Give it a table at the top level.")
@@ -149,7 +152,7 @@ def _override(table: dict[str, Any]) -> Override:
     if not paths:
         hint = " Did you mean 'paths'?" if did_you_mean("paths", table) else ""
         raise Error(f'each of [[overrides]] needs paths, as in paths = ["mobile/*.onnx"].{hint}')
-    return Override(paths, _policy(table, "[[overrides]]"))
+    return Override(paths, read_policy(table, "[[overrides]]"))
 
 
 def _waiver(table: Mapping[str, Any]) -> Waiver:

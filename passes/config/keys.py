@@ -65,6 +65,12 @@ def _attributes(value: object, what: str) -> "tuple[AttributeLimit, ...]":
     return values.attributes(value, what)
 
 
+def _shapes(value: object, what: str) -> tuple[str, ...]:
+    if isinstance(value, dict):
+        value = [f"{name}={sizes}" for name, sizes in value.items()]
+    return names(value, what, "NAME=SIZES")
+
+
 def union(own: tuple[Any, ...], target: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(dict.fromkeys(own + target))
 
@@ -82,9 +88,10 @@ def _common_types(own: tuple[Any, ...], target: tuple[Any, ...]) -> tuple[Any, .
 
 _OPS = Kind((), names, union)
 _ALLOWED = Kind((), names, lambda own, target: own)  # a target's list stays apart: `allow_lists`
-_TARGETS = Kind((), partial(names, kind="providers or files"), union)
+_TARGETS = Kind((), partial(names, kind="runtimes or files"), union)
 _TYPES = Kind((), _types, _common_types)
 _ATTRIBUTES = Kind((), _attributes, union)
+_SHAPES = Kind((), _shapes, union)
 _LIMIT = Kind(None, _count, _lower)
 _SWITCH = Kind(False, _switch, operator.or_)
 
@@ -97,15 +104,15 @@ def _key(
 
 @dataclass(frozen=True)
 class PolicyKeys:
-    deny: tuple[str, ...] = _key(_OPS, "The model must not hold this op, or OP:TYPE.", "OP")
+    deny: tuple[str, ...] = _key(_OPS, "The model must not hold this op, or OP:TRAIT.", "OP")
     allow: tuple[str, ...] = _key(_ALLOWED, "Deny every op but these.", "OP")
     max_opset: int | None = _key(_LIMIT, "The latest opset allowed.", "N")
     target: tuple[str, ...] = _key(
         _TARGETS,
-        "Deny what this provider has no kernel for, or what this file's policy denies.",
-        "cpu|cuda|FILE.toml",
+        "Deny what this runtime does not run: cpu, cuda, tract, tensorrt and more, or your own.",
+        "NAME|FILE.toml",
     )
-    """Providers. What a target's file says is merged into the other fields."""
+    """What a target's file says is merged into the other fields, which leaves this one empty."""
     static_shapes: bool = _key(_SWITCH, "Every size must be a known number.")
     max_rank: int | None = _key(_LIMIT, "The most axes that a tensor may have.", "N")
     types: "tuple[ir.DataType, ...]" = _key(_TYPES, "The element types allowed.", "A,B")
@@ -120,6 +127,10 @@ class PolicyKeys:
         _OPS, "Keep this op off the shared chain of effects.", "OP", is_judged=False
     )
     assume_finite: bool = _key(_SWITCH, "Allow what is exact unless a value is NaN or infinite.")
+    simplify: bool = _key(_SWITCH, "Fold constants and clean up, in any case.")
+    shape: tuple[str, ...] = _key(
+        _SHAPES, "Fix the sizes of an input, or one named size: batch=4.", "NAME=8,128"
+    )
 
 
 KEYS: dict[str, Key] = {row.name: row.metadata["key"] for row in fields(PolicyKeys)}

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from acdc.ir.errors import Error, did_you_mean, in_file
-from acdc.passes import targets as kernel_tables
-from acdc.passes.config.file import Config
+from acdc.passes.config.file import Config, read_policy
 from acdc.passes.config.keys import KEYS, flag, union
 from acdc.passes.config.options import Options
+from acdc.passes.targets import shipped
 
 
 def read_config(path: Path, model: Path | None = None) -> Options:
@@ -41,6 +41,9 @@ def options_for(
             settings[key] = settings.get(key, ()) + value if isinstance(value, tuple) else value
     waivers = (w for w in config.waivers if not w.paths or config.selects(w.paths, model))
     options = Options(effects=config.effects, waivers=tuple(waivers), **settings)
+    if runtime := config.runtime:
+        opset = runtime.kernels.max_opset if runtime.kernels else None
+        targets.append(Options(runtimes=(runtime,), max_opset=opset))
     return reduce(_within, targets, options)
 
 
@@ -53,21 +56,25 @@ def _as_tuple(given: Any, key: str) -> tuple[str, ...]:
 
 
 def _target(folder: Path, name: str, model: Path | None, outer: tuple[Path, ...]) -> Options:
-    providers, path = kernel_tables.providers(), folder / name
-    if (provider := name.lower().removesuffix("executionprovider")) in providers:
-        return Options(target=(provider,), max_opset=kernel_tables.table(provider).max_opset)
+    known = shipped()
+    path = known.get(name.lower().removesuffix("executionprovider"), folder / name)
     if path.suffix.lower() != ".toml":
         files = (file.name for file in folder.glob("*.toml"))
         raise Error(
-            f"unknown target {name!r}.{did_you_mean(name, [*providers, *files])} "
-            f"A target is {', '.join(providers)}, or a config file, FILE.toml."
+            f"unknown target {name!r}.{did_you_mean(name, [*known, *files])} "
+            f"A target is {', '.join(known)}, or a config file, FILE.toml."
         )
     if path.resolve() in outer:
         raise Error(f"the target {str(path)!r} names itself as a target. Remove that line.")
     config = Config.read(path)
-    if not config.policy:
+    if not config.policy and not config.runtime:
         raise Error(f"the target {str(path)!r} has no [policy]. Say there what it can run.")
     return options_for(config, model, {}, (*outer, path.resolve()))
+
+
+def with_policy(options: Options, table: Mapping[str, Any]) -> Options:
+    """As if a target's file had this [policy]."""
+    return _within(options, options_for(Config(policy=read_policy(table, "[policy]")), None, {}))
 
 
 def _within(own: Options, target: Options) -> Options:
@@ -76,6 +83,7 @@ def _within(own: Options, target: Options) -> Options:
         own,
         allow_lists=(*own.allow_lists, *target.allow_lists, *filter(None, [target.allow])),
         effects={**target.effects, **own.effects},
+        runtimes=union(own.runtimes, target.runtimes),
         waivers=union(own.waivers, target.waivers),
         **{n: key.kind.within(getattr(own, n), getattr(target, n)) for n, key in KEYS.items()},
     )

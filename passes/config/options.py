@@ -8,6 +8,7 @@ from acdc.ir.effects.declarations import Declaration
 from acdc.ir.errors import Error, did_you_mean
 from acdc.ir.opsets import check_target
 from acdc.passes.config.keys import PolicyKeys, flag
+from acdc.passes.config.runtime import Runtime
 from acdc.passes.config.waivers import Waiver
 
 SEEDS = ("input", "ones", "argmax")
@@ -54,7 +55,6 @@ class Options(PolicyKeys):
     """Return `grad` and its loss, and differentiate nothing. It is no flag either."""
     lora: tuple[str, ...] = ()
     rank: int = 8
-    shape: tuple[str, ...] = ()
     opset: int | None = None
     allow_lists: tuple[tuple[str, ...], ...] = ()
     """Those of the targets. An op must be on each, and on `allow`."""
@@ -65,7 +65,8 @@ class Options(PolicyKeys):
     class_axis: int | None = None
     resumed: frozenset[str] | None = None
     """The variables of the checkpoint from which a run goes on. Nor is this a flag."""
-    simplify: bool = False
+    runtimes: tuple[Runtime, ...] = ()
+    """Those that the targets describe."""
     outputs: tuple[str, ...] = ()
     cut: tuple[str, ...] = ()
     cache_length: int | None = None

@@ -1,6 +1,5 @@
 """Reading the values of a policy that need ONNX to be understood: types and attributes."""
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from acdc.ir.errors import Error, did_you_mean
 from acdc.passes.config.attribute_limits import AttributeLimit
 from acdc.passes.config.keys import check_keys, names
 
-_TYPES = {
+TYPES = {
     **{t.name.lower(): t for t in ir.DataType if t != ir.DataType.UNDEFINED},
     "float32": ir.DataType.FLOAT,
     "float64": ir.DataType.DOUBLE,
@@ -24,17 +23,11 @@ _TEXTS = (ir.AttributeType.STRING, ir.AttributeType.STRINGS)
 def types(value: object, what: str) -> tuple[ir.DataType, ...]:
     listed = ",".join(names(value, what, "element types")).replace(",", " ").split()
     for name in listed:
-        if name.lower() not in _TYPES:
+        if name.lower() not in TYPES:
             spelled_out = name.lower().replace("fp", "float").replace("bf", "bfloat")
-            hint = did_you_mean(spelled_out, _TYPES) or f" The types are {', '.join(_TYPES)}."
+            hint = did_you_mean(spelled_out, TYPES) or f" The types are {', '.join(TYPES)}."
             raise Error(f"unknown element type {name!r} in {what}.{hint}")
-    return tuple(_TYPES[name.lower()] for name in listed)
-
-
-def op_and_type(entry: str) -> tuple[str, ir.DataType | None]:
-    """An entry of `deny`, such as `Equal` or `Equal:bool`."""
-    found = re.fullmatch(r"(.*[^:]):\s*([a-z]\w*)", entry)
-    return (found[1].strip(), types(found[2], repr(entry))[0]) if found else (entry, None)
+    return tuple(TYPES[name.lower()] for name in listed)
 
 
 def attributes(value: object, what: str) -> tuple[AttributeLimit, ...]:

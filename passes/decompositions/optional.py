@@ -1,7 +1,7 @@
 """Decompositions that only some policies permit, and that those then prefer."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -38,20 +38,22 @@ _WRAP_AROUND = {
 """They give the same in a wider integer, once their result is cast back."""
 
 
-def permitted(
-    typed: Iterable[tuple[str, ir.DataType]], assume_finite: bool, opset: int | None
-) -> dict[OpKey, list[Decomposition]]:
-    """`typed` are the ops that are denied for one type, and `opset` is the latest allowed."""
+def permitted(assume_finite: bool, opset: int | None) -> dict[OpKey, list[Decomposition]]:
+    """`opset` is the latest allowed."""
     rules: dict[OpKey, list[Decomposition]] = defaultdict(list)
-    for pattern, dtype in typed:
-        for key in (key for key in schemas.known_ops() if ops.matches(pattern, key)):
-            rules[key] += (_in_type(key, dtype, other) for other in _other_types(key[1], dtype))
     if assume_finite:
         rules["", "Where"].append(Decomposition(where_by_arithmetic))
         rules["", "IsNaN"].append(Decomposition(never))
     if opset is not None and opset < _NARROW_TYPES_SINCE:
         rules["com.microsoft", "MatMulNBits"].append(Decomposition(unpacked_by_arithmetic))
     return dict(rules)
+
+
+@cache
+def in_other_types(key: OpKey, denied: ir.DataType) -> list[Decomposition]:
+    """For an op that is denied on one type."""
+    others = _other_types(key[1], denied) if schemas.history(key) else []
+    return [_in_type(key, denied, other) for other in others]
 
 
 def _other_types(op_type: str, dtype: ir.DataType) -> list[ir.DataType]:

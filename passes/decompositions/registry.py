@@ -53,16 +53,16 @@ def fallback(*op_names: str) -> Callable[[Function], Function]:
     return register
 
 
-FOR_ATTRIBUTES: dict[tuple[OpKey, str], list[Decomposition]] = {}
-"""By op and attribute: those that keep the op, and do without that attribute."""
+FOR_TRAITS: dict[tuple[OpKey, str], list[Decomposition]] = {}
+"""By op and trait, such as an attribute: those that do without it, and mostly keep the op."""
 
 
-def for_attribute(op_names: str, *attributes: str) -> Callable[[Function], Function]:
-    """Registers a decomposition that is tried first for a node that breaks a limit on these."""
+def without(op_names: str, *traits: str) -> Callable[[Function], Function]:
+    """Registers a decomposition to try first on a node that is unwanted for one of these."""
 
     def register(rule: Function) -> Function:
-        for key in product(map(ops.parse, op_names.split()), attributes):
-            FOR_ATTRIBUTES.setdefault(key, []).append(Decomposition(rule))
+        for key in product(map(ops.parse, op_names.split()), traits):
+            FOR_TRAITS.setdefault(key, []).append(Decomposition(rule))
         return rule
 
     return register

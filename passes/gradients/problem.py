@@ -76,7 +76,7 @@ class Problem:
         return [*self.graph.inputs, *(value for value in used if value.graph is not self.graph)]
 
     def _fuse_spelled_out_ops(self) -> bool:
-        nodes, policy = self.path.nodes(self.graph), Policy.of(self.context.options)
+        nodes, policy = self.path.nodes(self.graph), Policy(self.context.options)
         return fuse(self.op, nodes, {*self.sources, *self.stops}, policy.denies)
 
     def _lacks_rule(self, node: ir.Node) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from acdc.ir import functions, opsets
+from acdc.ir import functions, opsets, walk
 from acdc.passes.context import Context
 from acdc.passes.legalize.conversion import offences
 from acdc.passes.legalize.ir_version import lower_ir_version
@@ -20,6 +20,8 @@ Repair = Callable[[ir.Model, Context], bool]
 
 _ROUNDS = 12
 """Repairs that undo each other stop here, and the final check names what is left."""
+_GROWING_ROUNDS, _GROWTH = 3, 1.25
+"""They stop sooner if they multiply the nodes in each round."""
 
 
 def _clean_up(model: ir.Model, context: Context) -> bool:
@@ -56,14 +58,19 @@ def opset(model: ir.Model, context: Context) -> None:
 
 
 def _repair(model: ir.Model, context: Context, repairs: Sequence[Repair]) -> None:
-    idle = 0
-    for repair in [*repairs] * _ROUNDS:
-        if repair(model, context):
-            opsets.harmonize(model)
-            context.is_edited, context.awaits_optimizer = True, repair is not _clean_up
-            idle = 0
-        elif (idle := idle + 1) == len(repairs):
-            return
+    idle = size = 0
+    for number in range(_ROUNDS):
+        if number:
+            before, size = size, sum(1 for _ in walk.nodes(model.graph))
+            if number > _GROWING_ROUNDS and size > before * _GROWTH:
+                return
+        for repair in repairs:
+            if repair(model, context):
+                opsets.harmonize(model)
+                context.is_edited, context.awaits_optimizer = True, repair is not _clean_up
+                idle = 0
+            elif (idle := idle + 1) == len(repairs):
+                return
 
 
 def _refuse_the_rest(context: Context) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -17,6 +18,8 @@ from acdc.passes.decompositions.search import IsUnwanted
 from acdc.passes.policy import Policy, Unwanted, findings
 from acdc.passes.policy.preferences import preferences
 
+_BOOL = ir.DataType.BOOL
+
 
 class Replacer:
     """Decomposes as far as the options permit, and tells the report."""
@@ -28,12 +31,24 @@ class Replacer:
         self._preferred = preferences(context.options, op.shapes)
 
     def replace(self, node: ir.Node, is_unwanted: IsUnwanted) -> None:
+        """Where bools are forbidden, a way without them comes first: masks may need this op."""
+        options, shapes = self._context.options, self._op.shapes
+
+        def has_bools(node: ir.Node) -> bool:
+            return any(shapes[v].dtype == _BOOL for v in (*walk.inputs(node), *node.outputs))
+
+        if options.types and _BOOL not in options.types and not has_bools(node):
+            with suppress(Error):
+                return self._replace(node, lambda n: has_bools(n) or is_unwanted(n), False)
+        return self._replace(node, is_unwanted, options.approximate)
+
+    def _replace(self, node: ir.Node, is_unwanted: IsUnwanted, approximate: bool) -> None:
         context, name = self._context, ops.name_of(node)
         context.report.approximated |= decompose(
             self._op,
             node,
             is_unwanted,
-            approximate=context.options.approximate,
+            approximate=approximate,
             break_qdq=context.options.break_qdq or node not in self._grouped,
             preferred=self._preferred,
         )
@@ -43,7 +58,7 @@ class Replacer:
 def replace_unwanted(model: ir.Model, context: Context) -> bool:
     options = context.options
     if model.opset_imports.get("", 0) > (options.opset_limit or math.inf):
-        options = replace(options, target=())  # kernels are judged once the opset is lowered
+        options = replace(options, runtimes=())  # kernels are judged once the opset is lowered
     found = [f for f in findings(model, Context(options), Unwanted.RULES) if not f.waivers]
     offenders = {f.node for f in found if f.node is not None}
     refused = context.obstacles["denied-op"] = []
@@ -69,13 +84,13 @@ def replace_unwanted(model: ir.Model, context: Context) -> bool:
                     replaced.append(node)
                     continue
                 except Error as error:
-                    is_listed = Policy.of(options).denies(ops.key_of(node))
+                    is_listed = Policy(options).own.objection(ops.key_of(node))
                     yield f"{ops.describe(node)}: {error}" + ("" if is_listed else f" ({reason})")
             for body in walk.bodies(node):
                 yield from repair(body)
 
     refused += repair(model.graph)
-    if Policy.of(options).denies(("", "Constant")):
+    if Policy(options).own.objection(("", "Constant")):
         _constants_to_initializers(model, context)
     return bool(called or replaced)
 

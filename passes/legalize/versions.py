@@ -84,7 +84,7 @@ def _latest(model: ir.Model) -> int:
 
 def _lower(model: ir.Model, context: Context, target: int) -> None:
     op = Builder(model)
-    is_denied = Unwanted(replace(context.options, target=()), op.shapes)
+    is_denied = Unwanted(replace(context.options, runtimes=()), op.shapes)
     # Each node is judged once, while all is still known about the values that it was made for.
     verdicts: dict[ir.Node, Form | Error | None] = {}
 
@@ -149,10 +149,10 @@ def _decompose_all(
 
 def _warn_of_onnxruntime(model: ir.Model, context: Context) -> None:
     """It lags behind the standard. That is no error: the model may be meant for another runtime."""
-    table, shapes = targets.table("cpu"), Shapes(model)
+    table, shapes = targets.stock(), Shapes(model)
     if _latest(model) > table.max_opset:
         context.warn(f"onnxruntime {table.version} refuses an opset past {table.max_opset}.")
         return
     for node in walk.nodes(model.graph):
-        if not node.domain and (lack := missing_kernel("cpu", node, shapes)):
+        if not node.domain and (lack := missing_kernel(table, node, shapes)):
             context.warn(f"{lack}. Try another opset, or --target cpu.")

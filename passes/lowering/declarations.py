@@ -24,7 +24,7 @@ def declarations(model: ir.Model, context: Context) -> None:
     outputs = [v for v in dict.fromkeys(graph.outputs) if v.name in original and v.producer()]
     claims, can_copy = (
         _Claims(shapes, outputs),
-        not Policy.of(context.options).denies(("", "Identity")),
+        not Policy(context.options).denies(("", "Identity")),
     )
     for value in outputs:
         value.shape, is_proven = claims.corrected(value)

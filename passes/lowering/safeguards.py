@@ -24,7 +24,7 @@ _Use = tuple[ir.Node, int]
 def safeguards(model: ir.Model, context: Context) -> None:
     if not context.has_changed(model):
         return
-    op, policy = Builder(model), Policy.of(context.options)
+    op, policy = Builder(model), Policy(context.options)
     barrier = next((name for name in _BARRIERS if not policy.denies(("", name))), None)
     for node in list(walk.nodes(model.graph)):
         if find := _FAULTS.get(node.op_type):

@@ -84,7 +84,7 @@ def _tidy(model: ir.Model, context: Context) -> None:
     effects = context.effects(model)
     pinned = partial(is_pinned, effects=effects)
     remove_dead_code(model, effects)
-    if not Policy.of(context.options).denies(("", "Constant")):
+    if not Policy(context.options).own.objection(("", "Constant")):
         share_sizes(Rewriter(Builder(model), pinned), is_thorough=False)
     for graph in walk.graphs(model.graph):
         merge_twins(graph, pinned)

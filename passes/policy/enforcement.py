@@ -1,7 +1,6 @@
 """The policy in a rewrite: which nodes to replace, and the verdict on the result."""
 
 from collections.abc import Iterator
-from functools import cache
 
 import onnx_ir as ir
 
@@ -11,8 +10,8 @@ from acdc.ir.shapes import Shapes
 from acdc.passes.config.options import Options
 from acdc.passes.config.waivers import RULES
 from acdc.passes.context import Context
+from acdc.passes.policy import runtimes
 from acdc.passes.policy.attributes import breaches
-from acdc.passes.policy.kernels import missing_kernel
 from acdc.passes.policy.lists import Policy
 from acdc.passes.policy.rules import findings
 from acdc.passes.policy.subject import label, node_paths
@@ -27,8 +26,7 @@ class Unwanted:
 
     def __init__(self, options: Options, shapes: Shapes) -> None:
         self._options, self._shapes = options, shapes
-        self._policy = Policy.of(options)
-        self._objection = cache(self._policy.objection)
+        self._lists = Policy(options).own
         self._paths = node_paths(shapes.model) if options.waivers else {}
 
     def __call__(self, node: ir.Node) -> bool:
@@ -46,17 +44,17 @@ class Unwanted:
         return any(w.covers(rule, ops.key_of(node), path) for w in self._options.waivers)
 
     def _offences(self, node: ir.Node) -> Iterator[tuple[str, str]]:
-        if reason := self._objection(ops.key_of(node)):
+        if reason := self._lists.objection(ops.key_of(node)):
             yield "denied-op", reason
         if node.domain == schemas.ACDC or node.op_identifier() in self._shapes.model.functions:
             return  # it is judged by what it stands for
-        if self._policy.typed and (reason := self._policy.objection_to_types(node, self._shapes)):
+        if reason := self._lists.objection_to_form(node, self._shapes):
             yield "denied-op", reason
         if self._options.attributes:
             for reason in breaches(self._options.attributes, node, self._shapes):
                 yield "attribute", reason
-        for provider in self._options.target:
-            if reason := missing_kernel(provider, node, self._shapes):
+        for runtime in self._options.runtimes:
+            if reason := runtimes.objection(runtime, node, self._shapes):
                 yield "no-kernel", reason
 
 

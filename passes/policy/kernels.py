@@ -19,15 +19,14 @@ Binding = dict[str, str]
 """A node's proven types, under the names by which kernels constrain them."""
 
 
-def missing_kernel(provider: str, node: ir.Node, shapes: Shapes) -> str | None:
+def missing_kernel(table: KernelTable, node: ir.Node, shapes: Shapes) -> str | None:
     """Why the provider cannot run the node, or None."""
-    table = targets.table(provider)
     lack = _lack(table, node, shapes)
     if lack is None:
         return None
-    if provider == "cpu":
+    if table is targets.stock():
         return f"{table} has no kernel for {lack}"
-    if _lack(targets.table("cpu"), node, shapes) is not None:
+    if _lack(targets.stock(), node, shapes) is not None:
         return f"{table} has no kernel for {lack}, and cpu has none either"
     if node.outputs and all(shapes[value].constant is not None for value in node.outputs):
         return None  # it is folded when the model is loaded
@@ -50,9 +49,9 @@ def _lack(table: KernelTable, node: ir.Node, shapes: Shapes) -> str | None:
     if serves(table, types):
         return None
     # A body is expanded only when no provider takes the node, and the CPU's is always there.
-    if not serves(targets.table("cpu"), types) and _has_body(key, opset):
+    if not serves(targets.stock(), types) and _has_body(key, opset):
         return _lack_in_body(table, node, Builder(shapes.model, shapes))
-    if table.provider == "cpu" and _casts_to_float(node, shapes):
+    if table is targets.stock() and _casts_to_float(node, shapes):
         widened = {name: "float" if type == "float16" else type for name, type in types.items()}
         if serves(table, widened):
             return None

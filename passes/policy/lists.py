@@ -1,62 +1,65 @@
-"""Which ops a model may hold, by name, or by name and type."""
+"""Which ops a model may hold, by name or by form."""
 
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Iterator
+from functools import cache, lru_cache
 
 import onnx_ir as ir
 
-from acdc.ir import ops, schemas
+from acdc.ir import ops
 from acdc.ir.schemas import ACDC, OpKey
 from acdc.ir.shapes import Shapes
+from acdc.passes.config import forms
+from acdc.passes.config.forms import Form
 from acdc.passes.config.options import Options
-from acdc.passes.config.values import op_and_type
+from acdc.passes.policy.traits import traits
 
 
-@dataclass(frozen=True)
-class Policy:
-    deny: tuple[str, ...]
-    allow_lists: tuple[tuple[str, ...], ...]
-    """An op must be on each."""
-    typed: tuple[tuple[str, ir.DataType], ...]
-    """The ops that are denied for one type."""
+class Lists:
+    """What one party denies and allows: the user, or a runtime."""
 
-    @classmethod
-    def of(cls, options: Options) -> Self:
-        entries = list(map(op_and_type, options.deny))
-        return cls(
-            tuple(pattern for pattern, dtype in entries if dtype is None),
-            tuple(filter(None, (options.allow, *options.allow_lists))),
-            tuple((pattern, dtype) for pattern, dtype in entries if dtype is not None),
-        )
+    def __init__(self, deny: tuple[str, ...], allow_lists: tuple[tuple[str, ...], ...]) -> None:
+        self._denied = list(map(forms.parse, deny))
+        self._allow_lists = tuple(filter(None, allow_lists))
+        """An op must be on each."""
+        self.objection, self.forms = cache(self._objection), cache(self._forms)
 
     @property
     def is_empty(self) -> bool:
-        return not self.deny and not self.allow_lists
+        return not self._denied and not self._allow_lists
 
-    def denies(self, key: OpKey) -> bool:
-        return self.objection(key) is not None
-
-    def objection(self, key: OpKey) -> str | None:
-        for pattern in self.deny:
-            if ops.matches(pattern, key):
-                by = "" if pattern == ops.spell(key) else f" by {pattern!r}"
+    def _objection(self, key: OpKey) -> str | None:
+        for form in self._denied:
+            if not form.traits and ops.matches(form.op, key):
+                by = "" if form.op == ops.spell(key) else f" by {form.op!r}"
                 return f"{ops.spell(key)} is denied{by}"
         # acdc's own ops never reach the result; what they are lowered to is judged then.
-        if key[0] != ACDC and not all(ops.matches_any(one, key) for one in self.allow_lists):
+        if key[0] != ACDC and not all(ops.matches_any(one, key) for one in self._allow_lists):
             return f"{ops.spell(key)} is not on the allow list"
         return None
 
-    def objection_to_types(self, node: ir.Node, shapes: Shapes) -> str | None:
-        """An input that can have only one type, such as the condition of Where, does not count."""
-        key = ops.key_of(node)
-        for dtype in (dtype for pattern, dtype in self.typed if ops.matches(pattern, key)):
-            schema = schemas.of(node, shapes.model.opset_imports)
-            for index, value in enumerate(node.inputs):
-                parameter = schema and schema.input(index)
-                if (
-                    value
-                    and shapes[value].dtype == dtype
-                    and not (parameter and len(parameter.types) == 1)
-                ):
-                    return f"{ops.spell(key)} is denied on {dtype.name.lower()}"
-        return None
+    def _forms(self, key: OpKey) -> list[Form]:
+        return [form for form in self._denied if form.traits and ops.matches(form.op, key)]
+
+    def denied_forms(self, node: ir.Node, shapes: Shapes) -> list[Form]:
+        candidates = self.forms(ops.key_of(node))
+        own = traits(node, shapes) if candidates else frozenset()
+        return [Form(ops.name_of(node), form.traits) for form in candidates if form.traits <= own]
+
+    def objection_to_form(self, node: ir.Node, shapes: Shapes) -> str | None:
+        return next((f"{form} is denied" for form in self.denied_forms(node, shapes)), None)
+
+
+lists_of = lru_cache(64)(Lists)
+
+
+class Policy:
+    def __init__(self, options: Options) -> None:
+        self.own = lists_of(options.deny, (options.allow, *options.allow_lists))
+        self._every = [self.own, *(lists_of(one.deny, (one.allow,)) for one in options.runtimes)]
+
+    def denies(self, key: OpKey) -> bool:
+        """In every form."""
+        return any(lists.objection(key) for lists in self._every)
+
+    def denied_forms(self, node: ir.Node, shapes: Shapes) -> Iterator[Form]:
+        return (form for lists in self._every for form in lists.denied_forms(node, shapes))

@@ -5,22 +5,22 @@ import onnx_ir as ir
 from acdc.ir import ops
 from acdc.ir.shapes import Shapes
 from acdc.passes.config.options import Options
-from acdc.passes.decompositions.optional import permitted
-from acdc.passes.decompositions.registry import FOR_ATTRIBUTES, Decomposition
+from acdc.passes.decompositions.optional import in_other_types, permitted
+from acdc.passes.decompositions.registry import FOR_TRAITS, Decomposition
 from acdc.passes.decompositions.search import Rules
 from acdc.passes.policy.attributes import breaches
 from acdc.passes.policy.lists import Policy
 
 
 def preferences(options: Options, shapes: Shapes) -> Rules:
-    by_op = permitted(Policy.of(options).typed, options.assume_finite, options.opset_limit)
+    by_op, policy = permitted(options.assume_finite, options.opset_limit), Policy(options)
 
     def preferred(node: ir.Node) -> list[Decomposition]:
-        key = ops.key_of(node)
-        broken = (limit for limit in options.attributes if any(breaches([limit], node, shapes)))
-        mending = (
-            rule for limit in broken for rule in FOR_ATTRIBUTES.get((key, limit.attribute), ())
-        )
-        return [*by_op.get(key, ()), *dict.fromkeys(mending)]
+        key, denied = ops.key_of(node), list(policy.denied_forms(node, shapes))
+        broken = [one.attribute for one in options.attributes if any(breaches([one], node, shapes))]
+        broken += (trait.partition("=")[0] for form in denied for trait in sorted(form.traits))
+        retyped = (rule for f in denied if f.dtype for rule in in_other_types(key, f.dtype))
+        mending = (rule for trait in broken for rule in FOR_TRAITS.get((key, trait), ()))
+        return list(dict.fromkeys([*by_op.get(key, ()), *mending, *retyped]))
 
     return preferred

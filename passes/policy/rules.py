@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
 
 import onnx_ir as ir
 
@@ -10,10 +9,11 @@ from acdc.ir import marks, ops, printer, schemas, walk
 from acdc.ir.effects.order_proof import order_faults
 from acdc.ir.extraction import is_constant
 from acdc.ir.shapes import Fact
+from acdc.passes.config import forms
 from acdc.passes.config.waivers import RULES, Waiver
 from acdc.passes.context import Context
+from acdc.passes.policy import runtimes
 from acdc.passes.policy.attributes import breaches
-from acdc.passes.policy.kernels import missing_kernel
 from acdc.passes.policy.lists import Policy
 from acdc.passes.policy.subject import NodePath, Subject
 
@@ -62,13 +62,13 @@ def _finding(subject: Subject, rule: str, place: ir.Node | ir.Value | None, reas
 
 
 def _denied_op(subject: Subject) -> Offences:
-    policy = Policy.of(subject.options)
-    objection = cache(policy.objection)
-    for node in () if policy.is_empty else subject.paths:
-        if reason := objection(ops.key_of(node)):
+    lists = Policy(subject.options).own
+    for node in () if lists.is_empty else subject.paths:
+        if reason := lists.objection(ops.key_of(node)):
             yield node, reason
-    for node in walk.nodes(subject.flat.graph) if policy.typed else ():
-        if reason := policy.objection_to_types(node, subject.shapes):
+    has_forms = any(forms.parse(entry).traits for entry in subject.options.deny)
+    for node in walk.nodes(subject.flat.graph) if has_forms else ():
+        if reason := lists.objection_to_form(node, subject.shapes):
             yield node, reason
 
 
@@ -156,12 +156,16 @@ def _attribute(subject: Subject) -> Offences:
 
 
 def _no_kernel(subject: Subject) -> Offences:
-    for provider in subject.options.target:
+    for runtime in subject.options.runtimes:
         for node in walk.nodes(subject.flat.graph):
             untyped = (v for v in node.outputs if v.uses() and subject.shapes[v].type is None)
-            if reason := missing_kernel(provider, node, subject.shapes):
+            if reason := runtimes.objection(runtime, node, subject.shapes):
                 yield node, reason
-            elif (value := next(untyped, None)) and _starts_at(subject, node, lambda f: not f.type):
+            elif (
+                runtime.kernels
+                and (value := next(untyped, None))
+                and _starts_at(subject, node, lambda f: not f.type)
+            ):
                 yield node, f"the type of {value.name!r} is not proven, so nor are later kernels"
 
 

@@ -9,8 +9,8 @@ import onnx_ir as ir
 from acdc.ir import ops, schemas, walk
 from acdc.ir.errors import Error, did_you_mean
 from acdc.ir.schemas import OpKey
+from acdc.passes.config import forms
 from acdc.passes.config.options import Options
-from acdc.passes.config.values import op_and_type
 from acdc.passes.context import Context
 
 _CLOSED_DOMAINS = {"", schemas.ACDC}
@@ -27,7 +27,7 @@ def check_op_names(model: ir.Model, context: Context) -> None:
 
 def _patterns(options: Options) -> dict[str, tuple[str, ...]]:
     return {
-        "deny": tuple(op_and_type(entry)[0] for entry in options.deny),
+        "deny": tuple(forms.parse(entry).op for entry in options.deny),
         "allow": sum(options.allow_lists, options.allow),
         "strip": options.strip,
         "unordered": options.unordered,

@@ -1,14 +1,17 @@
-"""Which kernels each onnxruntime provider has. `scripts/kernel_table.py` writes the data."""
+"""The targets that acdc ships, as files. `acdc probe` and `scripts/kernel_table.py` write them."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
 from typing import NamedTuple
 
 from acdc.ir import ops
+from acdc.ir.errors import Error
 from acdc.ir.schemas import OpKey
+
+_FOLDER = Path(__file__).parent
 
 
 class Kernel(NamedTuple):
@@ -22,11 +25,12 @@ class Kernel(NamedTuple):
         return self.first <= since <= (self.last or self.first)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class KernelTable:
+    """Of one provider of onnxruntime."""
+
     provider: str
     version: str
-    """Of onnxruntime."""
     max_opset: int
     kernels: Mapping[OpKey, list[Kernel]]
 
@@ -34,19 +38,27 @@ class KernelTable:
         return f"{self.provider} (onnxruntime {self.version})"
 
 
-def providers() -> list[str]:
-    names = (file.name for file in files(__name__).iterdir())
-    return sorted(name.removesuffix(".json") for name in names if name.endswith(".json"))
+def shipped() -> dict[str, Path]:
+    return {file.stem: file for file in sorted(_FOLDER.glob("*.toml"))}
 
 
 @cache
-def table(provider: str) -> KernelTable:
-    data = json.loads((files(__name__) / f"{provider}.json").read_text(encoding="utf-8"))
-    kernels = {
-        ops.parse(op): [
-            Kernel(first, last, {name: listed.split() for name, listed in types.items()})
-            for first, last, types in rows
-        ]
-        for op, rows in data["kernels"].items()
-    }
-    return KernelTable(provider, data["onnxruntime"], data["max_opset"], kernels)
+def stock() -> KernelTable:
+    """Every build of onnxruntime has this provider, and the others fall back to it."""
+    return table(_FOLDER / "cpu.json")
+
+
+@cache
+def table(file: Path) -> KernelTable:
+    try:
+        data = json.loads(file.read_text(encoding="utf-8"))
+        kernels = {
+            ops.parse(op): [
+                Kernel(first, last, {name: listed.split() for name, listed in types.items()})
+                for first, last, types in rows
+            ]
+            for op, rows in data["kernels"].items()
+        }
+        return KernelTable(file.stem, data["onnxruntime"], data["max_opset"], kernels)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise Error(f"cannot read the table of kernels {str(file)!r}: {error}") from error

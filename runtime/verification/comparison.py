@@ -27,12 +27,10 @@ from acdc.runtime.seeds import seed_in_order
 from acdc.runtime.verification import sample_inputs
 from acdc.runtime.verification.derivative_checks import DerivativeChecks
 from acdc.runtime.verification.differences import (
-    EXACT,
-    HALVED,
     NOT_FINITE,
-    ROUGH,
     difference,
     is_float,
+    tolerance_for,
 )
 from acdc.runtime.verification.probe import Probe
 from acdc.runtime.verification.straight_through import (
@@ -43,8 +41,6 @@ from acdc.runtime.verification.straight_through import (
 
 _STEPS_WITH_STATE = 3
 _OLD, _NEW = 0, 1
-_AS_GOOD_AS_EXACT = 1e-5
-"""An approximation with a larger error is held to the tolerance of float16."""
 
 
 def succeeded(checks: list[Check]) -> bool:
@@ -243,12 +239,7 @@ class _Comparison:
         return outputs
 
     def _compare(self, expected: Mapping[str, Any], actual: Mapping[str, Any]) -> dict[str, Check]:
-        bounds = self._result.report.approximated.values()
-        is_rough = any(bound is None or bound > _AS_GOOD_AS_EXACT for bound in bounds)
-        converted = self._result.report.converted
-        is_rough |= any("float16" in name for name in converted)
-        is_halved = any("float16" in name for name in converted.values())
-        tolerance = HALVED if is_halved else ROUGH if is_rough else EXACT
+        tolerance = tolerance_for(self._result.report)
         held = self._reference.state
         state = {out: held[v] for v, out in self._result.report.state.items() if v in held}
         checks = {

@@ -4,8 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from acdc.passes.report import Report
+
 EXACT, ROUGH, HALVED = 1e-3, 2e-2, 1e-1
 """For the worst element: after exact steps, an approximation, and a change to 16-bit floats."""
+_AS_GOOD_AS_EXACT = 1e-5
 NOT_FINITE = "it is infinite or NaN where the original is not"
 
 
@@ -30,12 +33,23 @@ def difference(expected: Any, actual: Any, tolerance: float = EXACT) -> tuple[st
         return "failed", NOT_FINITE
     if expected.size and not finite.any():
         return "not checked", "it is not finite on these inputs. Try --input"
-    wanted, got = expected[finite].astype(np.float64), actual[finite].astype(np.float64)
+    error = relative_error(expected[finite].astype(np.float64), actual[finite].astype(np.float64))
+    tolerance = max(tolerance, ROUGH * (expected.dtype == np.float16))
+    detail = f"relative error {error:.1e}" if error else "equal"
+    return "passed" if error <= tolerance else "failed", detail
+
+
+def relative_error(wanted: Any, got: Any) -> float:
+    """Of the worst element, beside its own size and a typical one. All are finite."""
     # Fused kernels round differently. The median keeps a mask's huge values from hiding the rest.
     typical = float(np.median(np.abs(wanted[wanted != 0]))) if wanted.any() else 1.0
     # Where nearly all is zero, as in a map of probabilities, the median is only rounding.
     typical = max(typical, 1e-3 * min(float(np.abs(wanted).max(initial=0)), 1))
-    error = float(np.max(np.abs(got - wanted) / (np.abs(wanted) + typical), initial=0))
-    tolerance = max(tolerance, ROUGH * (expected.dtype == np.float16))
-    detail = f"relative error {error:.1e}" if error else "equal"
-    return "passed" if error <= tolerance else "failed", detail
+    return float(np.max(np.abs(got - wanted) / (np.abs(wanted) + typical), initial=0))
+
+
+def tolerance_for(report: Report) -> float:
+    if any("float16" in name for name in report.converted.values()):
+        return HALVED
+    is_rough = any(b is None or b > _AS_GOOD_AS_EXACT for b in report.approximated.values())
+    return ROUGH if is_rough or any("float16" in name for name in report.converted) else EXACT

@@ -234,6 +234,15 @@ def sign(op: Builder, x: Expr) -> Results:
     return idioms.cast(op, op.Where(wide > 0, 1, op.Where(wide < 0, -1, wide)), x)
 
 
+@fallback("Sign")
+def sign_by_clipping(op: Builder, x: Expr) -> Results:
+    if is_float(x):
+        return op.Clip(op.Ceil(x), 0, 1) + op.Clip(op.Floor(x), -1, 0)
+    if x.dtype not in (ir.DataType.INT32, ir.DataType.INT64):
+        raise Error("that is for floats, int32 and int64")
+    return op.Min(op.Max(x, -1), 1)
+
+
 @decomposition("Ceil")
 def ceil(op: Builder, x: Expr) -> Results:
     return -op.Floor(-x)

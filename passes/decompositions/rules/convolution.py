@@ -14,8 +14,8 @@ from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr, Results
 from acdc.ir.build.idioms import Extent
 from acdc.ir.errors import Error
-from acdc.passes.decompositions.registry import for_attribute
 from acdc.passes.decompositions.registry import register_decomposition as decomposition
+from acdc.passes.decompositions.registry import without
 from acdc.passes.decompositions.rules.layout import entries
 from acdc.passes.decompositions.rules.sliding import Settings, Sliding, at_least, pad
 
@@ -45,14 +45,14 @@ def conv_by_matmul(
     return _biased(op, idioms.reshape(op, filters @ columns, [batch, outputs, *window.counts]), b)
 
 
-@for_attribute("Conv", "auto_pad", "pads")
+@without("Conv", "auto_pad", "pads")
 def padded_conv(op: Builder, x: Expr, w: Expr, b: Expr | None = None, **settings: Any) -> Results:
     window = _sliding(op, x, w, settings)
     padded = pad(op, x, window.before, window.after)
     return op.Conv(padded, w, b, **settings | {"pads": None, "auto_pad": None})
 
 
-@for_attribute("Conv ConvTranspose", "group")
+@without("Conv ConvTranspose", "group")
 def by_groups(
     op: Builder, x: Expr, w: Expr, b: Expr | None = None, *, group: int, **settings: Any
 ) -> Results:
@@ -85,7 +85,7 @@ def _phase_order(rank: int, into: int) -> list[int]:
     return [*order[: into + 1], *range(3, 3 + 2 * rank, 2), *order[into + 1 :]]
 
 
-@for_attribute("Conv", "kernel_shape", "strides")
+@without("Conv", "kernel_shape", "strides")
 def by_blocks(
     op: Builder, x: Expr, w: Expr, b: Expr | None = None, *, group: int, **settings: Any
 ) -> Results:
@@ -99,7 +99,7 @@ def by_blocks(
     return op.Conv(image, filters, b, group=group)
 
 
-@for_attribute("Conv", "strides")
+@without("Conv", "strides")
 def by_skipping(op: Builder, x: Expr, w: Expr, b: Expr | None = None, **settings: Any) -> Results:
     window = _sliding(op, x, w, settings)
     plain = settings | {"strides": None, "pads": None, "auto_pad": None}
@@ -107,7 +107,7 @@ def by_skipping(op: Builder, x: Expr, w: Expr, b: Expr | None = None, **settings
     return op.Slice(dense, [0] * rank, [idioms.END] * rank, window.axes, window.strides)
 
 
-@for_attribute("Conv", "dilations")
+@without("Conv", "dilations")
 def by_phases(
     op: Builder, x: Expr, w: Expr, b: Expr | None = None, *, group: int, **settings: Any
 ) -> Results:
@@ -150,7 +150,7 @@ def _in_tiles(tile: int) -> Callable[..., Results]:
 
 
 for _tile in _TILES:
-    for_attribute("Conv", "kernel_shape")(_in_tiles(_tile))
+    without("Conv", "kernel_shape")(_in_tiles(_tile))
 
 
 @decomposition("ConvTranspose")

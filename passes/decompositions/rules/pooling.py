@@ -8,8 +8,8 @@ from typing import Any
 from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr, Results
-from acdc.passes.decompositions.registry import for_attribute
 from acdc.passes.decompositions.registry import register_decomposition as decomposition
+from acdc.passes.decompositions.registry import without
 from acdc.passes.decompositions.rules.elements import element_type, is_float, select
 from acdc.passes.decompositions.rules.sliding import Settings, Sliding, pad
 
@@ -64,7 +64,7 @@ def _unpadded(settings: Settings) -> Settings:
     return {name: settings[name] for name in ("kernel_shape", "strides", "dilations")}
 
 
-@for_attribute("MaxPool", "auto_pad", "ceil_mode", "pads")
+@without("MaxPool", "auto_pad", "ceil_mode", "pads")
 def padded_max_pool(op: Builder, x: Expr, **settings: Any) -> Results:
     return op.MaxPool(_sliding(op, x, settings).padded(x, _lowest(x)), **_unpadded(settings))
 
@@ -96,7 +96,7 @@ def _divisors(op: Builder, x: Expr, window: Sliding, counts_pads: int) -> Expr:
     return _pooled(window, pad(op, asked, [0] * len(rest), rest), Expr.__add__)
 
 
-@for_attribute("AveragePool", "auto_pad", "ceil_mode", "count_include_pad", "pads")
+@without("AveragePool", "auto_pad", "ceil_mode", "count_include_pad", "pads")
 def padded_average_pool(
     op: Builder, x: Expr, *, count_include_pad: int, **settings: Any
 ) -> Results:

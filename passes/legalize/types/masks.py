@@ -92,7 +92,7 @@ class Masks:
         return mask
 
     def _positive_part(self, x: Expr) -> Expr:
-        if x.dtype == _T.DOUBLE or Policy.of(self._options).denies(("", "ThresholdedRelu")):
+        if x.dtype == _T.DOUBLE or Policy(self._options).denies(("", "ThresholdedRelu")):
             raise Error("it may meet a NaN or an infinity: pass --assume-finite to accept that")
         self.was_careful = True
         return self._op.ThresholdedRelu(x, alpha=0.0)

@@ -22,6 +22,7 @@ from acdc.passes.legalize.types.masks import Masks
 from acdc.passes.legalize.types.stand_ins import StandIns
 from acdc.passes.policy.kernels import missing_kernel
 from acdc.passes.policy.rules import is_setting
+from acdc.passes.targets import stock
 from acdc.passes.weights import roles
 
 _T = ir.DataType
@@ -175,8 +176,8 @@ class Retyping(Conversion):
         copy.version = version
         if [None if y is None else y.dtype for y in results] != wanted:
             raise Error(f"the standard gives its result in no allowed type{_advice(node)}")
-        if (lack := missing_kernel("cpu", copy, op.shapes)) and not missing_kernel(
-            "cpu", node, op.shapes
+        if (lack := missing_kernel(stock(), copy, op.shapes)) and not missing_kernel(
+            stock(), node, op.shapes
         ):
             raise Error(lack)
         return results

@@ -20,12 +20,12 @@ def test_what_a_target_says_holds(name, tmp_path):
     value = VALUES.get(name) or BY_DEFAULT[KEYS[name].kind.default]
     (target := tmp_path / "board.toml").write_text(f"[policy]\n{name} = {value}")
     options = options_for(Config(), None, {"target": target})
-    held = "allow_lists" if name == "allow" else name
+    held = {"allow": "allow_lists", "target": "runtimes"}.get(name, name)
     assert getattr(options, held) != getattr(Options(), held)
 
 
 def test_each_flag_of_rewrite_is_a_keyword():
     flags = {option.name for option in main.commands["rewrite"].params}
     assert {name for name, key in KEYS.items() if key.help} <= flags
-    of_the_command = {"output", "plugins", "passes", "output_format"}
+    of_the_command = {"models", "output", "plugins", "passes", "output_format"}
     assert flags - of_the_command <= inspect.signature(acdc.rewrite).parameters.keys()

@@ -87,3 +87,14 @@ def test_the_interface_keeps_its_ranks():
     model = kit.parse("g (float[1, 2, 2, 2, 2] x) => (float[] y) { y = Flatten(x) }")
     with pytest.raises(acdc.PolicyError, match=r"'x' is part of the interface.*--cut"):
         acdc.rewrite(model, max_rank=4)
+
+
+def test_control_edges_and_sums_over_open_sizes_have_proven_ranks():
+    layers = " ".join(f"h{i + 1} = Tanh(h{i})" for i in range(9))
+    model = kit.parse(
+        f"g (float[n, 2] x, float[m, 2] z) => (float[] h9) {{ h0 = Mul(x, z) {layers} }}"
+    )
+    flags = {"grad": "h9", "wrt": ["x", "z"], "seed": "ones", "recompute": True}
+    feeds = {"x": np.ones((3, 2), np.float32), "z": kit.floats([1, 2])}
+    limited, free = (kit.run(acdc.rewrite(model, max_rank=n, **flags), **feeds) for n in (2, None))
+    np.testing.assert_allclose(limited["z_grad"], free["z_grad"], 1e-6)

@@ -153,3 +153,11 @@ def test_a_type_is_no_reason_for_a_late_opset():
     model = kit.parse("g (float[2, 3] x, int64[4, 2] i) => (float[] y) { y = GatherND(x, i) }")
     result = rewritten(model, types="float,int32")
     assert result.model.opset_imports == {"": 18}
+
+
+def test_repairs_that_would_undo_each_other_find_a_way_or_end():
+    model = kit.parse("g (float[9] a) => (float[] y) { p = IsNaN(a) y = Where(p, one, a) }")
+    with_weights(model, one=kit.floats(1))
+    rewritten(model, {"a": EXTREMES}, types="float,int32", deny="Sign")
+    with pytest.raises(acdc.PolicyError):
+        acdc.rewrite(model, types="float,int32", deny=["Sign", "Floor", "Ceil", "Round", "Cast"])

@@ -14,12 +14,13 @@ import pytest
 from acdc.ir.files import load
 from acdc.ir.runtime_facts import RUNTIME_ERRORS
 from acdc.passes import targets
-from acdc.passes.config.options import Options
+from acdc.passes.config.file import Config
+from acdc.passes.config.layers import options_for
 from acdc.passes.context import Context
 from acdc.passes.policy import findings
 
 pytestmark = pytest.mark.skipif(
-    ort.__version__ != targets.table("cpu").version,
+    ort.__version__ != targets.stock().version,
     reason="the table is of another onnxruntime: run scripts/kernel_table.py",
 )
 
@@ -54,7 +55,7 @@ def test_predictions_are_what_onnxruntime_does(dtype):
     cases = {
         c.model.graph.node[0].op_type: c for c in node_cases.every() if len(c.model.graph.node) == 1
     }
-    context, outcomes = Context(Options(target=("cpu",))), Counter()
+    context, outcomes = Context(options_for(Config(), None, {"target": "cpu"})), Counter()
     for case in cases.values():
         model = retyped(case.model, dtype)
         if (lacks := lacks_a_kernel(model)) is not None:

@@ -1,0 +1,50 @@
+"""From the nodes that failed and those that did not, the traits that make the difference."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import combinations
+
+from acdc.passes.config.forms import OF_INPUTS, WORDS
+from acdc.passes.config.values import TYPES
+
+Traits = frozenset[str]
+
+_COMMON = ("float", "opset=")
+"""Most nodes have these, so they explain little."""
+
+
+def weakness(trait: str) -> int:
+    """A type or an unusual attribute is a likelier cause than a rank, or a value of an axis."""
+    if trait == _COMMON[0] or trait.startswith(_COMMON[1]):
+        return 5
+    if trait in TYPES or trait in WORDS or trait.startswith(("to=", "scalar=", "outputs=")):
+        return 1
+    name, _, value = trait.partition("=")
+    if value.isalpha() and name not in OF_INPUTS:  # a mode
+        return 1
+    return 3 if value else 2
+
+
+def distinctions(failing: Traits, passing: Collection[Traits]) -> Iterator[Traits]:
+    """The sets of one or two traits that no passing node has, the likeliest causes first."""
+    subsets = (frozenset(some) for size in (1, 2) for some in combinations(failing, size))
+    apart = (subset for subset in subsets if not any(subset <= traits for traits in passing))
+    return iter(sorted(apart, key=_order))
+
+
+def explanations(failing: Collection[Traits], passing: Collection[Traits]) -> list[Traits]:
+    """Few sets of traits that cover the failures. A weak trait needs several to be blamed."""
+    left, found = {one for one in failing if not any(one <= other for other in passing)}, []
+    while left:
+        counts = Counter(subset for traits in left for subset in distinctions(traits, passing))
+        trusted = [subset for subset, count in counts.items() if count >= _order(subset)[0] - 1]
+        best = min(trusted, key=lambda s: (_order(s)[0] > 2, -counts[s], _order(s)), default=None)
+        found.append(best or frozenset(t for t in min(left, key=sorted) if weakness(t) < 5))
+        if any(found[-1] <= traits for traits in passing):
+            found[-1] = min(left, key=sorted)
+        left = {traits for traits in left if not found[-1] <= traits}
+    return found
+
+
+def _order(traits: Traits) -> tuple[int, list[str]]:
+    return sum(map(weakness, traits)), sorted(traits)

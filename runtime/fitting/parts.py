@@ -1,0 +1,93 @@
+"""Some nodes of a model as a model of their own, fed with the true values."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from acdc.ir import names, walk
+from acdc.ir.build.builder import Builder
+from acdc.ir.constants import stored_tensor
+from acdc.ir.extraction import extract, is_constant, taken_by
+from acdc.runtime.engine import Engine
+from acdc.runtime.fitting import cases
+from acdc.runtime.fitting.cases import Case
+from acdc.runtime.fitting.runners import Arrays
+
+_USUAL_RANKS = range(1, 5)
+
+
+class Part(NamedTuple):
+    nodes: list[ir.Node]
+    """Of the whole."""
+    model: ir.Model
+    case: Case
+
+
+class Whole:
+    def __init__(self, model: ir.Model, inputs: Arrays, engine: Engine) -> None:
+        self.model, self._engine = model, engine
+        self.shapes = Builder(model).shapes
+        self.nodes = [node for node in model.graph if not is_constant(node)]
+        shown = model.clone()
+        hidden = (y for node in shown.graph if not is_constant(node) for y in node.outputs)
+        shown.graph.outputs.extend([y for y in hidden if y.uses() and not y.is_graph_output()])
+        self._values = {**inputs, **cases.run(shown, inputs, engine)}
+
+    def is_usual(self, value: ir.Value) -> bool:
+        """Whether any runtime can take it as an input, so that a cut there adds no fault."""
+        x = self._values.get(walk.name(value))
+        is_float = isinstance(x, np.ndarray) and x.dtype == np.float32
+        return is_float and self._true(value).size > 0 and self._true(value).ndim in _USUAL_RANKS
+
+    def ends(self, node: ir.Node) -> bool:
+        """Whether a part may end with it."""
+        return any(y.is_graph_output() or self.is_usual(y) for y in node.outputs if y.name)
+
+    def part(self, chosen: Sequence[ir.Node], is_closed: bool) -> Part:
+        """It grows backwards to values that are tensors, and `usual` ones if it `is_closed`."""
+
+        def can_cut(value: ir.Value) -> bool:
+            is_tensor = isinstance(self._values.get(walk.name(value)), np.ndarray)
+            return self.is_usual(value) if is_closed else is_tensor
+
+        own, pending = set(chosen), list(chosen)
+        while pending:
+            for value in walk.operands(pending.pop()):
+                maker = value.producer()
+                if maker and maker not in own and not is_constant(maker) and not can_cut(value):
+                    own.add(maker)
+                    pending.append(maker)
+        nodes = [node for node in self.nodes if node in own]
+        results = [y for node in chosen for y in node.outputs if self._leaves(y, own)]
+        shown = [y for y in results if y.is_graph_output() or can_cut(y)] or results
+        model = extract(self.model, "part", nodes, taken_by(nodes), shown)
+        model.functions.update(self.model.functions)
+        originals = {value.name: value for value in (*taken_by(nodes), *shown)}
+        for value in (*cases.fed(model), *model.graph.outputs):
+            self._declare(value, originals[value.name])
+        names.settle(model)
+        inputs = {walk.name(value): self._true(value) for value in cases.fed(model)}
+        return Part(nodes, model, Case(model, inputs, self._engine))
+
+    def _leaves(self, value: ir.Value, own: set[ir.Node]) -> bool:
+        if not isinstance(self._values.get(value.name or ""), np.ndarray):
+            return False
+        users = (self._outermost(user) for user in value.consumers())
+        return value.is_graph_output() or any(user not in own for user in users)
+
+    def _outermost(self, node: ir.Node) -> ir.Node | None:
+        """None for a node in a body: whether its holder is in the part is not worth knowing."""
+        return node if node.graph is self.model.graph else None
+
+    def _true(self, value: ir.Value) -> Any:
+        tensor = stored_tensor(value)
+        return self._values[walk.name(value)] if tensor is None else tensor.numpy()
+
+    def _declare(self, value: ir.Value, original: ir.Value) -> None:
+        """A size that is open in the whole stays open, since that may be the fault."""
+        x, proven = self._true(original), self.shapes.declaration(original)
+        dtype = self.shapes[original].dtype or ir.DataType.from_numpy(x.dtype)
+        value.type = ir.TensorType(dtype)
+        value.shape = proven if proven is not None else ir.Shape([None] * x.ndim)

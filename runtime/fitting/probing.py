@@ -1,0 +1,182 @@
+"""`acdc probe`: which ops, types, ranks and opsets a runtime gets right."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import tomli_w
+
+from acdc.ir import ops, walk
+from acdc.ir.effects.table import is_random
+from acdc.ir.errors import Error
+from acdc.ir.shapes import Shapes
+from acdc.passes.config.forms import Form
+from acdc.passes.config.options import Options
+from acdc.passes.default_pipeline import default_pipeline
+from acdc.passes.policy.traits import traits
+from acdc.passes.result import compile_model
+from acdc.runtime.fitting import specimens
+from acdc.runtime.fitting.cases import TOLERANCE, Case, fed
+from acdc.runtime.fitting.generalize import Traits, explanations
+from acdc.runtime.fitting.remedies import USUAL_TYPES
+from acdc.runtime.fitting.runners import Runner
+from acdc.runtime.fitting.specimens import Specimen
+from acdc.runtime.fitting.trials import TIME_LIMIT, Trials
+from acdc.runtime.verification.differences import ROUGH
+
+_OPSETS = (13, 17, 21, 23)
+_RANKS = (4, 5, 6)
+_FLOAT = ir.DataType.FLOAT
+_RETYPED_PER_OP = 3
+_SELDOM = 0.25
+"""A type or a rank whose models pass less often than this is ruled out altogether."""
+
+
+class Finding(NamedTuple):
+    op: str
+    traits: Traits
+    passed: bool
+
+
+class Table(NamedTuple):
+    document: dict[str, Any]
+    summary: str
+
+    def text(self) -> str:
+        return f"# Written by `acdc probe`. {self.summary}\n\n{tomli_w.dumps(self.document)}"
+
+
+def probe(runner: Runner, only: Sequence[str] = (), progress: bool = False) -> Table:
+    trials = Trials(runner, TIME_LIMIT, progress, is_one_job=False)
+
+    def chosen(every: Iterable[Specimen]) -> list[Specimen]:
+        return [one for one in every if not only or ops.matches_any(only, ops.parse(one.op))]
+
+    usual = chosen(specimens.usual())
+    by_op = defaultdict(list)
+    for specimen in (*usual, *chosen(specimens.standard())):
+        by_op[specimen.op].append(specimen)
+    opset = _latest_opset(trials, usual)
+    found: list[Finding] = []
+    for number, (op, own) in enumerate(sorted(by_op.items()), 1):
+        retyped = chain.from_iterable(map(specimens.in_other_types, own[:_RETYPED_PER_OP]))
+        found += (measured := list(_measured(trials, (*own, *retyped), opset)))
+        passed = sum(finding.passed for finding in measured)
+        trials.say(f"{number} of {len(by_op)}: {op} is right in {passed} of {len(measured)} forms")
+    if not any(finding.passed for finding in found):
+        raise Error(
+            f"{runner.name} ran none of {len(found)} small models. Try it with --on or --runner."
+        )
+    summary = f"{sum(f.passed for f in found):,} of {len(found):,} small models "
+    summary += "gave the right outputs." if runner.compares else "ran. No numbers were compared."
+    return Table(_document(runner, opset, found), summary)
+
+
+def _latest_opset(trials: Trials, usual: Sequence[Specimen]) -> int:
+    """The last before one in which some of the usual nodes stop working."""
+    sample, works = list({specimen.op: specimen for specimen in usual}.values()), set()
+    for earlier, opset in zip((_OPSETS[0], *_OPSETS), _OPSETS, strict=False):
+        found = list(_measured(trials, sample, opset))
+        trials.say(f"Opset {opset}: {sum(f.passed for f in found)} of {len(found)} ops are right")
+        if sum(finding.op in works and not finding.passed for finding in found) > 1:
+            return earlier
+        works |= {finding.op for finding in found if finding.passed}
+    return _OPSETS[-1]
+
+
+def _measured(trials: Trials, candidates: Iterable[Specimen], opset: int) -> Iterator[Finding]:
+    """One of each form. What onnxruntime does not run, or the opset cannot express, is skipped."""
+    seen = set()
+    for specimen in candidates:
+        if (model := _in_opset(specimen, opset)) is None:
+            continue
+        shapes = Shapes(model)
+        own = [node for node in model.graph if ops.name_of(node) == specimen.op]
+        others = {node.op_type for node in model.graph} - {specimen.node.op_type, "Constant"}
+        if len(own) != 1 or others or is_random(own[0]):
+            continue
+        if (key := (specimen.op, traits(own[0], shapes))) not in seen:
+            with suppress(Error):
+                if (passed := _passes(trials, model, specimen)) is not None:
+                    seen.add(key)
+                    yield Finding(*key, passed)
+
+
+def _in_opset(specimen: Specimen, opset: int) -> ir.Model | None:
+    try:
+        proto = onnx.shape_inference.infer_shapes(specimen.model(), check_type=True)
+        return compile_model(proto, Options(opset=opset), default_pipeline()).model
+    except (Error, onnx.shape_inference.InferenceError):
+        return None
+
+
+def _passes(trials: Trials, model: ir.Model, specimen: Specimen) -> bool | None:
+    inputs = {name: specimen.arrays[name] for name in specimen.fed}
+    case = Case(model, copy.deepcopy(inputs))
+    for value, y in zip(model.graph.outputs, case.expected.values(), strict=True):
+        if not isinstance(y, np.ndarray) or y.dtype.kind not in "biuf":
+            return None
+        value.type, value.shape = ir.TensorType(ir.DataType.from_numpy(y.dtype)), ir.Shape(y.shape)
+    is_half = any(y.dtype == np.float16 for y in case.expected.values())
+    tolerance = ROUGH if is_half else TOLERANCE
+    if trials.fault(model, case, tolerance) is None:
+        return True
+    # Some runtimes compute in types that they cannot be fed.
+    return _in_floats(model) and trials.fault(model, case, tolerance) is None
+
+
+def _in_floats(model: ir.Model) -> bool:
+    """Makes floats of the inputs and outputs. Returns whether any was not."""
+    graph = model.graph
+    inputs, outputs = (
+        [v for v in side if v.dtype != _FLOAT] for side in (fed(model), graph.outputs)
+    )
+    for value in inputs:
+        cast = ir.node("Cast", [value], {"to": int(value.dtype or 0)})
+        value.replace_all_uses_with(cast.outputs[0])
+        cast.replace_input_with(0, value)
+        cast.outputs[0].name, value.type = f"{value.name}/cast", ir.TensorType(_FLOAT)
+        graph.insert_before(graph[0], cast)
+    for value in outputs:
+        name, value.name = walk.name(value), f"{value.name}/uncast"
+        graph.append(
+            ir.node(
+                "Cast",
+                [value],
+                {"to": int(_FLOAT)},
+                outputs=[y := ir.val(name, _FLOAT, value.shape)],
+            )
+        )
+        graph.outputs[graph.outputs.index(value)] = y
+    return bool(inputs or outputs)
+
+
+def _document(runner: Runner, opset: int, found: list[Finding]) -> dict[str, Any]:
+    allowed = sorted({finding.op for finding in found if finding.passed})
+    found = [finding for finding in found if finding.op in allowed]
+
+    def is_seldom(trait: str) -> bool:
+        verdicts = [finding.passed for finding in found if trait in finding.traits]
+        return len(verdicts) > 2 and sum(verdicts) < _SELDOM * len(verdicts)
+
+    policy: dict[str, Any] = {"simplify": True, "max_opset": opset}
+    if lacking := list(filter(is_seldom, USUAL_TYPES)):
+        policy["types"] = [name for name in USUAL_TYPES if name not in lacking]
+    if (rank := next((n for n in _RANKS if is_seldom(f"rank={n + 1}")), None)) is not None:
+        policy["max_rank"] = rank
+        lacking += (f"rank={n}" for n in range(rank + 1, 10))
+    denied = []
+    for op in allowed:
+        own = [f for f in found if f.op == op and (f.passed or f.traits.isdisjoint(lacking))]
+        failing, passing = ({f.traits for f in own if f.passed == side} for side in (False, True))
+        denied += [str(Form(op, some)) for some in explanations(failing, passing)]
+    # A standard op by its bare name would match onnxruntime's op of that name too.
+    spelled = [op if "::" in op else f"ai.onnx::{op}" for op in allowed]
+    about = {"name": runner.name, "version": runner.version}
+    return {"policy": policy, "runtime": about | {"deny": sorted(denied), "allow": spelled}}

@@ -1,0 +1,273 @@
+"""Rewrites, runs, blames a node and rules it out, until the runtime gives the right outputs."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+
+from acdc.ir import ops, walk
+from acdc.ir.errors import Error, PolicyError, some
+from acdc.ir.files import atomic, load, save
+from acdc.passes import targets
+from acdc.passes.config.keys import PolicyKeys
+from acdc.passes.config.layers import with_policy
+from acdc.passes.config.options import Options
+from acdc.passes.default_pipeline import default_pipeline
+from acdc.passes.pipeline import Pipeline
+from acdc.passes.report import Fit
+from acdc.passes.result import Result, compile_model, initial_state
+from acdc.runtime import feeds
+from acdc.runtime.engine import Engine
+from acdc.runtime.fitting import cases
+from acdc.runtime.fitting.blame import Blame, Blamer
+from acdc.runtime.fitting.parts import Part, Whole
+from acdc.runtime.fitting.remedies import Rules, joined, remedies
+from acdc.runtime.fitting.runners import DIFFERS, Fault, Runner, write_arrays
+from acdc.runtime.fitting.trials import OutOfTime, Trials
+from acdc.runtime.verification.differences import tolerance_for
+
+_DETOURS = 3
+"""How many remedies for one fault are followed up, where none cures it at once."""
+_DEPTH = 40
+_SAID = 400
+"""The characters of a runtime's message that an error quotes."""
+
+
+class FitError(PolicyError):
+    """No rewrite made the model give the right outputs on the runtime."""
+
+    def __init__(self, message: str, part: Part | None = None) -> None:
+        super().__init__(message)
+        self._part = part
+
+    def save(self, path: str | os.PathLike[str]) -> list[Path]:
+        """Write the smallest model that shows the fault, and its true inputs and outputs."""
+        if self._part is None:
+            return []
+        model, case, target = self._part.model, self._part.case, Path(path)
+        files = save.save({target: model})
+        for kind, arrays in (("inputs", case.for_model(model)), ("outputs", case.expected)):
+            files.append(file := target.with_suffix(f".{kind}.npz"))
+            with atomic.staging(file) as folder:
+                write_arrays(folder / file.name, arrays)
+        return files
+
+
+class _DeadEnd(NamedTuple):
+    fault: Fault
+    blame: Blame | None
+    obstacles: list[str]
+
+    @property
+    def ops(self) -> set[str]:
+        return set(map(ops.name_of, self.blame.culprit.nodes)) if self.blame else set()
+
+
+def fit(
+    source: load.Source,
+    options: Options,
+    pipeline: Pipeline,
+    trials: Trials,
+    given: Mapping[str, Any],
+    engine: Engine,
+) -> tuple[Result, Options]:
+    """The result that ran right, and the options that give it."""
+    search = _Search(source, options, pipeline, trials, given, engine)
+    starts: list[Rules] = [{"target": name} for name in _table_for(trials.runner)]
+    try:
+        for start in (*starts, {}):
+            if (result := search.compiled(start, [])) and (found := search.run(start, result)):
+                return found
+    except OutOfTime:
+        raise search.failure(
+            f"The {trials.limit:g} s are used up. --time-limit gives more."
+        ) from None
+    raise search.failure("No rewrite avoids that.")
+
+
+def _table_for(runner: Runner) -> list[str]:
+    """That of its major version, if there are several."""
+    names = (runner.name + runner.version.partition(".")[0], runner.name)
+    return [name for name in names if name in targets.shipped() and runner.version][:1]
+
+
+class _Search:
+    def __init__(
+        self,
+        source: load.Source,
+        options: Options,
+        pipeline: Pipeline,
+        trials: Trials,
+        given: Mapping[str, Any],
+        engine: Engine,
+    ) -> None:
+        self._source, self._options, self._pipeline = source, options, pipeline
+        self._trials, self._engine = trials, replace(engine, optimize=False)
+        self._name = f"{trials.runner.name} {trials.runner.version}".strip()
+        asked = compile_model(source, options, pipeline)
+        reference = compile_model(source, _unrepaired(options, asked), pipeline)
+        state = {name: feeds.to_array(x) for name, x in initial_state(reference).items()}
+        self._case = cases.workable(reference.model, asked.model, {**state, **given}, self._engine)
+        self._tried: set[bytes] = set()
+        self._dead_ends: list[_DeadEnd] = []
+        self._latest: _DeadEnd | None = None
+
+    def compiled(self, rules: Rules, obstacles: list[str]) -> Result | None:
+        """None if the rules cannot be met, or give a model that has been tried."""
+        self._trials.time_left()
+        try:
+            result = compile_model(self._source, with_policy(self._options, rules), self._pipeline)
+        except Error as error:
+            obstacles.append(_cause(error))
+            return None
+        digest = _digest(result.model)
+        is_new = digest not in self._tried
+        self._tried.add(digest)
+        return result if is_new else None
+
+    def run(self, rules: Rules, result: Result, depth: int = 0) -> tuple[Result, Options] | None:
+        trials, model, options = self._trials, result.model, with_policy(self._options, rules)
+        trials.say(f"Running {len(model.graph)} nodes on {self._name}")
+        trials.runner.close()  # so that nothing from an earlier run has a say in the verdict
+        tolerance = max(cases.TOLERANCE, tolerance_for(result.report))
+        if (fault := trials.fault(model, self._case, tolerance)) is None:
+            self._describe(result, rules, tolerance)
+            return result, options
+        obstacles: list[str] = []
+        self._latest = _DeadEnd(fault, None, obstacles)
+        trials.say(f"It {fault.kind} the model. Looking for the cause")
+        blamer = Blamer(Whole(model, self._case.for_model(model), self._engine), fault, trials)
+        blame = blamer.blame()
+        self._latest = dead_end = _DeadEnd(blame.fault if blame else fault, blame, obstacles)
+        trials.say(f"It {dead_end.fault.kind} {_described(blame)}")
+        known = len(self._dead_ends)
+        for more, better in self._improvements(rules, options, blamer, blame, obstacles):
+            if depth == _DEPTH:
+                break
+            trials.say(f"Trying {_spelled(more)}")
+            if found := self.run(joined(rules, more), better, depth + 1):
+                return found
+            # Another remedy helps only if this one brought in, or left, the op that is stuck.
+            stuck = self._dead_ends[-1].ops
+            if stuck and stuck <= {ops.name_of(n) for n in blamer.whole.nodes} - dead_end.ops:
+                return None
+        self._dead_ends.insert(
+            len(self._dead_ends) if known == len(self._dead_ends) else known, dead_end
+        )
+        return None
+
+    def _improvements(
+        self,
+        rules: Rules,
+        options: Options,
+        blamer: Blamer,
+        blame: Blame | None,
+        obstacles: list[str],
+    ) -> Iterator[tuple[Rules, Result]]:
+        """Each remedy is tried on the small part first. Those that cure it come first."""
+        detours = []
+        for more in remedies(blamer, blame):
+            if joined(rules, more) == rules:
+                continue
+            is_cured = self._cures(blame, options, more, obstacles) if blame else False
+            if is_cured and (result := self.compiled(joined(rules, more), obstacles)):
+                yield more, result
+            elif is_cured is False or "simplify" in more:
+                detours.append(more)
+        taken = 0
+        for more in detours:
+            if taken < _DETOURS and (result := self.compiled(joined(rules, more), obstacles)):
+                taken += 1
+                yield more, result
+
+    def _cures(
+        self, blame: Blame, options: Options, more: Rules, obstacles: list[str]
+    ) -> bool | None:
+        """None if it changes nothing in the part, or cannot be met."""
+        setting, kept = blame.setting, {field.name for field in fields(PolicyKeys)} - {"shape"}
+        kept |= {"allow_lists", "effects", "runtimes", "waivers"}
+        policy = Options(**{name: getattr(options, name) for name in kept})
+        proto = save.whole_proto(setting.model)
+        try:
+            result = compile_model(proto, with_policy(policy, more), default_pipeline())
+        except Error as error:
+            obstacles.append(_cause(error))
+            return None
+        if _outline(result.model) == _outline(setting.model):
+            return None
+        tolerance = max(cases.TOLERANCE, tolerance_for(result.report))
+        return self._trials.fault(result.model, setting.case, tolerance) is None
+
+    def _describe(self, result: Result, rules: Rules, tolerance: float) -> None:
+        trials = self._trials
+        error = trials.error if trials.runner.compares else None
+        result.report.fit = Fit(self._name, dict(rules), error, trials.count)
+        if trials.error > tolerance:
+            result.report.warnings.append(
+                "This model magnifies rounding. The runtime's outputs are within three times what "
+                "onnxruntime's own move when last bits change."
+            )
+
+    def failure(self, ending: str) -> FitError:
+        last = self._dead_ends[-1] if self._dead_ends and "used up" not in ending else self._latest
+        if last is None:
+            return FitError(f"{self._name} gave no verdict. {ending}")
+        said = last.fault.detail
+        lines = [f"{self._name} {last.fault.kind} {_described(last.blame)}:"]
+        lines.append(said if len(said) <= _SAID else f"... {said[-_SAID:]}")
+        lines += list(dict.fromkeys(last.obstacles))[:3]
+        if last.fault.kind == DIFFERS and any(n.overall > 0.1 for n in self._case.noise.values()):
+            lines.append("onnxruntime's own outputs are unsteady on these inputs. Try --input.")
+        if any(value.shape and value.shape.is_dynamic() for value in _inputs(last)):
+            lines.append("Its sizes are open. Many runtimes need them fixed, with --shape.")
+        return FitError("\n  ".join(lines) + f"\n{ending}", last.blame and last.blame.culprit)
+
+
+def _unrepaired(options: Options, asked: Result) -> Options:
+    """What is to be computed, without a word on how. For inference, that is the original."""
+    kept = ("strip", "unordered", *["shape"] * bool(asked.report.batch or options.cut))
+    cleared = {field.name: field.default for field in fields(PolicyKeys) if field.name not in kept}
+    return replace(options, **cleared, allow_lists=(), runtimes=(), opset=None)  # type: ignore[arg-type]
+
+
+def _inputs(dead_end: _DeadEnd) -> list[ir.Value]:
+    return cases.fed(dead_end.blame.setting.model) if dead_end.blame else []
+
+
+def _described(blame: Blame | None) -> str:
+    if blame is None:
+        return "the whole model, and no part of it"
+    nodes = blame.culprit.nodes
+    listed = ", ".join(map(ops.describe, nodes[:3])) + f" and {len(nodes) - 3} more" * (
+        len(nodes) > 3
+    )
+    return listed + " together" * (len(nodes) > 1)
+
+
+def _spelled(rules: Rules) -> str:
+    return ", ".join(f"{key} = {some(v) if isinstance(v, list) else v}" for key, v in rules.items())
+
+
+def _cause(error: Error) -> str:
+    """The first obstacle that a refusal lists."""
+    lines = [line.strip() for line in error.args[0].rpartition("of a repair:")[2].splitlines()]
+    return str(lines[min(1, len(lines) - 1)])
+
+
+def _outline(model: ir.Model) -> object:
+    nodes = [
+        (n.op_type, len(n.inputs), repr(n.attributes.data.values()))
+        for n in walk.nodes(model.graph)
+        if not walk.bodies(n)
+    ]
+    types = [value.dtype for value in (*model.graph.inputs, *model.graph.initializers.values())]
+    return nodes, types, model.opset_imports.get("")
+
+
+def _digest(model: ir.Model) -> bytes:
+    found = save.referring(model)
+    return hashlib.sha256(found[0] if found else str(model).encode()).digest()
