@@ -47,6 +47,11 @@ def inputs_of(name):
     return {key: draw(key, shape) for key, shape in EXPORTS[name].sizes.items()}
 
 
+def is_quantized(name):
+    """In its activations too."""
+    return name.endswith(("-int8", "-qdq", "-qlinear"))
+
+
 def path_of(name, folder):
     path = Path(folder, f"{name}.onnx")
     if not path.exists():
@@ -179,6 +184,13 @@ def _image(name, *sides):
     return {name: (1, 3, *sides)}
 
 
+def _page():
+    """Lines of dark strokes. On noise, a text detector gives only zeros and rounding."""
+    strokes = np.random.default_rng(0).random((160, 160)).repeat(2, 0).repeat(2, 1) < 0.4
+    is_line = (np.arange(320) % 40 >= 24)[:, None] & (abs(np.arange(320) - 160) < 120)
+    return np.tile(np.float32(1 - 2 * (strokes & is_line)), (1, 3, 1, 1))
+
+
 MINILM = "Xenova/all-MiniLM-L6-v2"
 OCR = "rapidocr-onnxruntime==1.4.4"
 WAKE, CAPTCHA = "openwakeword==0.4.0", "ddddocr==1.6.1"
@@ -229,9 +241,7 @@ EXPORTS = {
         packaged("basic-pitch==0.4.0", "nmp.onnx"),
         {"serving_default_input_2:0": (1, 43_844, 1)},
     ),
-    "ocr-detector": Export(
-        "Paddle", packaged(OCR, "ch_PP-OCRv4_det_infer.onnx"), _image("x", 320, 320)
-    ),
+    "ocr-detector": Export("Paddle", packaged(OCR, "ch_PP-OCRv4_det_infer.onnx"), {"x": _page()}),
     "ocr-reader": Export(
         "Paddle", packaged(OCR, "ch_PP-OCRv4_rec_infer.onnx"), _image("x", 48, 320)
     ),

@@ -34,9 +34,9 @@ def seconds(run):
     return time.perf_counter() - start
 
 
-def slim(source, target):
+def slim(source, target, **settings):
     with redirect_stdout(io.StringIO()):
-        onnxslim.slim(str(source), str(target))
+        onnxslim.slim(str(source), str(target), **settings)
 
 
 def distance(outputs, expected):

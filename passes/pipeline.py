@@ -96,11 +96,13 @@ class Pipeline:
                 before = _wiring(model) if step.foreign else None
                 _run(step, model, context)
                 is_suspect = step.foreign or step.name == "normalize"
-                if is_suspect or (step.edits and _outline(model) != outline):
+                found = _outline(model) if step.edits else outline
+                if is_suspect or found != outline:
                     _tidy(step, model)
                     if step.foreign and _wiring(model) != before:
                         self._clean_up_after(number, model, context)
-                    outline = _outline(model)
+                    # What tidying replaces shows as one more change, which does no harm.
+                    outline = _outline(model) if step.foreign else found
             if dump_dir is not None:
                 _dump(model, context, dump_dir / f"{number:02}-{step.name}.txt")
             context.report.seconds[step.name] = time.perf_counter() - start

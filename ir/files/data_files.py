@@ -62,11 +62,14 @@ def _mapped(path: Path) -> mmap.mmap:
 def large_tensors(model: ir.Model) -> Tensors:
     """Those that may be stored in a data file."""
     found: dict[Holder, ir.TensorProtocol | None] = {}
-    for graph in walk.graphs(model.graph):
+    for graph in (graphs := [model.graph]):
         found |= {value: value.const_value for value in graph.initializers.values()}
-        for node, attribute in lossless.tensor_attributes(graph):
-            if (node.domain, node.op_type, attribute.name) == ("", "Constant", "value"):
-                found[node] = attribute.value
+        for node in [node for node in graph if node.attributes.data]:
+            held = node.attributes.data.get("value")
+            if held and (node.domain, node.op_type) == ("", "Constant") and not held.is_ref():
+                found[node] = held.value if held.type == ir.AttributeType.TENSOR else None
+            else:
+                graphs += walk.bodies(node)
     return {
         holder: tensor
         for holder, tensor in found.items()

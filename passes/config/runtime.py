@@ -42,4 +42,4 @@ class Runtime:
 
     @property
     def caveat(self) -> str:
-        return self.listed_in and f", going by {self.listed_in}. That was not measured"
+        return self.listed_in and f" (not measured: {self.name} is judged by {self.listed_in})"

@@ -58,9 +58,7 @@ def in_other_types(key: OpKey, denied: ir.DataType) -> list[Decomposition]:
 
 def _other_types(op_type: str, dtype: ir.DataType) -> list[ir.DataType]:
     if dtype.is_floating_point():
-        return [
-            other for other in (_T.FLOAT, _T.DOUBLE) if other != dtype and holds_all(other, dtype)
-        ]
+        return [_T.FLOAT] * (dtype != _T.FLOAT and holds_all(_T.FLOAT, dtype))
     if dtype == _T.INT64:
         return [_T.INT32]
     others = [_T.INT32, _T.INT64, _T.FLOAT][

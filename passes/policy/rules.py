@@ -21,6 +21,7 @@ Offences = Iterator[tuple[ir.Node | ir.Value | None, str]]
 """A node, an input or initializer of the main graph, or None for the whole model; and a reason."""
 
 _OTHER_SETTINGS = {"scales", "training_mode", "cond", "iou_threshold", "score_threshold"}
+_SET_BY_TARGETS = ("opset", "dynamic-shape")
 _SIZED_BY_DATA = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
 
 
@@ -58,6 +59,8 @@ def _finding(subject: Subject, rule: str, place: ir.Node | ir.Value | None, reas
     else:
         node, key, path = None, None, () if place is None else (walk.name(place),)
     waivers = tuple(w for w in subject.options.waivers if w.covers(rule, key, path))
+    if rule in _SET_BY_TARGETS:
+        reason += "".join(runtime.caveat for runtime in subject.options.runtimes)
     return Finding(rule, path, reason, node, waivers)
 
 

@@ -54,6 +54,7 @@ class Table(NamedTuple):
 
 def probe(runner: Runner, only: Sequence[str] = (), progress: bool = False) -> Table:
     trials = Trials(runner, TIME_LIMIT, progress, is_one_job=False)
+    trials.require_working()
 
     def chosen(every: Iterable[Specimen]) -> list[Specimen]:
         return [one for one in every if not only or ops.matches_any(only, ops.parse(one.op))]
@@ -70,9 +71,7 @@ def probe(runner: Runner, only: Sequence[str] = (), progress: bool = False) -> T
         passed = sum(finding.passed for finding in measured)
         trials.say(f"{number} of {len(by_op)}: {op} is right in {passed} of {len(measured)} forms")
     if not any(finding.passed for finding in found):
-        raise Error(
-            f"{runner.name} ran none of {len(found)} small models. Try it with --on or --runner."
-        )
+        raise Error(f"{runner.name} ran none of {len(found)} small models.")
     summary = f"{sum(f.passed for f in found):,} of {len(found):,} small models "
     summary += "gave the right outputs." if runner.compares else "ran. No numbers were compared."
     return Table(_document(runner, opset, found), summary)

@@ -139,6 +139,7 @@ class _Search:
             return result, options
         obstacles: list[str] = []
         self._latest = _DeadEnd(fault, None, obstacles)
+        trials.require_working()
         trials.say(f"It {fault.kind} the model. Looking for the cause")
         blamer = Blamer(Whole(model, self._case.for_model(model), self._engine), fault, trials)
         blame = blamer.blame()

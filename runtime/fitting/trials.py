@@ -6,6 +6,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+import onnx
 import onnx_ir as ir
 
 from acdc.ir import walk
@@ -16,6 +18,8 @@ from acdc.runtime.fitting.runners import DIFFERS, Fault, Runner
 
 TIME_LIMIT = 600
 """The default, in seconds."""
+_SIMPLEST = """<ir_version: 7, opset_import: ["": 13]>
+g (float[1, 3, 4, 4] x) => (float[1, 3, 4, 4] y) { y = OP(x) }"""
 
 
 class OutOfTime(Exception):
@@ -30,6 +34,7 @@ class Trials:
         if not limit > 0:
             raise Error("--time-limit must be above zero.")
         self.runner, self.limit, self.count = runner, limit, 0
+        self._works = False
         self.error = 0.0
         """Of the latest run's worst element."""
         self._start, self._progress = time.monotonic(), progress
@@ -63,6 +68,18 @@ class Trials:
                     return Fault(DIFFERS, objection)
                 self.error = max(self.error, distance(wanted, y.reshape(wanted.shape)).worst)
         return None
+
+    def require_working(self) -> None:
+        """If the simplest models fail too, the set-up is to blame, and no node."""
+        for op_type in ("Relu", "Sigmoid"):
+            if self._works:
+                return
+            proto = onnx.parser.parse_model(_SIMPLEST.replace("OP", op_type))
+            model = ir.from_proto(proto)
+            case = Case(model, {"x": np.linspace(-1, 1, 48, dtype=np.float32).reshape(1, 3, 4, 4)})
+            self._works = (fault := self.fault(model, case)) is None
+        if fault is not None:
+            raise Error(f"{self.runner.name} {fault.kind} even a lone Relu: {fault.detail[-400:]}")
 
     def time_left(self) -> float:
         if (left := self._deadline - time.monotonic()) <= 0:

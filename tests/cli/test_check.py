@@ -208,3 +208,37 @@ def test_a_glob_that_no_shell_expanded_finds_its_files():
     for name in ("a.onnx", "b.onnx"):
         onnx.save(kit.parse("g (float[2] x) => (float[2] y) { y = Relu(x) }"), name)
     assert [file["file"] for file in report("*.onnx")["files"]] == ["a.onnx", "b.onnx"]
+
+
+def test_fix_repairs_in_place_what_it_can_so_that_the_gate_turns_green():
+    save("a.onnx")
+    save("b.onnx", "g (float[n] x) => (float[n] y) { y = Softsign(x) }")
+    Path("acdc.toml").write_text(
+        '[policy]\ndeny = ["Softsign"]\nstatic_shapes = true\n'
+        '[[overrides]]\npaths = ["b.onnx"]\nshape = { n = 3 }'
+    )
+    assert acdc("check", ".").exit_code == 1
+    finished = acdc("check", ".", "--fix")
+    assert finished.exit_code == 0 and finished.stderr.count("fixed") == 2
+    assert sorted(file.name for file in Path().glob("*.onnx")) == ["a.onnx", "b.onnx"]
+    np.testing.assert_allclose(
+        kit.run(onnx.load("b.onnx"), x=kit.floats(0, 1, 3))["y"], [0, 0.5, 0.75]
+    )
+
+
+def test_fix_leaves_a_file_that_it_cannot_repair():
+    save("a.onnx", "g (float[2] x) => (float[2] y) { y = Erf(x) }")
+    before = Path("a.onnx").read_bytes()
+    assert acdc("check", "a.onnx", "--deny", "Erf", "--fix").exit_code == 1
+    assert Path("a.onnx").read_bytes() == before
+
+
+def test_rewrite_takes_several_files_and_goes_on_after_one_fails():
+    save("a.onnx", "g (float[2] x) => (float[2] y) { y = Erf(x) }")
+    save("b.onnx")
+    Path("out").mkdir()
+    flags = "--deny", "Erf", "--deny", "Softsign", "--format", "json"
+    finished = acdc("rewrite", "a.onnx", "b.onnx", "-o", "out", *flags)
+    failed, written = json.loads(finished.stdout)
+    assert (finished.exit_code, failed["model"], written["output"]) == (1, "a.onnx", "out/b.onnx")
+    assert acdc("rewrite", "a.onnx", "b.onnx", "-o", "one.onnx").exit_code == 2

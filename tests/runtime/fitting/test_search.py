@@ -1,0 +1,163 @@
+"""The search, against a runtime with planted faults."""
+
+import json
+import shlex
+import sys
+import tomllib
+from pathlib import Path
+
+import faulty_runtime
+import kit
+import numpy as np
+import onnx
+import pytest
+from click.testing import CliRunner
+from equivalence import assert_same, with_weights
+
+import acdc
+from acdc.cli.main import main
+from acdc.runtime.adapters import ADAPTERS
+
+COMMAND = shlex.join([sys.executable, faulty_runtime.__file__])
+LAYERS = """g (float[1, 2, 9, 9] x) => (float[1, 2, 3, 3] y) {
+    a = Conv(x, w) b = Tanh(a) [soft] c = Softplus(b) [wide] d = Conv<dilations = [2, 2]>(c, w)
+    e = Sigmoid(d) f = Sub(e, d) g = Abs(f) [root] h = Sqrt(g) [last] y = Erf(h) }"""
+MODEL = with_weights(
+    kit.parse(LAYERS), w=np.linspace(-0.3, 0.2, 36, dtype="float32").reshape(2, 2, 3, 3)
+)
+
+
+@pytest.fixture(autouse=True)
+def plant(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(ADAPTERS, "faulty", None)
+    acdc.register_runtime("faulty")(faulty_runtime.run)
+    onnx.save(MODEL, "m.onnx")
+    monkeypatch.setenv("FAULTS", "")
+    return lambda faults: monkeypatch.setenv("FAULTS", faults)
+
+
+def ops_in(proto):
+    return [node.op_type for node in proto.graph.node]
+
+
+def command(*words):
+    return CliRunner().invoke(main, words)
+
+
+def test_a_model_that_runs_stays_as_it_is():
+    result = acdc.rewrite(MODEL, on="faulty")
+    assert kit.op_types(result) == ops_in(MODEL)
+    assert (result.report.fit.policy, result.report.fit.runs) == ({}, 1)
+
+
+@pytest.mark.parametrize("kind", ["refuse", "crash", "hang", "wrong"])
+def test_the_op_to_blame_is_ruled_out(kind, plant):
+    plant(f"{kind}:Softplus")
+    result = acdc.rewrite(MODEL, on="faulty", time_limit=60 if kind == "hang" else 600)
+    assert result.report.fit.policy == {"deny": ["Softplus"]}
+    assert_same(MODEL, result)
+
+
+def test_only_the_form_that_fails_is_ruled_out(plant):
+    plant("wrong:Conv.dilations")
+    result = acdc.rewrite(MODEL, on="faulty")
+    assert result.report.fit.policy == {"deny": ["Conv:dilations"]}
+    assert kit.op_types(result).count("Conv") == 2
+
+
+def test_a_pair_of_nodes_and_a_fault_behind_another(plant):
+    plant("crash:Sigmoid>Sub refuse:Softplus wrong:Abs")
+    result = acdc.rewrite(MODEL, on="faulty")
+    assert {"Softplus", "Abs"} < set(result.report.fit.policy["deny"])
+    assert_same(MODEL, result)
+
+
+def test_the_policy_that_it_prints_gives_the_same_bytes_without_the_runtime(plant):
+    plant("refuse:Softplus wrong:Sigmoid")
+    printed = command("rewrite", "m.onnx", "-o", "on.onnx", "--on", "faulty").stdout
+    Path("acdc.toml").write_text(policy := printed[printed.index("[policy]") :])
+    assert tomllib.loads(policy)["policy"] == {"deny": ["Sigmoid", "Softplus"]}
+    assert command("rewrite", "m.onnx", "-o", "ci.onnx").exit_code == 0
+    assert Path("ci.onnx").read_bytes() == Path("on.onnx").read_bytes()
+
+
+def test_a_fault_without_a_remedy_leaves_the_smallest_model_that_shows_it(plant):
+    plant("wrong:Erf")
+    finished = command("rewrite", "m.onnx", "-o", "out.onnx", "--on", "faulty")
+    assert finished.exit_code == 1 and not Path("out.onnx").exists()
+    assert "is wrong on Erf node 'last'" in finished.stderr and "--approximate" in finished.stderr
+    part = onnx.load("out.fault.onnx")
+    assert ops_in(part) == ["Erf"]
+    inputs, outputs = (dict(np.load(f"out.fault.{side}.npz")) for side in ("inputs", "outputs"))
+    np.testing.assert_equal(kit.run(part, **inputs), outputs)
+    assert command("rewrite", "m.onnx", "--on", "faulty", "--approximate").exit_code == 0
+
+
+def test_the_time_limit_holds(plant):
+    plant("hang:Conv hang:Gather hang:MatMul")
+    with pytest.raises(acdc.FitError, match="--time-limit"):
+        acdc.rewrite(MODEL, on="faulty", time_limit=0.5)
+
+
+def test_gradients_go_there_too(plant):
+    plant("wrong:Sign")
+    flags = {"grad": "y", "wrt": "x", "seed": "ones"}
+    assert "Sign" in kit.op_types(acdc.rewrite(MODEL, **flags))
+    assert "Sign" not in kit.op_types(acdc.rewrite(MODEL, on="faulty", **flags))
+
+
+def test_a_runtime_that_runs_nothing_blames_no_node(monkeypatch):
+    monkeypatch.delenv("FAULTS")
+    with pytest.raises(acdc.Error, match="even a lone Relu: KeyError"):
+        acdc.rewrite(MODEL, on="faulty")
+
+
+def test_a_command_carries_the_data_in_files(plant):
+    plant("wrong:Softplus")
+    result = acdc.rewrite(MODEL, runner=f"{COMMAND} {{model}} {{inputs}} {{outputs}}")
+    assert result.report.fit.policy == {"deny": ["Softplus"]}
+
+
+def test_a_command_without_data_compares_nothing_and_says_so(plant):
+    plant("wrong:Tanh crash:Softplus")
+    finished = command("rewrite", "m.onnx", "--runner", f"{COMMAND} {{model}}")
+    assert "Numbers were not compared" in finished.stdout
+    assert {"Tanh", "Softplus"} & set(ops_in(onnx.load("m.acdc.onnx"))) == {"Tanh"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"on": "trakt"}, "Did you mean 'tract'"),
+        ({"runner": COMMAND}, "needs {model}"),
+        ({"runner": f"{COMMAND} {{model}} {{outputs}}"}, "both"),
+        ({"runner": "no-such-program {model}"}, "no program"),
+        ({"on": "faulty", "runner": COMMAND}, "either"),
+    ],
+)
+def test_mistakes_are_named(flags, message):
+    with pytest.raises(acdc.Error, match=message):
+        acdc.rewrite(MODEL, **flags)
+
+
+def test_a_runtime_that_is_missing_says_what_to_install(monkeypatch):
+    monkeypatch.setattr("acdc.runtime.adapters.find_spec", lambda module: None)
+    with pytest.raises(acdc.Error, match="pip install ncnn pnnx"):
+        acdc.rewrite(MODEL, on="ncnn")
+
+
+def test_a_config_cannot_name_a_command():
+    Path("acdc.toml").write_text('[policy]\nrunner = "touch {model}"')
+    assert "unknown key 'runner'" in command("rewrite", "m.onnx").stderr
+
+
+def test_probe_writes_a_target_that_knows_the_faults(plant):
+    plant("crash:Softplus wrong:Conv.dilations")
+    ops = [word for op in ("Softplus", "Conv", "Tanh") for word in ("--op", op)]
+    assert command("probe", "faulty", "-o", "t.toml", *ops).exit_code == 0
+    audit = json.loads(command("check", "m.onnx", "--target", "t.toml", "--format", "json").stdout)
+    reasons = {found["node"]: found["reason"] for found in audit["files"][0]["findings"]}
+    assert reasons["wide"] == "faulty does not run Conv:dilations"
+    assert reasons["soft"] == "faulty is not known to run Softplus"
+    assert not {"Conv(a)", "Tanh(b)"} & reasons.keys()

@@ -1,0 +1,54 @@
+"""onnxruntime with planted faults, as an adapter or as a command.
+
+python faulty_runtime.py MODEL [INPUTS OUTPUTS]
+
+FAULTS holds entries such as `crash:Erf`, `wrong:Exp>Neg` for one op that feeds another, and
+`refuse:Conv.dilations` for an op with that attribute.
+"""
+
+import os
+import signal
+import sys
+import time
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+
+def victims(graph, where):
+    first, _, second = where.partition(">")
+    op_type, _, attribute = first.partition(".")
+    found = [node for node in graph.node if node.op_type == op_type]
+    found = [n for n in found if not attribute or any(a.name == attribute for a in n.attribute)]
+    made = {name for node in found for name in node.output}
+    return (
+        [n for n in graph.node if n.op_type == second and made & set(n.input)] if second else found
+    )
+
+
+def session_of(path):
+    model = onnx.load(path)
+    for kind, _, where in (entry.partition(":") for entry in os.environ["FAULTS"].split()):
+        for node in victims(model.graph, where):
+            if kind == "refuse":
+                raise RuntimeError("unsupported layer")
+            if kind == "crash":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if kind == "hang":
+                time.sleep(600)
+            right, node.output[0] = node.output[0], f"{node.output[0]}_unbent"
+            model.graph.node.append(onnx.helper.make_node("Atan", node.output[:1], [right]))
+    return ort.InferenceSession(model.SerializeToString())
+
+
+def run(model, inputs, outputs):
+    return session_of(model).run(outputs, inputs)
+
+
+if __name__ == "__main__":
+    session = session_of(sys.argv[1])
+    if sys.argv[2:]:
+        names = [output.name for output in session.get_outputs()]
+        results = session.run(names, dict(np.load(sys.argv[2])))
+        np.savez(sys.argv[3], **dict(zip(names, results, strict=True)))
