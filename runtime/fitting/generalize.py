@@ -39,11 +39,17 @@ def explanations(failing: Collection[Traits], passing: Collection[Traits]) -> li
         counts = Counter(subset for traits in left for subset in distinctions(traits, passing))
         trusted = [subset for subset, count in counts.items() if count >= _order(subset)[0] - 1]
         best = min(trusted, key=lambda s: (_order(s)[0] > 2, -counts[s], _order(s)), default=None)
-        found.append(best or frozenset(t for t in min(left, key=sorted) if weakness(t) < 5))
-        if any(found[-1] <= traits for traits in passing):
-            found[-1] = min(left, key=sorted)
+        found.append(best or _particular(min(left, key=sorted), passing))
         left = {traits for traits in left if not found[-1] <= traits}
     return found
+
+
+def _particular(failing: Traits, passing: Collection[Traits]) -> Traits:
+    """All that is unusual about one failure, and as much more as sets it apart."""
+    unusual = frozenset(trait for trait in failing if weakness(trait) <= 2)
+    ranked = unusual | {trait for trait in failing if trait.startswith("rank=")}
+    choices = (unusual, *(ranked | more for more in distinctions(failing, passing)), failing)
+    return next(one for one in choices if one and not any(one <= other for other in passing))
 
 
 def _order(traits: Traits) -> tuple[int, list[str]]:

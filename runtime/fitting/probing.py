@@ -31,6 +31,7 @@ from acdc.runtime.fitting.trials import TIME_LIMIT, Trials
 from acdc.runtime.verification.differences import ROUGH
 
 _OPSETS = (13, 17, 21, 23)
+_CONVERTING = default_pipeline().only("raise_opset", "opset")
 _RANKS = (4, 5, 6)
 _FLOAT = ir.DataType.FLOAT
 _RETYPED_PER_OP = 3
@@ -110,7 +111,7 @@ def _measured(trials: Trials, candidates: Iterable[Specimen], opset: int) -> Ite
 def _in_opset(specimen: Specimen, opset: int) -> ir.Model | None:
     try:
         proto = onnx.shape_inference.infer_shapes(specimen.model(), check_type=True)
-        return compile_model(proto, Options(opset=opset), default_pipeline()).model
+        return compile_model(proto, Options(opset=opset), _CONVERTING).model
     except (Error, onnx.shape_inference.InferenceError):
         return None
 
