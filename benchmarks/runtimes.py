@@ -61,6 +61,13 @@ def verdict(runner, path, name, original):
     return "right" if len(found) == len(wanted) else "wrong"
 
 
+def slimmed(original, shape):
+    if not (path := original.with_suffix(".slim.onnx")).exists():
+        sizes = [f"{name}:{','.join(map(str, sizes))}" for name, sizes in shape.items()]
+        slim(original, path, input_shapes=sizes)
+    return path
+
+
 def tried(runner, name, original, way, folder):
     inputs = exports.inputs_of(name)
     shape = {key: x.shape for key, x in inputs.items() if x.shape}
@@ -70,11 +77,7 @@ def tried(runner, name, original, way, folder):
         if way == "as is":
             path.write_bytes(original.read_bytes())
         elif way == "onnxslim":
-            slim(
-                original,
-                path,
-                input_shapes=[f"{k}:{','.join(map(str, v))}" for k, v in shape.items()],
-            )
+            path.write_bytes(slimmed(original, shape).read_bytes())
         elif way == "--on":
             acdc.rewrite(original, shape=shape, on=runner.name, inputs=inputs, **FLAGS).save(path)
         elif table in shipped():

@@ -12,6 +12,7 @@ from acdc.ir.errors import Error
 
 INT64 = ir.DataType.INT64
 END = np.iinfo(np.int64).max
+FOR_ANOTHER_RUNTIME = "acdc.for_another_runtime"
 _WIDE = 128
 """From this width on, a product with ones sums a matrix's rows faster than ReduceSum does."""
 
@@ -162,6 +163,11 @@ def pad_axis(
     return op.Pad(x, pads, fill)
 
 
+def is_tuned(op: Builder) -> bool:
+    """Whether to take the longer forms that are faster on onnxruntime's kernels."""
+    return not op.model.meta.get(FOR_ANOTHER_RUNTIME)
+
+
 def sum_to(op: Builder, g: Expr, x: Expr) -> Expr:
     """Undo a broadcast: sum `g` over the axes along which `x` was repeated to reach its shape."""
     if same_shape(g, x):
@@ -179,7 +185,8 @@ def sum_to(op: Builder, g: Expr, x: Expr) -> Expr:
         return reshape(op, op.ReduceSum(g, axes, noop_with_empty_axes=1), shape_of(op, x))
     if len(certain) == extra:
         width = x.shape[0] if x.rank == 1 else None
-        if extra and g.dtype == ir.DataType.FLOAT and isinstance(width, int) and width >= _WIDE:
+        is_wide = isinstance(width, int) and width >= _WIDE
+        if extra and g.dtype == ir.DataType.FLOAT and is_wide and is_tuned(op):
             rows = op.Flatten(g, axis=-1)
             return filled(op, [extent(op, rows, 0)], 1, g) @ rows
         return op.ReduceSum(g, certain, keepdims=0) if certain else g

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from acdc.ir import edits, functions, names, opsets, walk
+from acdc.ir.build.idioms import FOR_ANOTHER_RUNTIME
 from acdc.ir.errors import Error, some
 from acdc.ir.interface import Interface
 from acdc.ir.opsets.ranges import make_range_limits_scalars
@@ -33,6 +34,7 @@ def gradients(model: ir.Model, context: Context) -> None:
         _expose(model, context.options.grad)
     if not wants_gradients(model, context):
         return
+    model.meta[FOR_ANOTHER_RUNTIME] = any(not one.kernels for one in context.options.runtimes)
     _prepare(model, context)
     lower_traced_gradients(model, context)
     # Now the backward pass sees each variable as it was read, whatever is written later.

@@ -1,6 +1,7 @@
 """Inputs, and the outputs that onnxruntime gives for them."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -20,7 +21,8 @@ TOLERANCE = 2e-3
 PLAIN = Engine(optimize=False)
 _JITTER = 8
 """In last bits. Two kernels that sum in different orders are about so far apart."""
-_MARGIN, _NOISIEST = 3, 0.1
+_MARGIN, _FARTHEST = 3, 0.2
+"""An output may be off by so many times the noise, and never by more than this share of its norm."""
 
 
 class Distance(NamedTuple):
@@ -49,7 +51,7 @@ class Case:
             return None
         noise = self.noise[name]
         is_within = all(a <= _MARGIN * b for a, b in zip(off, noise, strict=True))
-        if is_within and noise.overall < _NOISIEST:
+        if is_within and off.overall < _FARTHEST:
             return None
         return f"{name!r} has a relative error of {off.worst:.1e}"
 
@@ -66,7 +68,7 @@ class Case:
             return np.where(x == np.round(x), x, noisy).astype(x.dtype)  # sizes stay whole
 
         functions.inline(model := self._model.clone())
-        interpreter = Interpreter(model, self._engine)
+        interpreter = Interpreter(model, replace(self._engine, threads=1))
         try:
             with np.errstate(all="ignore"):
                 runs = [

@@ -35,6 +35,8 @@ _CONVERTING = default_pipeline().only("raise_opset", "opset")
 _RANKS = (4, 5, 6)
 _FLOAT = ir.DataType.FLOAT
 _RETYPED_PER_OP = 3
+_HOPELESS = 6
+"""An op whose first forms all fail is given up. The usual ones come first."""
 _SELDOM = 0.25
 """A type or a rank whose models pass less often than this is ruled out altogether."""
 
@@ -68,7 +70,12 @@ def probe(runner: Runner, only: Sequence[str] = (), progress: bool = False) -> T
     found: list[Finding] = []
     for number, (op, own) in enumerate(sorted(by_op.items()), 1):
         retyped = chain.from_iterable(map(specimens.in_other_types, own[:_RETYPED_PER_OP]))
-        found += (measured := list(_measured(trials, (*own, *retyped), opset)))
+        measured: list[Finding] = []
+        for finding in _measured(trials, (*own, *retyped), opset):
+            measured.append(finding)
+            if len(measured) == _HOPELESS and not any(one.passed for one in measured):
+                break
+        found += measured
         passed = sum(finding.passed for finding in measured)
         trials.say(f"{number} of {len(by_op)}: {op} is right in {passed} of {len(measured)} forms")
     if not any(finding.passed for finding in found):

@@ -97,7 +97,7 @@ class Worker(Runner):
             stdout=subprocess.PIPE,
             stderr=self._log,
             cwd=self._folder.name,  # converters leave files where they run
-            env=os.environ | {_IN_CHILD: "1", "PYTHONPATH": _import_path()},
+            env=os.environ | {_IN_CHILD: "1", "RUST_BACKTRACE": "0", "PYTHONPATH": _import_path()},
             start_new_session=True,
         )
         try:
@@ -121,7 +121,7 @@ class Worker(Runner):
             self.close()
             raise fault
         if (message := json.loads(line)) is not None:
-            raise Fault(REFUSES, f"{_tail(self._log)} {message[-_KEPT:]}")
+            raise Fault(REFUSES, f"{message[:_KEPT]} {_tail(self._log)}")
 
     def close(self) -> None:
         if (process := self._process) is not None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
@@ -33,7 +34,7 @@ from acdc.runtime.verification.differences import tolerance_for
 _DETOURS = 3
 """How many remedies for one fault are followed up, where none cures it at once."""
 _DEPTH = 40
-_SAID = 400
+_SAID = 600
 """The characters of a runtime's message that an error quotes."""
 
 
@@ -219,7 +220,9 @@ class _Search:
             return FitError(f"{self._name} gave no verdict. {ending}")
         said = last.fault.detail
         lines = [f"{self._name} {last.fault.kind} {_described(last.blame)}:"]
-        lines.append(said if len(said) <= _SAID else f"... {said[-_SAID:]}")
+        lines.append(
+            said if len(said) <= _SAID else f"{said[: _SAID // 2]} ... {said[-_SAID // 2 :]}"
+        )
         lines += list(dict.fromkeys(last.obstacles))[:3]
         if last.fault.kind == DIFFERS and any(n.overall > 0.1 for n in self._case.noise.values()):
             lines.append("onnxruntime's own outputs are unsteady on these inputs. Try --input.")
@@ -256,7 +259,7 @@ def _spelled(rules: Rules) -> str:
 def _cause(error: Error) -> str:
     """The first obstacle that a refusal lists."""
     lines = [line.strip() for line in error.args[0].rpartition("of a repair:")[2].splitlines()]
-    return str(lines[min(1, len(lines) - 1)])
+    return re.sub(r" \(\S+ is denied\)$", "", lines[min(1, len(lines) - 1)])
 
 
 def _outline(model: ir.Model) -> object:

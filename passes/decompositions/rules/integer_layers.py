@@ -197,3 +197,23 @@ def qlinear_concat(op: Builder, scale: Expr, zero: Expr, *parts: Expr, axis: int
 @decomposition("com.microsoft::QLinearWhere")
 def qlinear_where(op: Builder, condition: Expr, *inputs: Expr) -> Results:
     return _coded(op, op.Where(condition, *_real(op, inputs[:6])), inputs[0], *inputs[6:])
+
+
+def float_lstm_inputs(op: Builder, *inputs: Any) -> list[Any]:
+    """From those of DynamicQuantizeLSTM, whose matrices are stored transposed."""
+    x, w, r, *rest, w_scale, w_zero, r_scale, r_zero = inputs
+
+    def real(codes: Expr, scale: Expr, zero: Expr) -> Expr:
+        def by_column(t: Expr) -> Expr:
+            return op.Reshape(idioms.cast(op, t, x), [idioms.extent(op, codes, 0), 1, -1])
+
+        steps = op.DequantizeLinear(codes, op(1.0)) - by_column(zero)
+        return op.Transpose(steps * by_column(scale), perm=[0, 2, 1])
+
+    return [x, real(w, w_scale, w_zero), real(r, r_scale, r_zero), *rest]
+
+
+@decomposition("com.microsoft::DynamicQuantizeLSTM", approximate=True)
+def float_lstm(op: Builder, *inputs: Any, outputs: int, **settings: Any) -> Results:
+    """It does not round its input and its state to 8 bits."""
+    return op.LSTM(*float_lstm_inputs(op, *inputs), outputs=outputs, **settings)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
-from acdc.ir.build.idioms import Extent
+from acdc.ir.build.idioms import Extent, is_tuned
 from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error
 from acdc.passes.gradients.registry import Gradients
@@ -34,7 +34,7 @@ def conv(
             for total in window.shortfalls(window.spans)
         ]
         window = window.padded_by(totals, settings["auto_pad"])
-    if group == 1 and window.margins is not None and _suits_winograd(window, x, w):
+    if group == 1 and window.margins is not None and is_tuned(op) and _suits_winograd(window, x, w):
         return *winograd.gradients(op, g, x, w, window.margins), _to_bias(op, g, window)
     to_w = _to_filters(window, x, g, w, group)
     return window.spread(g, w, group), to_w, _to_bias(op, g, window)

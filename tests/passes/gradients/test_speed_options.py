@@ -139,3 +139,12 @@ def test_recompute_compares_a_maximum_with_the_very_values_that_it_came_from():
     assert any("again" in node.name for node in graph if node.name)
     (equal,) = (node for node in graph if node.op_type == "Equal")
     assert [value.name for value in equal.inputs] == ["b", "top"]
+
+
+def test_another_runtime_gets_the_plain_form_of_a_convolutions_gradient():
+    model = kit.parse("g (float[2, 64, 16, 16] x, float[64, 64, 3, 3] w) => (y) { y = Conv(x, w) }")
+    flags = {"grad": "y", "wrt": ["x", "w"], "seed": "ones"}
+    tuned, plain = (acdc.rewrite(model, target=name, **flags) for name in ("cpu", "tensorrt"))
+    assert len(kit.op_types(plain)) < len(kit.op_types(tuned))
+    feeds = {"x": np.float32(draw(2, 64, 16, 16)), "w": np.float32(draw(64, 64, 3, 3))}
+    np.testing.assert_allclose(*(kit.run(r, **feeds)["w_grad"] for r in (tuned, plain)), atol=1e-2)

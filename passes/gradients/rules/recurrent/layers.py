@@ -10,6 +10,7 @@ from acdc.ir.build.builder import Builder
 from acdc.ir.build.calls import as_results
 from acdc.ir.build.expr import Expr
 from acdc.ir.errors import Error
+from acdc.passes.decompositions.rules.integer_layers import float_lstm_inputs
 from acdc.passes.decompositions.rules.recurrent.activations import named
 from acdc.passes.decompositions.rules.recurrent.cells import Affine, split
 from acdc.passes.decompositions.rules.recurrent.layers import RUNS_IN_REVERSE
@@ -46,18 +47,10 @@ def lstm(
 def quantized_lstm(
     op: Builder, g: Incoming, y: Outputs, *inputs: Any, **settings: Any
 ) -> Gradients:
-    """That of the float LSTM which it stands for. Its matrices are stored transposed."""
-    x, w, r, *rest, w_scale, w_zero, r_scale, r_zero = inputs
-
-    def real(codes: Expr, scale: Expr, zero: Expr) -> Expr:
-        def by_column(t: Expr) -> Expr:
-            return op.Reshape(idioms.cast(op, t, x), [idioms.extent(op, codes, 0), 1, -1])
-
-        steps = op.DequantizeLinear(codes, op(1.0)) - by_column(zero)
-        return op.Transpose(steps * by_column(scale), perm=[0, 2, 1])
-
-    matrices = real(w, w_scale, w_zero), real(r, r_scale, r_zero)
-    to_x, _, _, *others = as_results(lstm(op, g, y, x, *matrices, *rest, layout=0, **settings))
+    """That of the float LSTM which it stands for."""
+    to_x, _, _, *others = as_results(
+        lstm(op, g, y, *float_lstm_inputs(op, *inputs), layout=0, **settings)
+    )
     return to_x, None, None, *others
 
 
