@@ -22,7 +22,7 @@ PLAIN = Engine(optimize=False)
 _JITTER = 8
 """In last bits. Two kernels that sum in different orders are about so far apart."""
 _MARGIN, _FARTHEST = 3, 0.2
-"""An output may be off by so many times the noise, and never by more than this share of its norm."""
+"""An output may be off by so many times the noise, up to this share of its norm."""
 
 
 class Distance(NamedTuple):
@@ -96,7 +96,9 @@ def distance(wanted: Any, found: Any) -> Distance:
     ):
         return Distance(np.inf, np.inf)
     a, b = a[finite], b[finite]
-    return Distance(relative_error(a, b), float(np.linalg.norm(a - b) / (np.linalg.norm(a) or 1)))
+    beside_largest = float(np.abs(a - b).max(initial=0) / (np.abs(a).max(initial=0) or 1))
+    worst = max(relative_error(a, b), beside_largest)
+    return Distance(worst, float(np.linalg.norm(a - b) / (np.linalg.norm(a) or 1)))
 
 
 def fed(model: ir.Model) -> list[ir.Value]:

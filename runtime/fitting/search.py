@@ -29,7 +29,7 @@ from acdc.runtime.fitting.parts import Part, Whole
 from acdc.runtime.fitting.remedies import Rules, joined, remedies
 from acdc.runtime.fitting.runners import DIFFERS, Fault, Runner, write_arrays
 from acdc.runtime.fitting.trials import OutOfTime, Trials
-from acdc.runtime.verification.differences import tolerance_for
+from acdc.runtime.verification.differences import ROUGH, tolerance_for
 
 _DETOURS = 3
 """How many remedies for one fault are followed up, where none cures it at once."""
@@ -134,9 +134,8 @@ class _Search:
         trials, model, options = self._trials, result.model, with_policy(self._options, rules)
         trials.say(f"Running {len(model.graph)} nodes on {self._name}")
         trials.runner.close()  # so that nothing from an earlier run has a say in the verdict
-        tolerance = max(cases.TOLERANCE, tolerance_for(result.report))
-        if (fault := trials.fault(model, self._case, tolerance)) is None:
-            self._describe(result, rules, tolerance)
+        if (fault := self._fault(result, self._case)) is None:
+            self._describe(result, rules)
             return result, options
         obstacles: list[str] = []
         self._latest = _DeadEnd(fault, None, obstacles)
@@ -201,14 +200,22 @@ class _Search:
             return None
         if _outline(result.model) == _outline(setting.model):
             return None
-        tolerance = max(cases.TOLERANCE, tolerance_for(result.report))
-        return self._trials.fault(result.model, setting.case, tolerance) is None
+        return self._fault(result, setting.case) is None
 
-    def _describe(self, result: Result, rules: Rules, tolerance: float) -> None:
+    def _fault(self, result: Result, case: cases.Case) -> Fault | None:
+        """What acdc approximated gives the runtime no leave to be further off itself."""
+        model, tolerance = result.model, _tolerance(result)
+        if result.report.approximated and tolerance == ROUGH:
+            own = cases.Case(model, case.for_model(model), self._engine)
+            if fault := self._trials.fault(model, own):
+                return fault
+        return self._trials.fault(model, case, tolerance)
+
+    def _describe(self, result: Result, rules: Rules) -> None:
         trials = self._trials
         error = trials.error if trials.runner.compares else None
         result.report.fit = Fit(self._name, dict(rules), error, trials.count)
-        if trials.error > tolerance:
+        if trials.error > _tolerance(result):
             result.report.warnings.append(
                 "This model magnifies rounding. The runtime's outputs are within three times what "
                 "onnxruntime's own move when last bits change."
@@ -236,6 +243,10 @@ def _unrepaired(options: Options, asked: Result) -> Options:
     kept = ("strip", "unordered", *["shape"] * bool(asked.report.batch or options.cut))
     cleared = {field.name: field.default for field in fields(PolicyKeys) if field.name not in kept}
     return replace(options, **cleared, allow_lists=(), runtimes=(), opset=None)  # type: ignore[arg-type]
+
+
+def _tolerance(result: Result) -> float:
+    return max(cases.TOLERANCE, tolerance_for(result.report))
 
 
 def _inputs(dead_end: _DeadEnd) -> list[ir.Value]:
