@@ -58,6 +58,7 @@ def rewrite(
     rank: int = 8,
     shape: Names | Mapping[str, Sequence[int] | int] = (),
     simplify: bool = False,
+    unpack_weights: bool = False,
     outputs: Names = (),
     cut: Names = (),
     cache_length: int | None = None,

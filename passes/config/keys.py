@@ -128,6 +128,7 @@ class PolicyKeys:
     )
     assume_finite: bool = _key(_SWITCH, "Allow what is exact unless a value is NaN or infinite.")
     simplify: bool = _key(_SWITCH, "Fold constants and clean up, in any case.")
+    unpack_weights: bool = _key(_SWITCH, "Store quantized weights as floats, in a larger file.")
     shape: tuple[str, ...] = _key(
         _SHAPES, "Fix the sizes of an input, or one named size: batch=4.", "NAME=8,128"
     )

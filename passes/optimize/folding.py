@@ -21,6 +21,8 @@ _SCRATCH = 2**24
 """The bytes by which a value on the way to a folded one may outgrow its inputs."""
 _PACKED = 1024
 """From this number of elements on, a stored tensor is kept in its narrow type."""
+_WIDENING = 16
+"""From 2-bit codes to floats."""
 _SIZED_BY_INPUTS = {"Compress", "NonZero", "Reshape", "Slice", "Split", "TopK", "Unique"}
 """Where no size is proven, only these are tried: they cannot make much of little."""
 
@@ -33,7 +35,7 @@ class _Known(NamedTuple):
 
 
 def fold(op: Builder, is_pinned: Callable[[ir.Node], bool], context: Context) -> bool:
-    folder = _Folder(op)
+    folder = _Folder(op, context.options.unpack_weights)
     nodes = list(_bodies_first(op.model.graph))
     computed = [node for node in nodes if not is_pinned(node) and folder.compute(node)]
     with replacing_many(op):
@@ -57,7 +59,8 @@ def _bodies_first(graph: ir.Graph) -> Iterator[ir.Node]:
 
 
 class _Folder:
-    def __init__(self, op: Builder) -> None:
+    def __init__(self, op: Builder, unpacks: bool) -> None:
+        self._unpacks, self._widening = unpacks, _WIDENING if unpacks else 1
         self._op, self._variables = op, Variables(op.model)
         self._known: dict[ir.Value, _Known] = {}
 
@@ -65,7 +68,7 @@ class _Folder:
         schema = schemas.of(node, self._op.model.opset_imports)
         if node.domain or node.op_type == "Constant" or not (schema and schema.is_plain):
             return False
-        if _unpacks(self._op, node) or audited.novelty(node):
+        if (not self._unpacks and _unpacks(self._op, node)) or audited.novelty(node):
             return False
         inputs = walk.inputs(node)
         results = [self._op.shapes[value].constant for value in node.outputs]
@@ -90,7 +93,7 @@ class _Folder:
         """Later nodes come first, so that what only they needed is not stored at all."""
         used = {value: self._known[value] for value in node.outputs if walk.is_used(value)}
         frees = max((known.frees for known in used.values()), default=0)
-        growth = sum(known.array.nbytes for known in used.values()) - frees
+        growth = sum(known.array.nbytes for known in used.values()) - frees * self._widening
         if growth > min(GROWTH, TOTAL_GROWTH - context.growth):
             return False
         context.growth += max(growth, 0)
@@ -120,7 +123,7 @@ class _Folder:
         inputs = walk.inputs(node)
         # A large tensor that others use too would be stored twice, so it is not even read.
         given = (self._bytes(v) for v in inputs if v in self._known or len(v.consumers()) == 1)
-        return sum(filter(None, made)) <= sum(filter(None, given)) + _SCRATCH
+        return sum(filter(None, made)) <= sum(filter(None, given)) * self._widening + _SCRATCH
 
     def _bytes(self, value: ir.Value) -> int | None:
         fact = self._op.shapes[value]

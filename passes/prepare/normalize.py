@@ -16,7 +16,8 @@ def normalize(model: ir.Model, context: Context) -> None:
     context.original_outputs = list(map(walk.name, model.graph.outputs))
     context.original_opset = model.opset_imports.get("")
     context.was_lowered = any(map(marks.role, context.original_nodes))
-    context.awaits_optimizer |= context.options.simplify or context.options.assume_finite
+    options = context.options
+    context.awaits_optimizer |= options.simplify or options.assume_finite or options.unpack_weights
     check_op_names(model, context)
     interface.check_tables(model)
     if interface.is_stamped(model):

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from collections import defaultdict
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,10 @@ def run(model: Path, inputs: dict[str, Any], outputs: list[str]) -> list[Any]:
     shapes = (f"{list(x.shape)}{_TYPES.get(x.dtype.name, x.dtype.name)}" for x in inputs.values())
     settings = ["fp16=0", "inputshape=" + ",".join(shapes).replace(" ", "")]
     subprocess.run([program, model.name, *settings], cwd=model.parent, check=True)
-    # ncnn has no batch axis, and only this script says which one was dropped from each input.
+    # ncnn keeps the batch apart, and only this script says which axis of each tensor that is.
     script = model.with_name(f"{model.stem}_ncnn.py").read_text(encoding="utf-8")
-    dropped = dict(re.findall(r"in(\d+)\.squeeze\((\d+)\)", script))
+    found = re.findall(r"\b(in\d+|out\d+)\.numpy\((?:\), )?batch_index=(\d+)", script)
+    batch = defaultdict(dict, {name: {"batch_index": int(axis)} for name, axis in found})
     with ncnn.Net() as network:
         for kind in ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage"):
             setattr(network.opt, f"use_{kind}", False)
@@ -30,10 +32,9 @@ def run(model: Path, inputs: dict[str, Any], outputs: list[str]) -> list[Any]:
             raise RuntimeError("it cannot load the converted weights")
         with network.create_extractor() as extractor:
             for index, x in enumerate(inputs.values()):
-                x = x.squeeze(int(dropped[str(index)])) if str(index) in dropped else x
                 x = np.ascontiguousarray(x, np.float32 if x.dtype.kind == "f" else np.int32)
-                extractor.input(f"in{index}", ncnn.Mat(x).clone())
+                extractor.input(f"in{index}", ncnn.Mat(x, **batch[f"in{index}"]).clone())
             results = [extractor.extract(f"out{index}") for index in range(len(outputs))]
             if any(status for status, _ in results):
                 raise RuntimeError("a layer failed")
-            return [np.array(y) for _, y in results]
+            return [y.numpy(**batch[f"out{i}"]).copy() for i, (_, y) in enumerate(results)]

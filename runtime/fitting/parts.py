@@ -30,6 +30,11 @@ class Whole:
         self.model, self._engine = model, engine
         self.shapes = Builder(model).shapes
         self.nodes = [node for node in model.graph if not is_constant(node)]
+        self.varying: set[ir.Value] = set(cases.fed(model))
+        """The values that depend on an input."""
+        for node in self.nodes:
+            if not self.varying.isdisjoint(walk.operands(node)):
+                self.varying.update(node.outputs)
         shown = model.clone()
         hidden = (y for node in shown.graph if not is_constant(node) for y in node.outputs)
         shown.graph.outputs.extend([y for y in hidden if y.uses() and not y.is_graph_output()])
@@ -38,7 +43,7 @@ class Whole:
     def is_usual(self, value: ir.Value) -> bool:
         """Whether any runtime can take it as an input, so that a cut there adds no fault."""
         x = self._values.get(walk.name(value))
-        is_float = isinstance(x, np.ndarray) and x.dtype == np.float32
+        is_float = isinstance(x, np.ndarray) and x.dtype == np.float32 and value in self.varying
         return is_float and self._true(value).size > 0 and self._true(value).ndim in _USUAL_RANKS
 
     def ends(self, node: ir.Node) -> bool:
@@ -50,7 +55,7 @@ class Whole:
 
         def can_cut(value: ir.Value) -> bool:
             is_tensor = isinstance(self._values.get(walk.name(value)), np.ndarray)
-            return self.is_usual(value) if is_closed else is_tensor
+            return self.is_usual(value) if is_closed else is_tensor and value in self.varying
 
         own, pending = set(chosen), list(chosen)
         while pending:

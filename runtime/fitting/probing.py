@@ -33,6 +33,7 @@ from acdc.runtime.verification.differences import ROUGH
 _OPSETS = (13, 17, 21, 23)
 _CONVERTING = default_pipeline().only("raise_opset", "opset")
 _RANKS = (4, 5, 6)
+_LOGIC = {"And", "Not"}
 _FLOAT = ir.DataType.FLOAT
 _RETYPED_PER_OP = 3
 _HOPELESS = 6
@@ -165,6 +166,7 @@ def _in_floats(model: ir.Model) -> bool:
 
 
 def _document(runner: Runner, opset: int, found: list[Finding]) -> dict[str, Any]:
+    measured = {finding.op for finding in found}
     allowed = sorted({finding.op for finding in found if finding.passed})
     found = [finding for finding in found if finding.op in allowed]
 
@@ -173,7 +175,11 @@ def _document(runner: Runner, opset: int, found: list[Finding]) -> dict[str, Any
         return len(verdicts) > 2 and sum(verdicts) < _SELDOM * len(verdicts)
 
     policy: dict[str, Any] = {"simplify": True, "max_opset": opset}
-    if lacking := list(filter(is_seldom, USUAL_TYPES)):
+    indices = {t for f in found if f.passed and {"computed=indices"} < f.traits for t in f.traits}
+    lacking = [name for name in USUAL_TYPES if is_seldom(name) and name not in indices]
+    if (_LOGIC & measured) - set(allowed):  # masks then fare better as numbers
+        lacking.append("bool")
+    if lacking:
         policy["types"] = [name for name in USUAL_TYPES if name not in lacking]
     if (rank := next((n for n in _RANKS if is_seldom(f"rank={n + 1}")), None)) is not None:
         policy["max_rank"] = rank

@@ -33,6 +33,8 @@ def remedies(blamer: Blamer, blame: Blame | None) -> Iterator[Rules]:
     whole = blamer.whole
     yield {"simplify": True}
     culprits = blame.culprit.nodes if blame else []
+    if not blame or any(whole.varying.isdisjoint(node.outputs) for node in culprits):
+        yield {"unpack_weights": True}
     if len(culprits) == 1:
         yield from ({"deny": [str(form)]} for form in _forms(blamer, culprits[0]))
     inner = list(walk.nodes(culprits))

@@ -28,6 +28,7 @@ from acdc.passes.decompositions.rules import (  # noqa: F401  (they register the
     reductions,
     resize,
     roi_align,
+    same_op,
     scatters,
     sequences,
     signal,

@@ -145,3 +145,12 @@ def test_the_guard_against_nan_goes_only_if_values_are_assumed_finite():
     model = on_rows("p = Softmax(x) bad = IsNaN(p) g = Where(bad, nought, p) y = Neg(g)")
     assert "IsNaN" in kit.op_types(rewritten(model, simplify=True))
     assert kit.op_types(rewritten(model, assume_finite=True)) == ["Softmax", "Neg"]
+
+
+def test_weights_are_unpacked_only_when_that_is_asked_for():
+    model = kit.parse(
+        "g (float[2, 900] x) => (float[] y) { w = DequantizeLinear(q, s) y = MatMul(x, w) }"
+    )
+    with_weights(model, q=np.ones((900, 900), np.int8), s=np.array(0.5, np.float32))
+    assert kit.op_types(acdc.rewrite(model, simplify=True)) == ["DequantizeLinear", "MatMul"]
+    assert kit.op_types(rewritten(model, unpack_weights=True, tolerance=1e-4)) == ["MatMul"]

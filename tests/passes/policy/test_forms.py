@@ -51,3 +51,14 @@ def test_a_list_that_was_not_measured_says_so(target):
     model = kit.parse("g (float[4] x) => (float[] y) { y = Unique(x) }")
     with pytest.raises(acdc.PolicyError, match="not measured"):
         acdc.rewrite(model, target=target)
+
+
+@pytest.mark.parametrize("form", ["Mul:rank=1", "Mul:broadcast", "Mul:scalar=B"])
+def test_an_elementwise_op_stays_on_plainer_shapes(form):
+    model = kit.parse(
+        """g (float[3] x, float[2, 1] z) => (float[] y) <float c = {2}> {
+        a = Mul(x, c) y = Mul(a, z) }"""
+    )
+    result = rewritten(model, deny=form)
+    assert result.report.decomposed == {"Mul": 1}
+    assert kit.op_types(result).count("Mul") == 2
