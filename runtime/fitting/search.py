@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -62,6 +62,10 @@ class _DeadEnd(NamedTuple):
     fault: Fault
     blame: Blame | None
     obstacles: list[str]
+
+    @property
+    def culprits(self) -> list[str]:
+        return [ops.describe(node) for node in self.blame.culprit.nodes] if self.blame else []
 
     @property
     def ops(self) -> set[str]:
@@ -130,7 +134,10 @@ class _Search:
         self._tried.add(digest)
         return result if is_new else None
 
-    def run(self, rules: Rules, result: Result, depth: int = 0) -> tuple[Result, Options] | None:
+    def run(
+        self, rules: Rules, result: Result, earlier: Sequence[_DeadEnd] = ()
+    ) -> tuple[Result, Options] | None:
+        """`earlier` are the faults on the way to these rules."""
         trials, model, options = self._trials, result.model, with_policy(self._options, rules)
         trials.say(f"Running {len(model.graph)} nodes on {self._name}")
         trials.runner.close()  # so that nothing from an earlier run has a say in the verdict
@@ -145,20 +152,19 @@ class _Search:
         blame = blamer.blame()
         self._latest = dead_end = _DeadEnd(blame.fault if blame else fault, blame, obstacles)
         trials.say(f"It {dead_end.fault.kind} {_described(blame)}")
+        if len(earlier) == _DEPTH or (earlier and earlier[-1].culprits == dead_end.culprits):
+            return None  # the last remedy did not reach it
         known = len(self._dead_ends)
         for more, better in self._improvements(rules, options, blamer, blame, obstacles):
-            if depth == _DEPTH:
-                break
             trials.say(f"Trying {_spelled(more)}")
-            if found := self.run(joined(rules, more), better, depth + 1):
+            if found := self.run(joined(rules, more), better, (*earlier, dead_end)):
                 return found
             # Another remedy helps only if this one brought in, or left, the op that is stuck.
-            stuck = self._dead_ends[-1].ops
+            stuck = self._dead_ends[-1].ops if len(self._dead_ends) > known else set()
             if stuck and stuck <= {ops.name_of(n) for n in blamer.whole.nodes} - dead_end.ops:
                 return None
-        self._dead_ends.insert(
-            len(self._dead_ends) if known == len(self._dead_ends) else known, dead_end
-        )
+        if len(self._dead_ends) == known:  # else a deeper one tells more
+            self._dead_ends.append(dead_end)
         return None
 
     def _improvements(
@@ -188,7 +194,7 @@ class _Search:
     def _cures(
         self, blame: Blame, options: Options, more: Rules, obstacles: list[str]
     ) -> bool | None:
-        """None if it changes nothing in the part, or cannot be met."""
+        """None if it changes nothing in the part."""
         setting, kept = blame.setting, {field.name for field in fields(PolicyKeys)} - {"shape"}
         kept |= {"allow_lists", "effects", "runtimes", "waivers"}
         policy = Options(**{name: getattr(options, name) for name in kept})
@@ -197,7 +203,7 @@ class _Search:
             result = compile_model(proto, with_policy(policy, more), default_pipeline())
         except Error as error:
             obstacles.append(_cause(error))
-            return None
+            return False  # in the whole, the op that the node came from may have another way
         if _outline(result.model) == _outline(setting.model):
             return None
         return self._fault(result, setting.case) is None

@@ -1,7 +1,7 @@
 """Layers that take codes, as arithmetic on the numbers that those stand for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -73,7 +73,6 @@ def matmul_in_integers(
 def _float_sums(
     op: Builder, x: Expr, w: Expr, x_zero: Expr | None, w_zero: Expr | None, **settings: Any
 ) -> Expr:
-    _require_exact(op, w, w_zero, 0, range(1, w.rank))
     operands = _centered(op, x, x_zero, 1, _FLOAT), _centered(op, w, w_zero, 0, _FLOAT)
     return op(op.Conv(*operands, **settings))
 
@@ -87,7 +86,18 @@ def conv_in_floats(
     w_zero: Expr | None = None,
     **settings: Any,
 ) -> Results:
+    _require_exact(op, w, w_zero, 0, range(1, w.rank))
     return op.Cast(_float_sums(op, x, w, x_zero, w_zero, **settings), to=_INT32)
+
+
+@decomposition("ConvInteger", approximate=True)
+def conv_in_rounded_floats(op: Builder, *inputs: Any, **settings: Any) -> Results:
+    return op.Cast(_float_sums(op, *(*inputs, None, None)[:4], **settings), to=_INT32)
+
+
+@decomposition("MatMulInteger", approximate=True)
+def matmul_in_rounded_floats(op: Builder, *inputs: Any) -> Results:
+    return _product(_FLOAT, op, *(*inputs, None, None)[:4])
 
 
 @fallback("ConvInteger")
@@ -123,13 +133,31 @@ def qlinear_matmul(op: Builder, *inputs: Expr) -> Results:
 
 
 @decomposition("QLinearConv", "com.microsoft::QLinearConv")
-def qlinear_conv(op: Builder, *inputs: Expr, channels_last: int = 0, **settings: Any) -> Results:
+def qlinear_conv(op: Builder, *inputs: Expr, **settings: Any) -> Results:
+    """In floats where that is exact: they are faster, and gradients pass them."""
+    w, w_zero = inputs[3], inputs[5]
+    try:
+        _require_exact(op, w, w_zero, 0, range(1, w.rank))
+    except Error:
+        return _qlinear_conv(conv_in_integers, op, *inputs, **settings)
+    return _qlinear_conv(_float_sums, op, *inputs, **settings)
+
+
+@decomposition("QLinearConv", "com.microsoft::QLinearConv", approximate=True)
+def qlinear_conv_in_rounded_floats(op: Builder, *inputs: Expr, **settings: Any) -> Results:
+    return _qlinear_conv(_float_sums, op, *inputs, **settings)
+
+
+def _qlinear_conv(
+    summed: Callable[..., Results],
+    op: Builder,
+    *inputs: Expr,
+    channels_last: int = 0,
+    **settings: Any,
+) -> Results:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = inputs
     first = idioms.move_axis(op, x, -1, 1) if channels_last else x
-    try:  # no gradient would pass a cast back to integers
-        sums = _float_sums(op, first, w, x_zero, w_zero, **settings)
-    except Error:
-        sums = op(conv_in_integers(op, first, w, x_zero, w_zero, **settings))
+    sums = op(summed(op, first, w, x_zero, w_zero, **settings))
     shifts = (idioms.per_channel(op, idioms.cast(op, b, sums), sums) for b in bias)
     total = reduce(Expr.__add__, shifts, sums)
     scale = _spread(op, x_scale, 1, x.rank) * _spread(op, w_scale, 1, x.rank)
