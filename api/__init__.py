@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from acdc.passes.pipeline import Pipeline
     from acdc.passes.result import Result
     from acdc.runtime.adapters import register_runtime
-    from acdc.runtime.fitting.search import FitError
+    from acdc.runtime.fitting.failures import FitError
     from acdc.runtime.kernels import kernel
     from acdc.runtime.session import Session
 
@@ -44,7 +44,7 @@ _HOMES = {
     "Context": "passes.context",
     "Error": "ir.errors",
     "Expr": "ir.build.expr",
-    "FitError": "runtime.fitting.search",
+    "FitError": "runtime.fitting.failures",
     "Graph": "frontend.graph",
     "Optimizer": "frontend.optimizer",
     "Pattern": "passes.optimize.patterns",

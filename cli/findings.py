@@ -33,6 +33,8 @@ def _text(audit: Audit) -> str:
                     yield from (f"  {remark}" for remark in _remarks(found))
             for fix in {found.fix for found in verdict.findings if found.fix}:
                 yield f"  fix for this file: {fix}"
+        if any(found.fix for verdict in audit.verdicts for found in verdict.findings):
+            yield "With --fix, those files are rewritten in place."
         yield from (f"warning: {warning}" for warning in audit.warnings)
         yield _tally(audit)
 

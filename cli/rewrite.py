@@ -128,6 +128,8 @@ def _destinations(models: Sequence[Path], output: Path | None) -> dict[Path, Pat
     found = {model: output / f"{model.stem}.onnx" for model in models}
     if len(set(found.values())) < len(found):
         raise Error("two of the models have one name, so they cannot go to one folder.")
+    if any(model.resolve() == target.resolve() for model, target in found.items()):
+        raise Error("-o names a model's own folder. To replace files, use `acdc check --fix`.")
     return found
 
 

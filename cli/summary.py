@@ -76,7 +76,7 @@ def print_summary(result: Result, files: Sequence[Path]) -> None:
     if fit := report.fit:
         say(f"\n{_verdict(fit)}", "bold")
         if fit.policy:
-            say("Without that runtime, your other flags and this config give the same file:\n")
+            say("Save this, and give it as --target in place of the runtime, for the same file:\n")
             say(tomli_w.dumps({"policy": fit.policy}).rstrip())
     for warning in [*map(_undeclared, report.undeclared_ops), *report.warnings]:
         say(f"\nNote: {warning}", "yellow")

@@ -1,18 +1,16 @@
 """Rewrites, runs, blames a node and rules it out, until the runtime gives the right outputs."""
 
 import hashlib
-import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import onnx_ir as ir
 
 from acdc.ir import ops, walk
-from acdc.ir.errors import Error, PolicyError, some
-from acdc.ir.files import atomic, load, save
+from acdc.ir.effects.table import is_random
+from acdc.ir.errors import Error, some
+from acdc.ir.files import load, save
 from acdc.passes import targets
 from acdc.passes.config.keys import PolicyKeys
 from acdc.passes.config.layers import with_policy
@@ -25,51 +23,16 @@ from acdc.runtime import feeds
 from acdc.runtime.engine import Engine
 from acdc.runtime.fitting import cases
 from acdc.runtime.fitting.blame import Blame, Blamer
-from acdc.runtime.fitting.parts import Part, Whole
+from acdc.runtime.fitting.failures import DeadEnd, FitError, first_obstacle
+from acdc.runtime.fitting.parts import Whole
 from acdc.runtime.fitting.remedies import Rules, joined, remedies
-from acdc.runtime.fitting.runners import DIFFERS, Fault, Runner, write_arrays
+from acdc.runtime.fitting.runners import Fault, Runner
 from acdc.runtime.fitting.trials import OutOfTime, Trials
 from acdc.runtime.verification.differences import ROUGH, tolerance_for
 
 _DETOURS = 3
 """How many remedies for one fault are followed up, where none cures it at once."""
 _DEPTH = 40
-_SAID = 600
-"""The characters of a runtime's message that an error quotes."""
-
-
-class FitError(PolicyError):
-    """No rewrite made the model give the right outputs on the runtime."""
-
-    def __init__(self, message: str, part: Part | None = None) -> None:
-        super().__init__(message)
-        self._part = part
-
-    def save(self, path: str | os.PathLike[str]) -> list[Path]:
-        """Write the smallest model that shows the fault, and its true inputs and outputs."""
-        if self._part is None:
-            return []
-        model, case, target = self._part.model, self._part.case, Path(path)
-        files = save.save({target: model})
-        for kind, arrays in (("inputs", case.for_model(model)), ("outputs", case.expected)):
-            files.append(file := target.with_suffix(f".{kind}.npz"))
-            with atomic.staging(file) as folder:
-                write_arrays(folder / file.name, arrays)
-        return files
-
-
-class _DeadEnd(NamedTuple):
-    fault: Fault
-    blame: Blame | None
-    obstacles: list[str]
-
-    @property
-    def culprits(self) -> list[str]:
-        return [ops.describe(node) for node in self.blame.culprit.nodes] if self.blame else []
-
-    @property
-    def ops(self) -> set[str]:
-        return set(map(ops.name_of, self.blame.culprit.nodes)) if self.blame else set()
 
 
 def fit(
@@ -88,10 +51,8 @@ def fit(
             if (result := search.compiled(start, [])) and (found := search.run(start, result)):
                 return found
     except OutOfTime:
-        raise search.failure(
-            f"The {trials.limit:g} s are used up. --time-limit gives more."
-        ) from None
-    raise search.failure("No rewrite avoids that.")
+        raise search.failure(is_late=True) from None
+    raise search.failure(is_late=False)
 
 
 def _table_for(runner: Runner) -> list[str]:
@@ -114,12 +75,13 @@ class _Search:
         self._trials, self._engine = trials, replace(engine, optimize=False)
         self._name = f"{trials.runner.name} {trials.runner.version}".strip()
         asked = compile_model(source, options, pipeline)
+        _refuse_what_cannot_be_judged(asked, trials.runner)
         reference = compile_model(source, _unrepaired(options, asked), pipeline)
         state = {name: feeds.to_array(x) for name, x in initial_state(reference).items()}
         self._case = cases.workable(reference.model, asked.model, {**state, **given}, self._engine)
         self._tried: set[bytes] = set()
-        self._dead_ends: list[_DeadEnd] = []
-        self._latest: _DeadEnd | None = None
+        self._dead_ends: list[DeadEnd] = []
+        self._latest: DeadEnd | None = None
 
     def compiled(self, rules: Rules, obstacles: list[str]) -> Result | None:
         """None if the rules cannot be met, or give a model that has been tried."""
@@ -127,7 +89,7 @@ class _Search:
         try:
             result = compile_model(self._source, with_policy(self._options, rules), self._pipeline)
         except Error as error:
-            obstacles.append(_cause(error))
+            obstacles.append(first_obstacle(error))
             return None
         digest = _digest(result.model)
         is_new = digest not in self._tried
@@ -135,7 +97,7 @@ class _Search:
         return result if is_new else None
 
     def run(
-        self, rules: Rules, result: Result, earlier: Sequence[_DeadEnd] = ()
+        self, rules: Rules, result: Result, earlier: Sequence[DeadEnd] = ()
     ) -> tuple[Result, Options] | None:
         """`earlier` are the faults on the way to these rules."""
         trials, model, options = self._trials, result.model, with_policy(self._options, rules)
@@ -145,13 +107,13 @@ class _Search:
             self._describe(result, rules)
             return result, options
         obstacles: list[str] = []
-        self._latest = _DeadEnd(fault, None, obstacles)
+        self._latest = DeadEnd(fault, None, obstacles)
         trials.require_working()
         trials.say(f"It {fault.kind} the model. Looking for the cause")
         blamer = Blamer(Whole(model, self._case.for_model(model), self._engine), fault, trials)
         blame = blamer.blame()
-        self._latest = dead_end = _DeadEnd(blame.fault if blame else fault, blame, obstacles)
-        trials.say(f"It {dead_end.fault.kind} {_described(blame)}")
+        self._latest = dead_end = DeadEnd(blame.fault if blame else fault, blame, obstacles)
+        trials.say(f"It {dead_end.fault.kind} {dead_end.place}")
         if len(earlier) == _DEPTH or (earlier and earlier[-1].culprits == dead_end.culprits):
             return None  # the last remedy did not reach it
         known = len(self._dead_ends)
@@ -202,7 +164,7 @@ class _Search:
         try:
             result = compile_model(proto, with_policy(policy, more), default_pipeline())
         except Error as error:
-            obstacles.append(_cause(error))
+            obstacles.append(first_obstacle(error))
             return False  # in the whole, the op that the node came from may have another way
         if _outline(result.model) == _outline(setting.model):
             return None
@@ -227,21 +189,25 @@ class _Search:
                 "onnxruntime's own move when last bits change."
             )
 
-    def failure(self, ending: str) -> FitError:
-        last = self._dead_ends[-1] if self._dead_ends and "used up" not in ending else self._latest
+    def failure(self, is_late: bool) -> FitError:
+        if is_late:
+            ending = f"The {self._trials.limit:g} s are used up. --time-limit gives more."
+        else:
+            ending = "No rewrite avoids that."
+        last = self._dead_ends[-1] if self._dead_ends and not is_late else self._latest
         if last is None:
             return FitError(f"{self._name} gave no verdict. {ending}")
-        said = last.fault.detail
-        lines = [f"{self._name} {last.fault.kind} {_described(last.blame)}:"]
-        lines.append(
-            said if len(said) <= _SAID else f"{said[: _SAID // 2]} ... {said[-_SAID // 2 :]}"
+        return last.error(self._name, self._case, ending)
+
+
+def _refuse_what_cannot_be_judged(asked: Result, runner: Runner) -> None:
+    if asked.backward is not None:
+        raise Error("--split makes two models. Write them, and then try each on the runtime.")
+    for node in filter(is_random, walk.nodes(asked.model.graph)) if runner.compares else ():
+        raise Error(
+            f"{ops.describe(node)} draws random numbers, which no two runtimes do alike. Use "
+            "--strip on it, or --cut at its result."
         )
-        lines += list(dict.fromkeys(last.obstacles))[:3]
-        if last.fault.kind == DIFFERS and any(n.overall > 0.1 for n in self._case.noise.values()):
-            lines.append("onnxruntime's own outputs are unsteady on these inputs. Try --input.")
-        if any(value.shape and value.shape.is_dynamic() for value in _inputs(last)):
-            lines.append("Its sizes are open. Many runtimes need them fixed, with --shape.")
-        return FitError("\n  ".join(lines) + f"\n{ending}", last.blame and last.blame.culprit)
 
 
 def _unrepaired(options: Options, asked: Result) -> Options:
@@ -255,28 +221,8 @@ def _tolerance(result: Result) -> float:
     return max(cases.TOLERANCE, tolerance_for(result.report))
 
 
-def _inputs(dead_end: _DeadEnd) -> list[ir.Value]:
-    return cases.fed(dead_end.blame.setting.model) if dead_end.blame else []
-
-
-def _described(blame: Blame | None) -> str:
-    if blame is None:
-        return "the whole model, and no part of it"
-    nodes = blame.culprit.nodes
-    listed = ", ".join(map(ops.describe, nodes[:3])) + f" and {len(nodes) - 3} more" * (
-        len(nodes) > 3
-    )
-    return listed + " together" * (len(nodes) > 1)
-
-
 def _spelled(rules: Rules) -> str:
     return ", ".join(f"{key} = {some(v) if isinstance(v, list) else v}" for key, v in rules.items())
-
-
-def _cause(error: Error) -> str:
-    """The first obstacle that a refusal lists."""
-    lines = [line.strip() for line in error.args[0].rpartition("of a repair:")[2].splitlines()]
-    return re.sub(r" \(\S+ is denied\)$", "", lines[min(1, len(lines) - 1)])
 
 
 def _outline(model: ir.Model) -> object:

@@ -242,3 +242,4 @@ def test_rewrite_takes_several_files_and_goes_on_after_one_fails():
     failed, written = json.loads(finished.stdout)
     assert (finished.exit_code, failed["model"], written["output"]) == (1, "a.onnx", "out/b.onnx")
     assert acdc("rewrite", "a.onnx", "b.onnx", "-o", "one.onnx").exit_code == 2
+    assert "own folder" in acdc("rewrite", "a.onnx", "b.onnx", "-o", ".").stderr

@@ -91,13 +91,13 @@ def conv_in_floats(
 
 
 @decomposition("ConvInteger", approximate=True)
-def conv_in_rounded_floats(op: Builder, *inputs: Any, **settings: Any) -> Results:
-    return op.Cast(_float_sums(op, *(*inputs, None, None)[:4], **settings), to=_INT32)
+def conv_in_rounded_floats(op: Builder, x: Expr, w: Expr, *zeros: Any, **settings: Any) -> Results:
+    return op.Cast(_float_sums(op, x, w, *(*zeros, None, None)[:2], **settings), to=_INT32)
 
 
 @decomposition("MatMulInteger", approximate=True)
-def matmul_in_rounded_floats(op: Builder, *inputs: Any) -> Results:
-    return _product(_FLOAT, op, *(*inputs, None, None)[:4])
+def matmul_in_rounded_floats(op: Builder, a: Expr, b: Expr, *zeros: Any) -> Results:
+    return _product(_FLOAT, op, a, b, *(*zeros, None, None)[:2])
 
 
 @fallback("ConvInteger")

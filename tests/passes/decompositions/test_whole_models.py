@@ -126,3 +126,17 @@ def test_a_gradient_passes_straight_through_a_qlinear_conv(channels):
     result = acdc.rewrite(with_weights(model, w=codes), grad="y", wrt="x", seed="ones")
     found = kit.run(result, x=normal(*codes.shape) / 8)["x_grad"]
     np.testing.assert_allclose(found, (codes - 128.0) * 0.01, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "sizes"),
+    [("MatMulInteger", [(2, 900), (900, 2)]), ("ConvInteger", [(1, 900, 1, 1)] * 2)],
+)
+def test_long_integer_sums_are_rounded_in_floats_only_if_that_is_asked_for(op_type, sizes):
+    arrays = [np.random.default_rng(0).integers(0, 256, size, np.uint8) for size in sizes]
+    model, feeds = call(op_type, arrays, stored=[1])
+    no_integers = ["MatMul:int32", "Einsum", "ReduceSum"]
+    with pytest.raises(acdc.PolicyError, match="--approximate"):
+        replaced(model, feeds, no_integers)
+    found = replaced(model, feeds, no_integers, approximate=True)
+    np.testing.assert_allclose(found, run(model, feeds), 1e-5)

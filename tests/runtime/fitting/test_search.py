@@ -76,9 +76,9 @@ def test_a_pair_of_nodes_and_a_fault_behind_another(plant):
 def test_the_policy_that_it_prints_gives_the_same_bytes_without_the_runtime(plant):
     plant("refuse:Softplus wrong:Sigmoid")
     printed = command("rewrite", "m.onnx", "-o", "on.onnx", "--on", "faulty").stdout
-    Path("acdc.toml").write_text(policy := printed[printed.index("[policy]") :])
+    Path("found.toml").write_text(policy := printed[printed.index("[policy]") :])
     assert tomllib.loads(policy)["policy"] == {"deny": ["Sigmoid", "Softplus"]}
-    assert command("rewrite", "m.onnx", "-o", "ci.onnx").exit_code == 0
+    assert command("rewrite", "m.onnx", "-o", "ci.onnx", "--target", "found.toml").exit_code == 0
     assert Path("ci.onnx").read_bytes() == Path("on.onnx").read_bytes()
 
 
@@ -133,6 +133,7 @@ def test_a_command_without_data_compares_nothing_and_says_so(plant):
         ({"runner": COMMAND}, "needs {model}"),
         ({"runner": f"{COMMAND} {{model}} {{outputs}}"}, "both"),
         ({"runner": "no-such-program {model}"}, "no program"),
+        ({"on": "faulty", "grad": "y", "split": True}, "two models"),
         ({"on": "faulty", "runner": COMMAND}, "either"),
     ],
 )
@@ -145,6 +146,12 @@ def test_a_runtime_that_is_missing_says_what_to_install(monkeypatch):
     monkeypatch.setattr("acdc.runtime.adapters.find_spec", lambda module: None)
     with pytest.raises(acdc.Error, match="pip install ncnn pnnx"):
         acdc.rewrite(MODEL, on="ncnn")
+
+
+def test_random_numbers_cannot_be_compared():
+    model = kit.parse("g (float[2] x) => (float[2] y) { y = RandomNormalLike(x) }")
+    with pytest.raises(acdc.Error, match="draws random numbers"):
+        acdc.rewrite(model, on="faulty")
 
 
 def test_a_config_cannot_name_a_command():

@@ -1,0 +1,80 @@
+"""What the user is told and given when no rewrite helps."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from acdc.ir import ops
+from acdc.ir.errors import Error, PolicyError
+from acdc.ir.files import atomic, save
+from acdc.runtime.fitting.blame import Blame
+from acdc.runtime.fitting.cases import Case, fed
+from acdc.runtime.fitting.parts import Part
+from acdc.runtime.fitting.runners import DIFFERS, Fault, write_arrays
+
+_SAID = 600
+"""The characters of a runtime's message that an error quotes."""
+_LISTED = 3
+_UNSTEADY = 0.1
+
+
+class FitError(PolicyError):
+    """No rewrite made the model give the right outputs on the runtime."""
+
+    def __init__(self, message: str, part: Part | None = None) -> None:
+        super().__init__(message)
+        self._part = part
+
+    def save(self, path: str | os.PathLike[str]) -> list[Path]:
+        """Write the smallest model that shows the fault, and its true inputs and outputs."""
+        if self._part is None:
+            return []
+        model, case, target = self._part.model, self._part.case, Path(path)
+        files = save.save({target: model})
+        for kind, arrays in (("inputs", case.for_model(model)), ("outputs", case.expected)):
+            files.append(file := target.with_suffix(f".{kind}.npz"))
+            with atomic.staging(file) as folder:
+                write_arrays(folder / file.name, arrays)
+        return files
+
+
+class DeadEnd(NamedTuple):
+    fault: Fault
+    blame: Blame | None
+    obstacles: list[str]
+
+    @property
+    def culprits(self) -> list[str]:
+        return [ops.describe(node) for node in self.blame.culprit.nodes] if self.blame else []
+
+    @property
+    def ops(self) -> set[str]:
+        return set(map(ops.name_of, self.blame.culprit.nodes)) if self.blame else set()
+
+    @property
+    def place(self) -> str:
+        if not (nodes := self.culprits):
+            return "the whole model, and no part of it"
+        rest = f" and {len(nodes) - _LISTED} more" * (len(nodes) > _LISTED)
+        return ", ".join(nodes[:_LISTED]) + rest + " together" * (len(nodes) > 1)
+
+    def error(self, runtime: str, case: Case, ending: str) -> FitError:
+        said, half = self.fault.detail, _SAID // 2
+        lines = [
+            f"{runtime} {self.fault.kind} {self.place}:",
+            said if len(said) <= _SAID else f"{said[:half]} ... {said[-half:]}",
+            *list(dict.fromkeys(self.obstacles))[:_LISTED],
+        ]
+        if self.fault.kind == DIFFERS and any(n.overall > _UNSTEADY for n in case.noise.values()):
+            lines.append("onnxruntime's own outputs are unsteady on these inputs. Try --input.")
+        inputs = fed(self.blame.setting.model) if self.blame else []
+        if any(value.shape and value.shape.is_dynamic() for value in inputs):
+            lines.append("Its sizes are open. Many runtimes need them fixed, with --shape.")
+        return FitError("\n  ".join(lines) + f"\n{ending}", self.blame and self.blame.culprit)
+
+
+def first_obstacle(error: Error) -> str:
+    """Of those that a refusal lists."""
+    lines = [line.strip() for line in error.args[0].rpartition("of a repair:")[2].splitlines()]
+    return re.sub(r" \(\S+ is denied\)$", "", lines[min(1, len(lines) - 1)])
