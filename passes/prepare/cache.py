@@ -86,5 +86,6 @@ def fixed_cache(model: ir.Model, context: Context) -> None:
         names.insist(latest.value, name)
         latest.value.type, latest.value.shape, present.shape = past.type, past.shape, None
     boundary.add_output(following.value, NEXT_POSITION, held.type, rows)
+    context.original_outputs = list(map(walk.name, graph.outputs))
     context.is_edited = context.awaits_optimizer = True
     context.report.cache_length = length

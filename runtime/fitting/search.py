@@ -11,6 +11,7 @@ from acdc.ir import ops, walk
 from acdc.ir.effects.table import is_random
 from acdc.ir.errors import Error, some
 from acdc.ir.files import load, save
+from acdc.ir.interface import DONE
 from acdc.passes import targets
 from acdc.passes.config.keys import PolicyKeys
 from acdc.passes.config.layers import with_policy
@@ -183,6 +184,11 @@ class _Search:
         trials = self._trials
         error = trials.error if trials.runner.compares else None
         result.report.fit = Fit(self._name, dict(rules), error, trials.count)
+        if result.report.control_edges or DONE in map(walk.name, result.model.graph.outputs):
+            result.report.warnings.append(
+                f"Only outputs were compared. {self._name} may drop or reorder effects, such as an "
+                "Assert, which are spelled for onnxruntime."
+            )
         if trials.error > _tolerance(result):
             result.report.warnings.append(
                 "This model magnifies rounding. The runtime's outputs are within three times what "

@@ -25,6 +25,7 @@ def decoder(place="where = Identity(position_ids)"):
 def test_a_fixed_cache_gives_what_a_growing_one_does_and_then_forgets_the_oldest():
     model = decoder()
     result = acdc.rewrite(model, cache_length=4, shape="input_ids=1,1", static_shapes=True)
+    assert all(y.shape.is_static() for y in result.model.graph.outputs)
     state = {"past_key": np.zeros((1, 1, 4, 4), np.float32), "position": np.array([0])}
     past = state["past_key"][:, :, :0]
     for seen, token in enumerate([3, 1, 4, 1, 5, 8, 2]):
