@@ -57,7 +57,7 @@ class Table(NamedTuple):
 
 
 def probe(runner: Runner, only: Sequence[str] = (), progress: bool = False) -> Table:
-    trials = Trials(runner, TIME_LIMIT, progress, is_one_job=False)
+    trials = Trials(runner, TIME_LIMIT, progress)
     trials.require_working()
 
     def chosen(every: Iterable[Specimen]) -> list[Specimen]:

@@ -34,6 +34,8 @@ from acdc.runtime.verification.differences import ROUGH, tolerance_for
 _DETOURS = 3
 """How many remedies for one fault are followed up, where none cures it at once."""
 _DEPTH = 40
+_SHARE_OF_TABLE = 0.4
+"""Of the time. A table may rule out more than it must, and so lead the search astray."""
 
 
 def fit(
@@ -47,13 +49,15 @@ def fit(
     """The result that ran right, and the options that give it."""
     search = _Search(source, options, pipeline, trials, given, engine)
     starts: list[Rules] = [{"target": name} for name in _table_for(trials.runner)]
-    try:
-        for start in (*starts, {}):
+    is_late = False
+    for start in (*starts, {}):
+        trials.end_at(_SHARE_OF_TABLE if start else 1)
+        try:
             if (result := search.compiled(start, [])) and (found := search.run(start, result)):
                 return found
-    except OutOfTime:
-        raise search.failure(is_late=True) from None
-    raise search.failure(is_late=False)
+        except OutOfTime:
+            is_late = True
+    raise search.failure(is_late)
 
 
 def _table_for(runner: Runner) -> list[str]:

@@ -27,10 +27,8 @@ class OutOfTime(Exception):
 
 
 class Trials:
-    def __init__(
-        self, runner: Runner, limit: float, progress: bool, is_one_job: bool = True
-    ) -> None:
-        """Unless `is_one_job`, the limit only sets how long each run may take."""
+    def __init__(self, runner: Runner, limit: float, progress: bool) -> None:
+        """Until `end_at` is called, the limit only sets how long each run may take."""
         if not limit > 0:
             raise Error("--time-limit must be above zero.")
         self.runner, self.limit, self.count = runner, limit, 0
@@ -38,7 +36,11 @@ class Trials:
         self.error = 0.0
         """Of the latest run's worst element."""
         self._start, self._progress = time.monotonic(), progress
-        self._deadline = self._start + limit if is_one_job else math.inf
+        self._deadline = math.inf
+
+    def end_at(self, share: float) -> None:
+        """Of the limit, counted from the start."""
+        self._deadline = self._start + self.limit * share
 
     def say(self, line: str) -> None:
         if self._progress:
