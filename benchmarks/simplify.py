@@ -72,7 +72,7 @@ def main(folder, *names):
     print("| --- " * 9 + "|")
     acdc.default_pipeline()  # its imports
     with tempfile.TemporaryDirectory() as scratch:
-        for name in names or exports.EXPORTS:
+        for name in names or exports.FIRST:
             compare(name, exports.path_of(name, folder), Path(scratch))
 
 
