@@ -76,6 +76,10 @@ class Context:
         """Whether the result is acdc's work. Any other model is left as its author wrote it."""
         return self.is_edited or model.opset_imports.get("") != self.original_opset
 
+    def note_retyped(self, name: str, old: ir.DataType, new: ir.DataType) -> None:
+        first, _ = self.report.retyped.get(name, (old.name.lower(), ""))
+        self.report.retyped[name] = first, new.name.lower()
+
     def note_replaced(self, op_name: str) -> None:
         self.is_edited = True
         self.report.decomposed[op_name] = self.report.decomposed.get(op_name, 0) + 1

@@ -19,6 +19,7 @@ from acdc.ir.build.builder import Builder
 from acdc.ir.effects.table import is_training_batch_norm
 from acdc.ir.errors import Error
 from acdc.ir.runtime_facts import RUNTIME_ERRORS, runtime_kernels
+from acdc.passes.config.layers import with_policy
 from acdc.passes.config.options import Options
 from acdc.passes.context import Context
 from acdc.passes.policy import findings
@@ -152,7 +153,7 @@ class Kernel:
     def _note_fallback(self, model: ir.Model) -> None:
         """onnxruntime itself moves a node to the CPU, without a word."""
         provider = self._engine.provider
-        context = Context(Options(target=(provider,)))
+        context = Context(with_policy(Options(), {"target": provider}))
         if self._may_run_elsewhere and any(findings(model, context, ["no-kernel"])):
             self._may_run_elsewhere = False
             _LOG.warning("%s has no kernel for %s, so it runs on the CPU.", provider, self._name)

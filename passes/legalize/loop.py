@@ -7,6 +7,7 @@ import onnx_ir as ir
 from acdc.ir import functions, opsets, walk
 from acdc.passes.context import Context
 from acdc.passes.legalize.conversion import offences
+from acdc.passes.legalize.input_casts import leave_casts_to_the_caller
 from acdc.passes.legalize.ir_version import lower_ir_version
 from acdc.passes.legalize.ranks import lower_ranks
 from acdc.passes.legalize.types import change_types, refuse_overflow
@@ -38,7 +39,13 @@ def _clean_up(model: ir.Model, context: Context) -> bool:
     return optimize(model, context)
 
 
-_REPAIRS: tuple[Repair, ...] = (_clean_up, replace_unwanted, lower_ranks, change_types)
+_REPAIRS: tuple[Repair, ...] = (
+    _clean_up,
+    replace_unwanted,
+    leave_casts_to_the_caller,
+    lower_ranks,
+    change_types,
+)
 
 
 def denylist(model: ir.Model, context: Context) -> None:

@@ -124,7 +124,10 @@ def workable(
     own = {walk.name(value): value for value in fed(reference)}
     given = feeds.checked(given, declared | own)
     failure = "its outputs are not finite"
-    for made in sample_inputs.attempts(model, given):
+    drawn_for = model.clone()
+    for value in fed(drawn_for):  # integers that became floats must still be whole
+        value.type = own.get(walk.name(value), value).type
+    for made in sample_inputs.attempts(drawn_for, given):
         inputs = {name: x if name in given else _padded(name, x) for name, x in made.items()}
         try:
             case = Case(reference, {n: feeds.fitted(inputs[n], v) for n, v in own.items()}, engine)

@@ -1,6 +1,7 @@
 """Some nodes of a model as a model of their own, fed with the true values."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +28,7 @@ class Part(NamedTuple):
 
 class Whole:
     def __init__(self, model: ir.Model, inputs: Arrays, engine: Engine) -> None:
-        self.model, self._engine = model, engine
+        self.model, self._inputs, self._engine = model, inputs, engine
         self.shapes = Builder(model).shapes
         self.nodes = [node for node in model.graph if not is_constant(node)]
         self.varying: set[ir.Value] = set(cases.fed(model))
@@ -35,10 +36,17 @@ class Whole:
         for node in self.nodes:
             if not self.varying.isdisjoint(walk.operands(node)):
                 self.varying.update(node.outputs)
-        shown = model.clone()
+
+    @cached_property
+    def _values(self) -> dict[str, Any]:
+        shown = self.model.clone()
         hidden = (y for node in shown.graph if not is_constant(node) for y in node.outputs)
         shown.graph.outputs.extend([y for y in hidden if y.uses() and not y.is_graph_output()])
-        self._values = {**inputs, **cases.run(shown, inputs, engine)}
+        return {**self._inputs, **cases.run(shown, self._inputs, self._engine)}
+
+    def forget_values(self) -> None:
+        """They are many times the model's size, and are computed again if need be."""
+        vars(self).pop("_values", None)
 
     def is_usual(self, value: ir.Value) -> bool:
         """Whether any runtime can take it as an input, so that a cut there adds no fault."""

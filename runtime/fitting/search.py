@@ -124,6 +124,7 @@ class _Search:
         known = len(self._dead_ends)
         for more, better in self._improvements(rules, options, blamer, blame, obstacles):
             trials.say(f"Trying {_spelled(more)}")
+            blamer.whole.forget_values()
             if found := self.run(joined(rules, more), better, (*earlier, dead_end)):
                 return found
             # Another remedy helps only if this one brought in, or left, the op that is stuck.

@@ -85,8 +85,8 @@ def celu_by_relu(op: Builder, x: Expr, *, alpha: float) -> Results:
 def clip(op: Builder, x: Expr, low: Expr | None = None, high: Expr | None = None) -> Results:
     # onnxruntime takes a bound of shape [1] too, which must not give a scalar x an axis.
     low, high = (b if b is None or b.fact.shape == () else op.Reshape(b, []) for b in (low, high))
-    raised = x if low is None else op.Max(x, low)
-    return raised if high is None else op.Min(raised, high)
+    raised = x if low is None or low.constant == -math.inf else op.Max(x, low)
+    return raised if high is None or high.constant == math.inf else op.Min(raised, high)
 
 
 @decomposition("HardSigmoid")

@@ -23,6 +23,12 @@ def _register(op_type: str) -> None:
         rows = (op.Reshape(x, [1, -1]) for x in inputs)
         return op(op.Reshape(op[op_type](*rows, **settings), op(shape, idioms.INT64)))
 
+    @without(op_type, "scalar")
+    def with_equal_ranks(op: Builder, *inputs: Expr, **settings: Any) -> Expr:
+        rank = len(shape_of_result(op, inputs, settings))
+        raised = (op.Reshape(x, [1] * rank) if rank and x.shape == () else x for x in inputs)
+        return op(op[op_type](*raised, **settings))
+
     @without(op_type, "broadcast")
     def expanded(op: Builder, *inputs: Expr, **settings: Any) -> Expr:
         shape = shape_of_result(op, inputs, settings)

@@ -40,7 +40,7 @@ def retype_boundaries(model: ir.Model, context: Context, stand_ins: StandIns) ->
     }
     for value in (*main.inputs, *main.outputs):
         if (before := old.get(value)) and (after := stand_ins.get(before)):
-            context.report.retyped[walk.name(value)] = before.name.lower(), after.name.lower()
+            context.note_retyped(walk.name(value), before, after)
     for holder, index in taken:
         if (given := _at(holder, index)) and (after := stand_ins.get(old[given])):
             _cast_for(holder, index, after)
