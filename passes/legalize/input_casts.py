@@ -1,4 +1,4 @@
-"""Where a Cast is denied, an input of integers that only ever become floats is fed as floats."""
+"""Where a Cast is denied, an input of integers that is only ever cast is fed in its new type."""
 
 import onnx_ir as ir
 
@@ -26,7 +26,7 @@ def leave_casts_to_the_caller(model: ir.Model, context: Context) -> bool:
         is_whole = old.is_integer() or old == ir.DataType.BOOL
         if is_whole and len(types) == 1 and any(map(is_unwanted, casts)):
             (new,) = types
-            if new.is_floating_point():
+            if new.is_floating_point() or new in (ir.DataType.INT32, ir.DataType.INT64):
                 for value in copies:
                     value.type = ir.TensorType(new)
                 context.note_retyped(walk.name(x), old, new)

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from acdc.ir import audited, edits, evaluation, schemas, walk
 from acdc.ir.build.builder import Builder, replacing_many, scope_of
 from acdc.ir.control_flow import is_if
+from acdc.ir.effects.table import is_random
 from acdc.ir.evaluation import Array
 from acdc.ir.variables import Variables
 from acdc.passes.context import Context
@@ -51,6 +52,28 @@ def fold(op: Builder, is_pinned: Callable[[ir.Node], bool], context: Context) ->
     return bool(stored or decided)
 
 
+def will_fold(op: Builder, node: ir.Node, unpacks: bool) -> bool:
+    """Whether it depends on constants alone. It may still stay, if its result is large."""
+    seen, pending = {node}, [node]
+    while pending:
+        if not _is_computable(op, node := pending.pop(), unpacks) or is_random(node):
+            return False
+        for value in walk.inputs(node):
+            if constants.readable(value) is None and op(value).constant is None:
+                if (maker := value.producer()) is None:
+                    return False
+                pending += {maker} - seen
+                seen.add(maker)
+    return True
+
+
+def _is_computable(op: Builder, node: ir.Node, unpacks: bool) -> bool:
+    schema = schemas.of(node, op.model.opset_imports)
+    if node.domain or node.op_type == "Constant" or not (schema and schema.is_plain):
+        return False
+    return (unpacks or not _unpacks(op, node)) and not audited.novelty(node)
+
+
 def _bodies_first(graph: ir.Graph) -> Iterator[ir.Node]:
     for node in graph:
         for body in walk.bodies(node):
@@ -66,9 +89,7 @@ class _Folder:
 
     def compute(self, node: ir.Node) -> bool:
         schema = schemas.of(node, self._op.model.opset_imports)
-        if node.domain or node.op_type == "Constant" or not (schema and schema.is_plain):
-            return False
-        if (not self._unpacks and _unpacks(self._op, node)) or audited.novelty(node):
+        if schema is None or not _is_computable(self._op, node, self._unpacks):
             return False
         inputs = walk.inputs(node)
         results = [self._op.shapes[value].constant for value in node.outputs]

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from acdc.ir import ops
+from acdc.ir import ops, walk
 from acdc.ir.shapes import Shapes
 from acdc.passes.config.options import Options
 from acdc.passes.decompositions.optional import in_other_types, permitted
@@ -19,7 +19,8 @@ def preferences(options: Options, shapes: Shapes) -> Rules:
         key, denied = ops.key_of(node), list(policy.denied_forms(node, shapes))
         broken = [one.attribute for one in options.attributes if any(breaches([one], node, shapes))]
         broken += (trait.partition("=")[0] for form in denied for trait in sorted(form.traits))
-        retyped = (rule for f in denied if f.dtype for rule in in_other_types(key, f.dtype))
+        types = [] if walk.bodies(node) else [form.dtype for form in denied if form.dtype]
+        retyped = (rule for dtype in types for rule in in_other_types(key, dtype))
         mending = (rule for trait in broken for rule in FOR_TRAITS.get((key, trait), ()))
         return list(dict.fromkeys([*by_op.get(key, ()), *mending, *retyped]))
 

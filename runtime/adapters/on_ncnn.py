@@ -10,15 +10,14 @@ from typing import Any
 import ncnn
 import numpy as np
 
+_TYPES = {"float32": "f32", "int64": "i64", "int32": "i32", "uint8": "u8", "int8": "i8"}
+
 
 def run(model: Path, inputs: dict[str, Any], outputs: list[str]) -> list[Any]:
     # Importing pnnx would import PyTorch, which its program does not need.
     program = Path(find_spec("pnnx").origin).with_name("pnnx")  # type: ignore[arg-type, union-attr]
-    # Given only shapes, it would trace on random numbers, which are no valid indices.
-    files = [f"in{index}.npy" for index in range(len(inputs))]
-    for file, x in zip(files, inputs.values(), strict=True):
-        np.save(model.with_name(file), x)
-    settings = ["fp16=0", "input=" + ",".join(files)]
+    shapes = (f"{list(x.shape)}{_TYPES.get(x.dtype.name, x.dtype.name)}" for x in inputs.values())
+    settings = ["fp16=0", "inputshape=" + ",".join(shapes).replace(" ", "")]
     subprocess.run([program, model.name, *settings], cwd=model.parent, check=True)
     # ncnn keeps the batch apart, and only this script says which axis of each tensor that is.
     script = model.with_name(f"{model.stem}_ncnn.py").read_text(encoding="utf-8")

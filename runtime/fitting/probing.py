@@ -181,6 +181,8 @@ def _document(runner: Runner, opset: int, found: list[Finding]) -> dict[str, Any
         lacking.append("bool")
     if lacking:
         policy["types"] = [name for name in USUAL_TYPES if name not in lacking]
+    if {"int8", "uint8"} <= set(lacking):
+        policy["unpack_weights"] = True
     if (rank := next((n for n in _RANKS if is_seldom(f"rank={n + 1}")), None)) is not None:
         policy["max_rank"] = rank
         lacking += (f"rank={n}" for n in range(rank + 1, 10))

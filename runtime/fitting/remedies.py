@@ -48,6 +48,8 @@ def remedies(blamer: Blamer, blame: Blame | None) -> Iterator[Rules]:
     yield from ({"max_rank": rank} for rank in (5, 4) if highest > rank)
     for name in sorted(set(held) - {"float", "int32"}):
         yield {"types": [kept for kept in dict.fromkeys((*USUAL_TYPES, *held)) if kept != name]}
+    if "int32" in held:
+        yield {"types": ["float"]}
     opset = whole.model.opset_imports.get("", 0)
     yield from ({"max_opset": limit} for limit in OPSETS if opset > limit)
     if len(culprits) == 1:  # other nodes of the op may have no replacement

@@ -1,4 +1,6 @@
 import kit
+import numpy as np
+import onnx
 import pytest
 from equivalence import rewritten, with_weights
 
@@ -62,3 +64,25 @@ def test_an_elementwise_op_stays_on_plainer_shapes(form):
     result = rewritten(model, deny=form)
     assert result.report.decomposed == {"Mul": 1}
     assert kit.op_types(result).count("Mul") == 2
+
+
+def test_a_body_keeps_its_types():
+    model = kit.parse(
+        """g (int64 n, int64[2] x) => (int64[] y) { y = Loop(n, "", x) <body = b (
+        int64 i, bool c, int64[2] a) => (bool d, int64[2] z) { d = Identity(c) z = Add(a, a) }> }"""
+    )
+    with pytest.raises(acdc.PolicyError, match="trip count"):
+        acdc.rewrite(model, deny="Loop:int64")
+
+
+def test_a_scalar_gains_the_axes_of_the_other_operand():
+    model = kit.parse("g (float[2, 3] x, float s) => (float[] y) { y = Max(x, s) }")
+    assert kit.op_types(rewritten(model, deny="Max:scalar=data_0")) == ["Reshape", "Max"]
+
+
+def test_arithmetic_on_constants_needs_no_decomposition():
+    model = kit.parse("g (float[4, 100] x) => (float[] y) { y = GatherND(x, places) }")
+    places = np.stack([np.arange(400) % 4, np.arange(400) % 7 - 3], axis=1)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(places, "places"))
+    result = rewritten(model, allow=["Gather", "Reshape"])
+    assert set(kit.op_types(result)) == {"Gather", "Reshape"}
