@@ -5,6 +5,7 @@ python benchmarks/runtimes.py FOLDER RUNTIME[,RUNTIME...] [NAME ...]
 The verdicts are this script's own. OpenCV 4 counts as the runtime opencv, where it is installed.
 """
 
+import hashlib
 import sys
 import tempfile
 import time
@@ -27,6 +28,7 @@ WAYS = ("as is", "onnxslim", "--target", "--on")
 SECONDS = 120
 TOLERANCE, FOR_QUANTIZED = 2e-3, 5e-2
 """Of the largest element. In a quantized model, a last bit tips a code to its neighbour."""
+VERDICTS = {}
 
 
 @cache
@@ -87,7 +89,10 @@ def tried(runner, name, original, way, folder):
     except acdc.Error as error:
         print(f"{name}, {runner.name}, {way}: {error!s:.900}", file=sys.stderr, flush=True)
         return "refused"
-    return verdict(runner, path, name, original)
+    key = runner.name, hashlib.sha256(path.read_bytes()).digest()  # --on often ends at the table
+    if key not in VERDICTS:
+        VERDICTS[key] = verdict(runner, path, name, original)
+    return VERDICTS[key]
 
 
 def main(folder, runtimes, *names, ways=WAYS):

@@ -41,7 +41,7 @@ class Replacer:
         if options.types and _BOOL not in options.types and not has_bools(node):
             with suppress(Error):
                 return self._replace(node, lambda n: has_bools(n) or is_unwanted(n), False)
-        self._replace_or_fold(node, is_unwanted)
+        return self._replace_or_fold(node, is_unwanted)
 
     def _replace_or_fold(self, node: ir.Node, is_unwanted: IsUnwanted) -> None:
         """Failing all else, arithmetic on constants is left to the optimizer, which comes next."""
