@@ -52,7 +52,7 @@ class Whole:
         """Whether any runtime can take it as an input, so that a cut there adds no fault."""
         x = self._values.get(walk.name(value))
         is_float = isinstance(x, np.ndarray) and x.dtype == np.float32 and value in self.varying
-        return is_float and self._true(value).size > 0 and self._true(value).ndim in _USUAL_RANKS
+        return is_float and self._true(value).size > 1 and self._true(value).ndim in _USUAL_RANKS
 
     def ends(self, node: ir.Node) -> bool:
         """Whether a part may end with it."""

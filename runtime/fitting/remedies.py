@@ -16,6 +16,7 @@ Rules = Mapping[str, Any]
 """The keys of a [policy]."""
 
 USUAL_TYPES = ("float", "float16", "double", "int64", "int32", "int8", "uint8", "bool")
+ONLY_FLOATS: Rules = {"types": ["float"]}
 OPSETS = (21, 17, 13)
 _SIBLINGS, _FORMS, _SUSPECTS = 4, 3, 6
 
@@ -49,7 +50,7 @@ def remedies(blamer: Blamer, blame: Blame | None) -> Iterator[Rules]:
     for name in sorted(set(held) - {"float", "int32"}):
         yield {"types": [kept for kept in dict.fromkeys((*USUAL_TYPES, *held)) if kept != name]}
     if "int32" in held:
-        yield {"types": ["float"]}
+        yield ONLY_FLOATS
     opset = whole.model.opset_imports.get("", 0)
     yield from ({"max_opset": limit} for limit in OPSETS if opset > limit)
     if len(culprits) == 1:  # other nodes of the op may have no replacement

@@ -26,7 +26,7 @@ from acdc.runtime.fitting import cases
 from acdc.runtime.fitting.blame import Blame, Blamer
 from acdc.runtime.fitting.failures import DeadEnd, FitError, first_obstacle
 from acdc.runtime.fitting.parts import Whole
-from acdc.runtime.fitting.remedies import Rules, joined, remedies
+from acdc.runtime.fitting.remedies import ONLY_FLOATS, Rules, joined, remedies
 from acdc.runtime.fitting.runners import Fault, Runner
 from acdc.runtime.fitting.trials import OutOfTime, Trials
 from acdc.runtime.verification.differences import ROUGH, tolerance_for
@@ -48,12 +48,14 @@ def fit(
 ) -> tuple[Result, Options]:
     """The result that ran right, and the options that give it."""
     search = _Search(source, options, pipeline, trials, given, engine)
-    starts: list[Rules] = [{"target": name} for name in _table_for(trials.runner)]
+    tables = [
+        [{"target": name}, {"target": name, **ONLY_FLOATS}] for name in _table_for(trials.runner)
+    ]
     is_late = False
-    for start in (*starts, {}):
-        trials.end_at(_SHARE_OF_TABLE if start else 1)
+    for starts in (*tables, [{}]):
+        trials.end_at(_SHARE_OF_TABLE if starts[0] else 1)
         try:
-            if (result := search.compiled(start, [])) and (found := search.run(start, result)):
+            if found := search.run_first(starts):
                 return found
         except OutOfTime:
             is_late = True
@@ -100,6 +102,13 @@ class _Search:
         is_new = digest not in self._tried
         self._tried.add(digest)
         return result if is_new else None
+
+    def run_first(self, starts: Sequence[Rules]) -> tuple[Result, Options] | None:
+        """From the first rules that can be met."""
+        for rules in starts:
+            if result := self.compiled(rules, []):
+                return self.run(rules, result)
+        return None
 
     def run(
         self, rules: Rules, result: Result, earlier: Sequence[DeadEnd] = ()

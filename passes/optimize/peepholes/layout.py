@@ -1,8 +1,10 @@
 """Chains of ops that only move elements."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from acdc.ir import edges, walk
@@ -11,6 +13,7 @@ from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
 from acdc.ir.families import VIEWS
 from acdc.ir.shapes import Size
+from acdc.passes.optimize.constants import readable
 from acdc.passes.optimize.peepholes.table import Find, on_x, peephole
 
 _Range = tuple[int, int, int]
@@ -30,6 +33,29 @@ def constant_target(op: Builder, x: Expr, shape: Expr, result: Expr) -> Expr | N
 @peephole(*on_x(["Expand"]))
 def expand_that_repeats_nothing(op: Builder, x: Expr, result: Expr) -> Expr | None:
     return _viewed(op, x, result) if _keeps_order(x, result) else None
+
+
+@peephole(lambda op, x, indices, *, axis: op.Gather(x, indices, axis=axis))
+def gather_of_all(op: Builder, x: Expr, indices: Expr, *, axis: int, result: Expr) -> Expr | None:
+    if x.fact.shape is None or not _counts_through(indices, [x.shape[axis]]):
+        return None
+    return _viewed(op, x, result)
+
+
+@peephole(lambda op, x, indices: op.GatherND(x, indices, batch_dims=0))
+def gather_nd_of_all(op: Builder, x: Expr, indices: Expr, result: Expr) -> Expr | None:
+    if x.fact.shape is None or not (shape := indices.fact.static_shape):
+        return None
+    return _viewed(op, x, result) if _counts_through(indices, x.shape[: shape[-1]]) else None
+
+
+def _counts_through(indices: Expr, sizes: Sequence[Size]) -> bool:
+    """Whether they name each place once, in order. That is how exporters spell a mask's view."""
+    tensor, known = readable(indices.value), [n for n in sizes if isinstance(n, int)]
+    if tensor is None or len(known) < len(sizes) or tensor.size != math.prod(known) * len(known):
+        return False
+    places = np.moveaxis(np.indices(known), 0, -1)
+    return bool(tensor.size) and np.array_equal(tensor.numpy().ravel(), places.ravel())
 
 
 def _viewed(op: Builder, x: Expr, like: Expr) -> Expr | None:

@@ -8,7 +8,8 @@ from acdc.passes.optimize import folding
 
 INTEGERS = """<int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] far = {99},
     int64[1] back = {-1}, int64[2] rows = {-1, 4}, int64[3] cube = {-1, 2, 2}, float nought = {0},
-    float unit = {1}, float[2, 1, 1] units = {1, 1}, int64[4] rim = {0, 0, 0, 0}>"""
+    float unit = {1}, float[2, 1, 1] units = {1, 1}, int64[4] rim = {0, 0, 0, 0},
+    int64[4] ordered = {0, 1, 2, 3}, int64[4] mixed = {0, 2, 1, 3}>"""
 
 LEFT = {
     "a = Reshape(x, cube) b = Flatten(a) y = Relu(b)": "Relu",
@@ -26,6 +27,8 @@ LEFT = {
     "a = Concat<axis = 1>(x, x) y = Concat<axis = -1>(a, x)": "Concat",
     "a = Concat<axis = 0>(x, x) y = Concat<axis = 1>(a, a)": "Concat Concat",
     "a = ReduceSum<keepdims = 0>(x, one) y = Unsqueeze(a, one)": "ReduceSum",
+    "a = Gather<axis = -1>(x, ordered) y = Relu(a)": "Relu",
+    "a = Gather<axis = 1>(x, mixed) y = Relu(a)": "Gather Relu",
     "a = Exp(x) b = Exp(x) y = Add(a, b)": "Exp Add",
     "a = Exp(unit) b = Sqrt(a) y = Add(x, b)": "Add",
     "s = Shape(x) k = Slice(s, zero, one) t = Concat<axis = 0>(k, two, two) y = Reshape(x, t)": (
@@ -48,6 +51,13 @@ def test_what_is_left(body):
     assert_same(model, result, made_up(model, {"n": 0}))
     once = result.to_proto()
     assert acdc.rewrite(once, simplify=True).to_proto() == once
+
+
+@pytest.mark.parametrize(("step", "left"), [(1, "Reshape"), (-1, "GatherND")])
+def test_a_gather_of_every_row_in_order_is_a_view(step, left):
+    model = kit.parse("g (float[2, 3, 4] x) => (float[] y) { y = GatherND(x, places) }")
+    with_weights(model, places=np.array(list(np.ndindex(2, 3))[::step]))
+    assert kit.op_types(rewritten(model, simplify=True)) == [left]
 
 
 def test_a_plain_rewrite_changes_nothing():
