@@ -99,16 +99,21 @@ def last_carried(node: ir.Node) -> int:
 
 def drop_last_carried(node: ir.Node) -> ir.Node:
     """Undo a `carry` of one value whose result nothing uses."""
-    index, inputs = last_carried(node), list(node.inputs)
+    return drop_carried(node, last_carried(node))
+
+
+def drop_carried(node: ir.Node, index: int) -> ir.Node:
+    """Nothing may use that output, or the body's input. Returns the node that replaces this."""
+    inputs = list(node.inputs)
     if is_if(node):
         for branch in walk.bodies(node):
-            branch.outputs.pop()
+            branch.outputs.pop(index)
     else:
-        end_of_inputs, _, offset = _loop_layout(node)
+        end_of_inputs, count, offset = _loop_layout(node)
         (body,) = walk.bodies(node)
-        del inputs[end_of_inputs - 1]
-        body.inputs.pop(end_of_inputs - 1)
+        del inputs[place := end_of_inputs - count + index]
         body.outputs.pop(index + offset)
+        body.inputs.pop(place)
     kept = [*node.outputs[:index], *node.outputs[index + 1 :]]
     return edits.rebuild(node, inputs, kept)
 

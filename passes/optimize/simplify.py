@@ -12,6 +12,7 @@ from acdc.ir.variables import is_identity
 from acdc.passes.context import Context
 from acdc.passes.optimize import constants, peepholes
 from acdc.passes.optimize.folding import fold
+from acdc.passes.optimize.loops import capture_invariants
 from acdc.passes.optimize.patterns import Rewriter, is_pinned
 from acdc.passes.optimize.sizes import share_sizes
 from acdc.passes.optimize.twins import merge_twins
@@ -50,6 +51,7 @@ def _size(model: ir.Model) -> int:
 def _round(model: ir.Model, context: Context) -> bool:
     effects = context.effects(model)
     remove_dead_code(model, effects)
+    changed = capture_invariants(model, partial(is_pinned, effects=effects))
     op = Builder(model)
     is_denied = Unwanted(context.options, op.shapes)
 
@@ -61,7 +63,7 @@ def _round(model: ir.Model, context: Context) -> bool:
         return (is_later and node.op_type != "Constant") or is_denied(node)
 
     rewriter = Rewriter(op, pinned, is_unwanted)
-    changed = fold(op, pinned, context)
+    changed |= fold(op, pinned, context)
     changed |= share_sizes(rewriter, is_thorough=True)
     changed |= rewriter.apply(peepholes.chosen(context.options), walk.nodes(model.graph)) > 0
     remove_dead_code(model, effects)

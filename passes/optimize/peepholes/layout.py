@@ -42,6 +42,13 @@ def gather_of_all(op: Builder, x: Expr, indices: Expr, *, axis: int, result: Exp
     return _viewed(op, x, result)
 
 
+@peephole(lambda op, x, indices: op.Gather(x, indices, axis=0))
+def default_axis(op: Builder, x: Expr, indices: Expr, result: Expr) -> Expr | None:
+    """Converters know an embedding by the spelling that leaves it out."""
+    node = result.value.producer()
+    return op.Gather(x, indices) if node and "axis" in node.attributes else None
+
+
 @peephole(lambda op, x, indices: op.GatherND(x, indices, batch_dims=0))
 def gather_nd_of_all(op: Builder, x: Expr, indices: Expr, result: Expr) -> Expr | None:
     if x.fact.shape is None or not (shape := indices.fact.static_shape):

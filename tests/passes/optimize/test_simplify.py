@@ -164,3 +164,20 @@ def test_weights_are_unpacked_only_when_that_is_asked_for():
     with_weights(model, q=np.ones((900, 900), np.int8), s=np.array(0.5, np.float32))
     assert kit.op_types(acdc.rewrite(model, simplify=True)) == ["DequantizeLinear", "MatMul"]
     assert kit.op_types(rewritten(model, unpack_weights=True, tolerance=1e-4)) == ["MatMul"]
+
+
+@pytest.mark.parametrize(("body", "carried"), [("d = Identity(b)", 1), ("d = Identity(a)", 2)])
+def test_a_loop_carries_only_what_it_changes(body, carried):
+    model = kit.parse(
+        f"""g (float[2] x, float[2] w) => (float[] y, float[] z) <int64 n = {{3}}> {{
+        y, z = Loop(n, "", x, w) <body = step (int64 i, bool go, float[2] a, float[2] b)
+        => (bool on, float[2] c, float[2] d) {{ on = Identity(go) c = Mul(a, b) {body} }}> }}"""
+    )
+    graph = rewritten(model, simplify=True).to_proto().graph
+    assert [len(node.input) - 2 for node in graph.node if node.op_type == "Loop"] == [carried]
+
+
+def test_an_embedding_has_one_spelling():
+    model = kit.parse("g (int64[2] i) => (float[] y) { y = Gather<axis = 0>(table, i) }")
+    result = rewritten(with_weights(model, table=(9, 3)), simplify=True)
+    assert not result.to_proto().graph.node[0].attribute
