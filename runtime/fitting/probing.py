@@ -25,7 +25,7 @@ from acdc.runtime.fitting import specimens
 from acdc.runtime.fitting.cases import TOLERANCE, Case, fed
 from acdc.runtime.fitting.generalize import Traits, explanations
 from acdc.runtime.fitting.remedies import USUAL_TYPES
-from acdc.runtime.fitting.runners import Runner
+from acdc.runtime.fitting.runners import DIFFERS, Runner
 from acdc.runtime.fitting.specimens import Specimen
 from acdc.runtime.fitting.trials import TIME_LIMIT, Trials
 from acdc.runtime.verification.differences import ROUGH
@@ -38,6 +38,7 @@ _FLOAT = ir.DataType.FLOAT
 _RETYPED_PER_OP = 3
 _HOPELESS = 6
 """An op whose first forms all fail is given up. The usual ones come first."""
+_ROUNDING = 1e-4
 _SELDOM = 0.25
 """A type or a rank whose models pass less often than this is ruled out altogether."""
 
@@ -63,7 +64,8 @@ def probe(runner: Runner, only: Sequence[str] = (), progress: bool = False) -> T
     def chosen(every: Iterable[Specimen]) -> list[Specimen]:
         return [one for one in every if not only or ops.matches_any(only, ops.parse(one.op))]
 
-    usual = chosen(specimens.usual())
+    written = chosen(specimens.usual())
+    usual = [one for one in written if not one.phrase]
     by_op = defaultdict(list)
     for specimen in (*usual, *chosen(specimens.standard())):
         by_op[specimen.op].append(specimen)
@@ -83,7 +85,17 @@ def probe(runner: Runner, only: Sequence[str] = (), progress: bool = False) -> T
         raise Error(f"{runner.name} ran none of {len(found)} small models.")
     summary = f"{sum(f.passed for f in found):,} of {len(found):,} small models "
     summary += "gave the right outputs." if runner.compares else "ran. No numbers were compared."
-    return Table(_document(runner, opset, found), summary)
+    misfused = {one.op for one in written if one.phrase and _is_misfused(trials, one, opset)}
+    return Table(_document(runner, opset, found, misfused), summary)
+
+
+def _is_misfused(trials: Trials, specimen: Specimen, opset: int) -> bool:
+    """A converter may put an approximation in a phrase's place, whose error adds up over layers."""
+    if (model := _in_opset(specimen, opset)) is None:
+        return False
+    case = Case(model, {name: specimen.arrays[name] for name in specimen.fed})
+    fault = trials.fault(model, case, _ROUNDING)
+    return fault is not None and fault.kind == DIFFERS
 
 
 def _latest_opset(trials: Trials, usual: Sequence[Specimen]) -> int:
@@ -165,7 +177,9 @@ def _in_floats(model: ir.Model) -> bool:
     return bool(inputs or outputs)
 
 
-def _document(runner: Runner, opset: int, found: list[Finding]) -> dict[str, Any]:
+def _document(
+    runner: Runner, opset: int, found: list[Finding], misfused: set[str]
+) -> dict[str, Any]:
     measured = {finding.op for finding in found}
     allowed = sorted({finding.op for finding in found if finding.passed})
     found = [finding for finding in found if finding.op in allowed]
@@ -186,7 +200,7 @@ def _document(runner: Runner, opset: int, found: list[Finding]) -> dict[str, Any
     if (rank := next((n for n in _RANKS if is_seldom(f"rank={n + 1}")), None)) is not None:
         policy["max_rank"] = rank
         lacking += (f"rank={n}" for n in range(rank + 1, 10))
-    denied = []
+    denied = list(misfused)
     for op in allowed:
         own = [f for f in found if f.op == op and (f.passed or f.traits.isdisjoint(lacking))]
         failing, passing = ({f.traits for f in own if f.passed == side} for side in (False, True))

@@ -23,6 +23,8 @@ class Specimen(NamedTuple):
     arrays: dict[str, Any]
     fed: tuple[str, ...]
     """The other arrays are stored."""
+    phrase: tuple[onnx.NodeProto, ...] = ()
+    """All the nodes, if it has others around it."""
 
     @property
     def op(self) -> str:
@@ -37,8 +39,9 @@ class Specimen(NamedTuple):
         stored = [
             numpy_helper.from_array(x, n) for n, x in self.arrays.items() if n not in self.fed
         ]
-        outputs = [helper.make_empty_tensor_value_info(name) for name in self.node.output if name]
-        graph = helper.make_graph([self.node], "specimen", inputs, outputs, stored)
+        nodes = self.phrase or (self.node,)
+        outputs = [helper.make_empty_tensor_value_info(name) for name in nodes[-1].output if name]
+        graph = helper.make_graph(nodes, "specimen", inputs, outputs, stored)
         versions = {self.node.domain: 1, "": self.opset}
         imports = [helper.make_opsetid(*pair) for pair in versions.items()]
         return helper.make_model(graph, opset_imports=imports, ir_version=8)
@@ -59,7 +62,9 @@ def usual() -> Iterator[Specimen]:
             }
             ordered = {name: arrays[name] for name in (*graph.node[0].input, *arrays) if name}
             fed = tuple(name for name in ordered if name.startswith("x"))
-            yield Specimen(graph.node[0], _FORMS_OPSET, ordered, fed)
+            own = next(node for node in graph.node if "y" in node.output)
+            phrase = tuple(graph.node) if len(graph.node) > 1 else ()
+            yield Specimen(own, _FORMS_OPSET, ordered, fed, phrase)
 
 
 def _drawn(info: onnx.ValueInfoProto, random: np.random.Generator) -> Any:

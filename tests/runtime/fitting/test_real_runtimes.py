@@ -52,3 +52,8 @@ def test_the_gradients_of_a_small_network(runtime):
 def test_probe_finds_what_the_shipped_table_says():
     with runners.chosen("tract", None) as runner:
         assert "Equal:bool" in probing.probe(runner, ["Equal"]).document["runtime"]["deny"]
+
+
+def test_probe_finds_a_phrase_that_is_fused_into_an_approximation():
+    with runners.chosen("mnn", None) as runner:
+        assert probing.probe(runner, ["Erf"]).document["runtime"]["deny"] == ["Erf"]
