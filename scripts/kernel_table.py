@@ -1,19 +1,14 @@
 """Writes a provider's kernel table from the onnxruntime that is installed.
 
     python scripts/kernel_table.py cpu
-    python scripts/kernel_table.py cuda --no-device    # with onnxruntime-gpu
+    python scripts/cuda_stand_in FOLDER python scripts/kernel_table.py cuda
 
-onnxruntime lists a provider's kernels only once it has started that provider. `--no-device` lets
-CUDA's start on a Linux machine with no GPU and no CUDA, by giving it libraries that do nothing.
-That needs binutils and a C compiler.
+onnxruntime lists a provider's kernels only once it has started that provider.
 """
 
 import argparse
-import ctypes
 import json
 import re
-import subprocess
-import tempfile
 from collections import defaultdict
 from pathlib import Path
 
@@ -74,33 +69,9 @@ def max_opset() -> int:
     raise SystemExit("this onnxruntime loads no model.")
 
 
-def load_idle_cuda() -> None:
-    """Load, under the name of each NVIDIA library, one whose functions only report success."""
-
-    def output(*command: object) -> str:
-        return subprocess.check_output(list(map(str, command)), text=True)
-
-    providers = sorted(Path(ort.__file__).parent.glob("capi/libonnxruntime_providers_*.so"))
-    nvidia = r" U ((?:__)?cu\w+|\w+_INTERNAL|getInfer\w+|getPlugin\w+)(?:@(\S+))?"
-    wanted = set(re.findall(nvidia, output("nm", "-Du", *providers)))
-    libraries = set(re.findall(r"\[(lib(?:cu|nv)\S+)\]", output("readelf", "-d", *providers)))
-    with tempfile.TemporaryDirectory() as folder:
-        source, versions = Path(folder, "idle.c"), Path(folder, "versions")
-        for library in libraries:
-            functions = [name for name, home in wanted if (home or "libcuda.so.1") == library]
-            source.write_text("".join(f"long {name}() {{ return 0; }}\n" for name in functions))
-            versions.write_text(f"{library} {{ global: *; }};")
-            link = f"-Wl,-soname,{library},--version-script,{versions}"
-            output("cc", "-shared", "-fPIC", link, source, "-o", Path(folder, library))
-            ctypes.CDLL(str(Path(folder, library)), ctypes.RTLD_GLOBAL)
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("provider", help="cpu, cuda, dml...")
-    parser.add_argument("--no-device", action="store_true")
     arguments = parser.parse_args()
-    if arguments.no_device:
-        load_idle_cuda()
     text = table(arguments.provider)
     (FOLDER / f"{arguments.provider}.json").write_text(text, encoding="utf-8")
