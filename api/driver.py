@@ -169,7 +169,7 @@ def train(
     check_types(train, locals())
     flags = {name: value for name, value in locals().items() if name in _OPTIONS - {"seed"}}
     flags |= {"grad": grad or loop.FIRST_OUTPUT, "lr": FED}
-    if provider == "cuda":
+    if provider in ("cuda", "webgpu"):
         flags["target"] = provider
     with (world := join()).failing_together():
         engine = Engine(provider, threads, custom_ops)

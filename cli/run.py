@@ -14,7 +14,7 @@ _SHOWN_ELEMENTS = 12
 @common.model_argument
 @common.input_option
 @click.option("--steps", type=click.IntRange(min=1), default=1, help="Repeat, carrying the state.")
-@click.option("--provider", type=click.Choice(["cpu", "cuda"]), default="cpu")
+@click.option("--provider", type=click.Choice(["cpu", "cuda", "webgpu"]), default="cpu")
 @click.option(
     "-o",
     "--output",

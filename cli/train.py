@@ -62,7 +62,7 @@ class _Replicated(click.Command):
 @click.option("--resume", is_flag=True, help="Go on from the checkpoint, if there is one.")
 @click.option("--adapters", type=_FILE, help="Also write the adapters alone, as safetensors.")
 @click.option("--plot", type=_FILE, metavar="FILE.svg", help="Draw the loss.")
-@click.option("--provider", type=click.Choice(["cpu", "cuda"]), default="cpu")
+@click.option("--provider", type=click.Choice(["cpu", "cuda", "webgpu"]), default="cpu")
 @click.option("--threads", type=click.IntRange(min=1), help="Default: one for each core.")
 @common.custom_ops_option
 @common.config_option

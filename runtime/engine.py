@@ -11,11 +11,11 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from acdc.ir.errors import Error, RunError, did_you_mean
+from acdc.ir.errors import Error, RunError
 from acdc.ir.files import save
 from acdc.ir.runtime_facts import RUNTIME_ERRORS
+from acdc.runtime import providers
 
-_PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _FATAL = 4  # the log level; every error also arrives as an exception
 
@@ -33,14 +33,7 @@ class Engine:
     """With other sessions, whose cores its threads must not take by spinning after a run."""
 
     def __post_init__(self) -> None:
-        if self.provider not in _PROVIDERS:
-            hint = did_you_mean(self.provider, _PROVIDERS)
-            raise Error(f"the provider must be 'cpu' or 'cuda', not {self.provider!r}.{hint}")
-        if _PROVIDERS[self.provider] not in ort.get_available_providers():
-            raise Error(
-                "this onnxruntime has no CUDA provider. Replace it: "
-                "pip uninstall onnxruntime && pip install 'onnxruntime-gpu[cuda,cudnn]'"
-            )
+        providers.require(self.provider)
         for library in self.custom_ops:
             if not Path(library).is_file():
                 raise Error(f"the custom op library {os.fspath(library)!r} does not exist.")
@@ -67,20 +60,10 @@ class Engine:
         if not self.optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.enable_cpu_mem_arena = False
-        wanted = _PROVIDERS[self.provider]
-        settings = {}
-        if self.provider == "cuda":
-            settings["use_tf32"] = "0"  # as in PyTorch: float32 products keep their precision
-            ort.preload_dlls()  # finds CUDA and cuDNN where pip installed them
         with failures("onnxruntime cannot load the model"):
             for library in self.custom_ops:
                 options.register_custom_ops_library(os.fspath(Path(library).resolve()))
-            session = ort.InferenceSession(
-                model, options, [(wanted, settings)], enable_fallback=False
-            )
-        if wanted not in session.get_providers():
-            raise RunError("onnxruntime could not start CUDA. Check the driver, CUDA and cuDNN.")
-        return session
+            return providers.start(self.provider, model, options)
 
 
 @contextmanager

@@ -67,7 +67,8 @@ class Session:
         self._binds = bool(pairs) and all(
             map(_is_numeric, (*step.graph.inputs, *step.graph.outputs))
         )
-        self._overwritable = safe if self._binds else set()
+        # WebGPU lets no kernel read and write one buffer.
+        self._overwritable = safe if self._binds and provider != "webgpu" else set()
         self._lock = threading.RLock()
         self._state: dict[str, Any] = {}
         self._untouched: set[str] = set()

@@ -33,19 +33,22 @@ def lower_own_op(op: Builder, node: ir.Node) -> None:
 
 
 def _lower_assert(op: Builder, node: ir.Node) -> None:
-    """Look up row `not condition` in a table of one empty row. The error quotes the node's name."""
+    """Give an empty vector as many elements as are false. The error quotes the node's name.
+
+    Every provider checks a Reshape, on the host, while CUDA's lookups check no bounds.
+    """
     op.scope = scope_of(node)
     condition = op(node.inputs[0])
     if condition.fact.type is not None and condition.dtype != ir.DataType.BOOL:
         raise Error(f"{describe(node)} needs a condition of type bool. Compare or Cast first.")
-    lookup = op.Gather(np.zeros((1, 0), np.int64), op.Cast(op.Not(condition), to=INT64))
-    *helpers, gather = op.insert_before(node, lookup)
+    false = op.ReduceSum(op.Reshape(op.Cast(op.Not(condition), to=INT64), [-1]))
+    *helpers, check = op.insert_before(node, op.Reshape(np.zeros(0, np.int64), false))
     scaffold(helpers)
-    marks.mark(gather, Role.ASSERT)
+    marks.mark(check, Role.ASSERT)
     message = walk.attribute(node, "message")
-    gather.name = f"Assert failed: {message or op.scope}"
-    gather.metadata_props[ASSERTION] = json.dumps([node.name or "", message], ensure_ascii=False)
-    edges.inherit(node, gather)
+    check.name = f"Assert failed: {message or op.scope}"
+    check.metadata_props[ASSERTION] = json.dumps([node.name or "", message], ensure_ascii=False)
+    edges.inherit(node, check)
     edits.remove([node])
 
 
@@ -55,11 +58,11 @@ def lift_own_op(node: ir.Node) -> None:
         node.domain, node.op_type, node.version = ACDC, "StopGradient", 1
         marks.unmark(node)
         return
-    condition = walk.inputs(node)[1]
-    for _ in ("Cast", "Not"):
-        helper = condition.producer()
-        assert helper is not None
-        condition = walk.inputs(helper)[0]
+    helper = walk.inputs(node)[1].producer()  # also of the Gather that earlier versions wrote
+    while helper is not None and helper.op_type != "Not":
+        helper = walk.inputs(helper)[0].producer()
+    assert helper is not None
+    (condition,) = walk.inputs(helper)
     name, message = json.loads(node.metadata_props[ASSERTION])
     attributes = {} if message is None else {"message": message}
     lifted = ir.node(

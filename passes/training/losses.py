@@ -105,12 +105,15 @@ class CrossEntropy(Loss):
         classes = op.Unsqueeze(target, [self.axis])
         is_ignored = op.Equal(classes, IGNORED)
         # Another negative index would count from the end. Past the end, it fails the run.
-        checked = op.Where(classes < 0, idioms.extent(op, y, self.axis), classes)
+        end = idioms.extent(op, y, self.axis)
+        places = op.Where(is_ignored, 0, op.Where(classes < 0, end, classes))
         logs = op.LogSoftmax(y, axis=None if self.axis == -1 else self.axis)
-        picked = op.GatherElements(logs, op.Where(is_ignored, 0, checked), axis=self.axis)
+        picked = op.GatherElements(logs, places, axis=self.axis)
         count = op.ReduceSum(idioms.cast(op, op.Not(is_ignored), y), keepdims=0)
         total = op.ReduceSum(op.Where(is_ignored, 0, picked), keepdims=0)
-        return -total / op.Max(count, 1)
+        # A GPU checks no bounds, so there the loss becomes infinite.
+        strays = op.ReduceSum(idioms.cast(op, op.Not(places < end), y), keepdims=0)
+        return strays / op.Relu(1 - strays) - total / op.Max(count, 1)
 
     def target_sizes(self, predicted: Sequence[_Size]) -> list[_Size]:
         return [*predicted[: self.axis], *predicted[self.axis :][1:]]

@@ -5,7 +5,7 @@ step size, which is a scalar, and so each weight takes fewer passes.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import ClassVar
 
@@ -50,12 +50,12 @@ class SGD:
         self, op: Builder, lr: Expr, count: Expr, w: Expr, g: Expr, slots: Sequence[Expr]
     ) -> list[Expr]:
         """The next weight and slots. `count` is 1 in the first step."""
-        lr, count = (idioms.cast(op, scalar, DOUBLE) for scalar in (lr, count))
         own, remainder = slots[: len(self.slots)], slots[len(self.slots) :]
         wide = sum(remainder, idioms.widened(op, w))
+        lr, count = (idioms.cast(op, scalar, wide) for scalar in (lr, count))
         wide, g = self._decayed(op, lr, wide, idioms.widened(op, g))
         size, direction, *kept = self._move(op, count, g, *own)
-        wide = wide - direction * idioms.cast(op, lr * size, wide)
+        wide = wide - direction * (lr * size)
         rounded = idioms.cast(op, wide, w)
         return [rounded, *kept, *(wide - idioms.widened(op, rounded) for _ in remainder)]
 
@@ -64,7 +64,7 @@ class SGD:
 
     def _move(self, op: Builder, count: Expr, g: Expr, *slots: Expr) -> Sequence[Expr]:
         """A scalar factor of the learning rate, the direction, and the next slots."""
-        return op(1, DOUBLE), g
+        return op(1, count), g
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +76,7 @@ class Momentum(SGD):
 
     def _move(self, op: Builder, count: Expr, g: Expr, *slots: Expr) -> Sequence[Expr]:
         velocity = slots[0] * self.momentum + g
-        return op(1, DOUBLE), g + velocity * self.momentum if self.nesterov else velocity, velocity
+        return op(1, count), g + velocity * self.momentum if self.nesterov else velocity, velocity
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +103,7 @@ class Adam(SGD):
     def _move(self, op: Builder, count: Expr, g: Expr, *slots: Expr) -> Sequence[Expr]:
         velocity, squares = slots[0] * self.beta1 + g, slots[1] * self.beta2 + g * g
         root = op.Sqrt(_terms(op, self.beta2, count))
-        direction = velocity / (op.Sqrt(squares) + idioms.cast(op, root * self.eps, g))
+        direction = velocity / (op.Sqrt(squares) + root * self.eps)
         return root / _terms(op, self.beta1, count), direction, velocity, squares
 
 
@@ -112,7 +112,7 @@ class AdamW(Adam):
     weight_decay: float = 1e-2
 
     def _decayed(self, op: Builder, lr: Expr, w: Expr, g: Expr) -> tuple[Expr, Expr]:
-        return w * idioms.cast(op, 1 - lr * self.weight_decay, w) if self.weight_decay else w, g
+        return w * (1 - lr * self.weight_decay) if self.weight_decay else w, g
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,7 +129,18 @@ class Adamax(Adam):
 
 def _terms(op: Builder, beta: float, count: Expr) -> Expr:
     """The total weight in a decaying sum: dividing by it gives the unbiased average."""
-    return (1 - op.Pow(op(beta, DOUBLE), count)) / (1 - beta)
+    if count.dtype == DOUBLE or not beta:
+        return (1 - op.Pow(op(beta, count), count)) / (1 - beta)
+    # In float32 that difference would lose half its digits. A series gives the first tenth.
+    exponent = count * -math.log(beta)
+    x = op.Min(exponent, 0.1)
+    first = x * (1 - x / 2 * (1 - x / 3 * (1 - x / 4 * (1 - x / 5))))
+    return (first + (1 - first) * (1 - op.Exp(x - exponent))) / (1 - beta)
+
+
+def scalar_type(types: Iterable[ir.DataType | None]) -> ir.DataType:
+    """Many GPUs have no double, so it serves only a model that has it anyway."""
+    return DOUBLE if DOUBLE in types else ir.DataType.FLOAT
 
 
 OPTIMIZERS = {kind.__name__.lower(): kind for kind in (SGD, Momentum, Adam, AdamW, Adamax, Adagrad)}
@@ -170,6 +181,7 @@ def with_rate(formula: SGD, lr: float | str | None) -> SGD:
 def clipped(op: Builder, gradients: Sequence[Expr], limit: float) -> list[Expr]:
     """Scaled, if need be, so that all together have at most that norm."""
     wide = [idioms.widened(op, g) for g in gradients]
-    squares = [idioms.cast(op, op.ReduceSum(g * g, keepdims=0), DOUBLE) for g in wide]
+    dtype = scalar_type(g.dtype for g in wide)
+    squares = [idioms.cast(op, op.ReduceSum(g * g, keepdims=0), dtype) for g in wide]
     factor = op.Min(limit / (op.Sqrt(sum(squares[1:], squares[0])) + 1e-6), 1)
     return [g * idioms.cast(op, factor, g) for g in wide]

@@ -89,7 +89,8 @@ class _Step:
             name = Interface(self._model).add_input(fed, "learning_rate")
             self._context.learning_rate = self._context.report.learning_rate = name
             return self._op(fed)
-        return self._op(optimizers.with_rate(self._formula, given).lr, optimizers.DOUBLE)
+        dtype = optimizers.scalar_type(_stored(weight).dtype for weight in self._weights)
+        return self._op(optimizers.with_rate(self._formula, given).lr, dtype)
 
     def _assign(self, variable: ir.Value, value: Expr) -> Expr:
         self._op["acdc::Assign"](variable, value, outputs=0)

@@ -20,6 +20,8 @@ class Adapter(NamedTuple):
     """Each module that it needs, with the package that has it. The first is the runtime's own."""
     advice: str = ""
     """On installing them."""
+    for_probing: str | None = None
+    """A stricter function, if the runtime would hand what it lacks to another."""
 
     @property
     def version(self) -> str:
@@ -53,7 +55,9 @@ _OWN = (
     _own("openvino", openvino="openvino"),
     _own("tract", tract="tract"),
     _own("tvm", tvm="apache-tvm"),
-    _own("webgpu", onnxruntime_ep_webgpu="onnxruntime-ep-webgpu"),
+    _own("webgpu", onnxruntime_ep_webgpu="onnxruntime-ep-webgpu")._replace(
+        for_probing="run_on_the_device"
+    ),
 )
 ADAPTERS = {adapter.name: adapter for adapter in _OWN}
 

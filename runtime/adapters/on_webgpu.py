@@ -14,6 +14,19 @@ if not _DEVICES:
 
 
 def run(model: Path, inputs: dict[str, Any], outputs: list[str]) -> list[Any]:
-    options = ort.SessionOptions()
+    return _run(model, inputs, outputs, ort.SessionOptions())
+
+
+def run_on_the_device(model: Path, inputs: dict[str, Any], outputs: list[str]) -> list[Any]:
+    """Integers are mostly sizes, which may stay on the host."""
+    options, on_cpu = ort.SessionOptions(), ort.InferenceSession(model)
+    if any("float" in end.type for end in (*on_cpu.get_inputs(), *on_cpu.get_outputs())):
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    return _run(model, inputs, outputs, options)
+
+
+def _run(
+    model: Path, inputs: dict[str, Any], outputs: list[str], options: ort.SessionOptions
+) -> list[Any]:
     options.add_provider_for_devices(_DEVICES[:1], {})
     return list(ort.InferenceSession(model, options, enable_fallback=False).run(outputs, inputs))

@@ -56,11 +56,13 @@ class Runner(ABC):
         self.close()
 
 
-def chosen(runtime: str | None, command: str | None) -> Runner:
+def chosen(runtime: str | None, command: str | None, is_probing: bool = False) -> Runner:
     if os.environ.get(_IN_CHILD):
         raise Error("the file of an adapter must not rewrite a model when it is imported.")
     if runtime and not command:
-        return Worker(adapters.installed(runtime))
+        adapter = adapters.installed(runtime)
+        function = (is_probing and adapter.for_probing) or adapter.function
+        return Worker(adapter._replace(function=function))
     if command and not runtime:
         return Command(command)
     raise Error("name either a runtime or a --runner.")

@@ -12,7 +12,7 @@ import acdc
 from acdc import ops
 from acdc.ir import opsets
 from acdc.ir.files import load
-from acdc.runtime import engine, kernels
+from acdc.runtime import kernels, providers
 
 X = np.arange(24, dtype=np.float32).reshape(2, 3, 4) - 7.5
 MODES = pytest.mark.parametrize("run", [lambda f: f, acdc.function], ids=["eager", "traced"])
@@ -142,9 +142,9 @@ def test_a_wrong_kernel_call_is_a_clear_error(call, message):
 
 
 def test_kernels_are_built_once_across_threads_and_run_asynchronously(monkeypatch):
-    opened, open_session = [], engine.ort.InferenceSession
+    opened, open_session = [], providers.ort.InferenceSession
     monkeypatch.setattr(
-        engine.ort, "InferenceSession", lambda *a, **k: opened.append(1) or open_session(*a, **k)
+        providers.ort, "InferenceSession", lambda *a, **k: opened.append(1) or open_session(*a, **k)
     )
     with ThreadPoolExecutor(8) as pool:
         futures = list(pool.map(lambda _: acdc.kernel("Elu", alpha=0.123).submit(X), range(32)))
@@ -155,8 +155,8 @@ def test_kernels_are_built_once_across_threads_and_run_asynchronously(monkeypatc
 
 
 def test_an_op_without_a_kernel_on_the_device_is_logged_once(monkeypatch, caplog):
-    monkeypatch.setitem(engine._PROVIDERS, "cuda", "CPUExecutionProvider")  # no device is needed
-    monkeypatch.setattr(engine.ort, "preload_dlls", lambda: None)
+    monkeypatch.setitem(providers.NAMES, "cuda", "CPUExecutionProvider")  # no device is needed
+    monkeypatch.setattr(providers, "_load_cuda", str)
     with caplog.at_level(logging.WARNING, "acdc"):
         kernels.Kernel("Relu", "cuda", 1, {})(X)
         determinant = kernels.Kernel("Det", "cuda", 1, {})

@@ -45,11 +45,22 @@ def conv_by_matmul(
     return _biased(op, idioms.reshape(op, filters @ columns, [batch, outputs, *window.counts]), b)
 
 
-@without("Conv", "auto_pad", "pads")
+@without("Conv", "auto_pad", "pads", "uneven-pads")
 def padded_conv(op: Builder, x: Expr, w: Expr, b: Expr | None = None, **settings: Any) -> Results:
     window = _sliding(op, x, w, settings)
     padded = pad(op, x, window.before, window.after)
     return op.Conv(padded, w, b, **settings | {"pads": None, "auto_pad": None})
+
+
+@without("ConvTranspose", "pads", "uneven-pads")
+def cropped_afterwards(
+    op: Builder, x: Expr, w: Expr, b: Expr | None = None, *, pads: Any, **settings: Any
+) -> Results:
+    if not pads or settings["output_shape"]:
+        raise Error("that is for pads that are given")
+    rank = len(pads) // 2
+    ends = [-pad or idioms.END for pad in pads[rank:]]
+    return op.Slice(op.ConvTranspose(x, w, b, **settings), pads[:rank], ends, range(2, 2 + rank))
 
 
 @without("Conv ConvTranspose", "group")

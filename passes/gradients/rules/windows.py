@@ -136,7 +136,12 @@ class Window:
             exact if isinstance(exact, int) else pad - (stride - 1)
             for exact, pad, stride in zip(tight, pads[rank:], self.strides, strict=True)
         ]
-        cropped, added = ([max(sign * end, 0) for end in ends] for sign in (1, -1))
+        # Pads that are equal on both sides are the only ones that cuDNN takes.
+        cropped = [
+            start if 0 <= start - end < stride else max(end, 0)
+            for start, end, stride in zip(pads, ends, self.strides, strict=False)
+        ]
+        added = [crop - end for crop, end in zip(cropped, ends, strict=True)]
         wide = op.ConvTranspose(
             narrow, filters, pads=[*pads[:rank], *cropped], output_padding=added, **steps
         )

@@ -1,0 +1,77 @@
+"""onnxruntime's execution providers: whether each is installed, and how a session gets it."""
+
+import io
+from contextlib import redirect_stdout
+from functools import cache
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from acdc.ir.errors import Error, RunError, did_you_mean
+
+NAMES = {
+    "cpu": "CPUExecutionProvider",
+    "cuda": "CUDAExecutionProvider",
+    "webgpu": "WebGpuExecutionProvider",
+}
+CUDA_RECIPE = (
+    "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
+)
+"""The two packages share their files, so removing one alone breaks the other."""
+
+
+def require(provider: str) -> None:
+    if provider not in NAMES:
+        hint = did_you_mean(provider, NAMES)
+        raise Error(f"the provider must be one of {', '.join(NAMES)}, not {provider!r}.{hint}")
+    if provider == "webgpu":
+        if find_spec("onnxruntime_ep_webgpu") is None:
+            raise Error("WebGPU needs its plugin. Run: pip install onnxruntime-ep-webgpu")
+    elif NAMES[provider] not in ort.get_available_providers():
+        cause = "this onnxruntime has no CUDA provider"
+        if any(metadata.distributions(name="onnxruntime-gpu")):
+            cause = (
+                "the package onnxruntime, which acdc depends on, has overwritten onnxruntime-gpu"
+            )
+        raise Error(f"{cause}. Run: {CUDA_RECIPE}")
+
+
+def start(provider: str, model: bytes | Path, options: ort.SessionOptions) -> ort.InferenceSession:
+    chosen: list[Any] | None = [NAMES[provider]]
+    complaints = ""
+    if provider == "cuda":
+        complaints = _load_cuda()
+        options.use_deterministic_compute = True  # else sums differ between runs and replicas
+        chosen = [(NAMES[provider], {"use_tf32": "0"})]  # as in PyTorch: products stay in float32
+    elif provider == "webgpu":
+        options.add_provider_for_devices([_webgpu_device()], {})
+        chosen = None
+    session = ort.InferenceSession(model, options, chosen, enable_fallback=False)
+    if NAMES[provider] not in session.get_providers():
+        raise RunError(f"onnxruntime could not start {provider}. Check the driver. {complaints}")
+    return session
+
+
+@cache
+def _load_cuda() -> str:
+    """From where pip put it. Returns what onnxruntime would print among a command's output."""
+    with redirect_stdout(printed := io.StringIO()):
+        ort.preload_dlls()
+    return " ".join(printed.getvalue().split())
+
+
+@cache
+def _webgpu_device() -> ort.OrtEpDevice:
+    import onnxruntime_ep_webgpu as plugin
+
+    def devices() -> list[ort.OrtEpDevice]:
+        return [device for device in ort.get_ep_devices() if device.ep_name == NAMES["webgpu"]]
+
+    if not devices():  # else the caller's program has registered it
+        ort.register_execution_provider_library("acdc.webgpu", plugin.get_library_path())
+    if not (found := devices()):
+        raise RunError("the WebGPU plugin finds no GPU. Check the driver.")
+    return found[0]
