@@ -3,6 +3,7 @@
 python benchmarks/webgpu_steps.py [NAME ...]
 """
 
+import json
 import sys
 import tempfile
 from collections import Counter
@@ -11,8 +12,6 @@ from pathlib import Path
 import onnxruntime as ort
 
 import acdc
-from acdc.ir import walk
-from acdc.ir.shapes import Shapes
 from acdc.runtime import providers
 
 
@@ -21,26 +20,23 @@ def losses(step, inputs, provider):
     return [float(session.run(inputs, ["loss"])["loss"]) for _ in range(5)]
 
 
-def fallbacks(step, provider):
-    """The ops that take or give floats, and run on the CPU."""
-    options = ort.SessionOptions()
-    options.log_severity_level = 3
-    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+def fallbacks(step, inputs, provider):
+    """The ops that take or give floats and run on the CPU, by onnxruntime's profile of one run."""
     with tempfile.TemporaryDirectory() as folder:
+        options = ort.SessionOptions()
+        options.log_severity_level, options.enable_profiling = 3, True
+        options.profile_file_prefix = str(Path(folder, "profile"))
         step.save(path := Path(folder, "step.onnx"))
         session = providers.start(provider, path, options)
-    parts = session.get_provider_graph_assignment_info()
-    left = [n for part in parts if part.ep_name == providers.NAMES["cpu"] for n in part.get_nodes()]
-    shapes = Shapes(step.model)
-    without_floats = {
-        node.name
-        for node in walk.nodes(step.model.graph)
-        if not any(
-            (dtype := shapes[value].dtype) and dtype.is_floating_point()
-            for value in (*walk.inputs(node), *node.outputs)
-        )
-    }
-    return Counter(node.op_type for node in left if node.name not in without_floats)
+        session.run(None, acdc.Session(step).get_state() | inputs)
+        events = json.loads(Path(session.end_profiling()).read_text(encoding="utf-8"))
+    nodes = (event["args"] for event in events if "provider" in event.get("args", ()))
+    return Counter(
+        node["op_name"]
+        for node in nodes
+        if node["provider"] == providers.NAMES["cpu"]
+        if any("float" in one for one in (*node["input_type_shape"], *node["output_type_shape"]))
+    )
 
 
 def main(*names):
@@ -54,7 +50,7 @@ def main(*names):
             step, inputs = steps.build(name, Path(folder), "webgpu")
             found = losses(step, inputs, "webgpu")
             wanted = losses(*steps.build(name, Path(folder)), "cpu")
-            left = ", ".join(f"{n} {op}" for op, n in fallbacks(step, "webgpu").items())
+            left = ", ".join(f"{n} {op}" for op, n in fallbacks(step, inputs, "webgpu").items())
         error = max(abs(a / b - 1) for a, b in zip(found, wanted, strict=True))
         print(f"| {name} | {found[0]:.4f} | {found[-1]:.4f} | {error:.0e} | {left} |", flush=True)
 

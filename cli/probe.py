@@ -34,7 +34,7 @@ def probe(
         raise Error("a target's file must be named *.toml.")
     common.load_plugins(plugins)
     atomic.check_writable(output)
-    with runners.chosen(runtime, runner, is_probing=True) as other:
+    with runners.chosen(runtime, runner) as other:
         table = probing.probe(other, only, progress=output_format == "text")
     with atomic.staging(output) as folder:
         (folder / output.name).write_text(table.text(), encoding="utf-8")

@@ -12,6 +12,7 @@ from acdc.passes.config.keys import check_keys, names
 from acdc.passes.targets import KernelTable
 
 _TEXTS = ("name", "version", "listed_in", "kernels")
+_LISTS = ("allow", "deny", "avoid")
 
 
 @dataclass(frozen=True)
@@ -24,18 +25,20 @@ class Runtime:
     deny: tuple[str, ...] = ()
     kernels: KernelTable | None = None
     """For a provider of onnxruntime, which can list them."""
+    avoid: tuple[str, ...] = ()
+    """What it runs right, but hands to the CPU."""
 
     @classmethod
     def read(cls, table: Mapping[str, Any], folder: Path) -> Self:
-        check_keys(table, (*_TEXTS, "allow", "deny"), "in [runtime]")
+        check_keys(table, (*_TEXTS, *_LISTS), "in [runtime]")
         for key in (key for key in _TEXTS if key in table or key == "name"):
             if not isinstance(table.get(key), str):
                 raise Error(f"[runtime] needs {key!r} as text, in quotes.")
-        allow, deny = (names(table.get(k, []), f"{k!r} in [runtime]") for k in ("allow", "deny"))
+        allow, *lists = (names(table.get(key, []), f"{key!r} in [runtime]") for key in _LISTS)
         name, version, listed_in, file = (table.get(key, "") for key in _TEXTS)
         kernels = targets.table(folder / file) if file else None
-        denied = tuple(str(forms.parse(entry)) for entry in deny)
-        return cls(name, version, listed_in, allow, denied, kernels)
+        deny, avoid = (tuple(str(forms.parse(entry)) for entry in one) for one in lists)
+        return cls(name, version, listed_in, allow, deny, kernels, avoid)
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}".strip()

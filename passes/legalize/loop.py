@@ -11,7 +11,7 @@ from acdc.passes.legalize.input_casts import leave_casts_to_the_caller
 from acdc.passes.legalize.ir_version import lower_ir_version
 from acdc.passes.legalize.ranks import lower_ranks
 from acdc.passes.legalize.types import change_types, refuse_overflow
-from acdc.passes.legalize.unwanted import replace_unwanted
+from acdc.passes.legalize.unwanted import replace_avoided, replace_unwanted
 from acdc.passes.legalize.versions import is_asked_for, lower_opset
 from acdc.passes.optimize.simplify import optimize
 from acdc.passes.policy import Unwanted, refusal
@@ -43,6 +43,7 @@ _REPAIRS: tuple[Repair, ...] = (
     _clean_up,
     replace_unwanted,
     leave_casts_to_the_caller,
+    replace_avoided,
     lower_ranks,
     change_types,
 )

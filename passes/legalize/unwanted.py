@@ -118,6 +118,15 @@ def replace_unwanted(model: ir.Model, context: Context) -> bool:
     return bool(called or replaced)
 
 
+def replace_avoided(model: ir.Model, context: Context) -> bool:
+    """What a target would leave to the CPU goes where there is an exact way, and else stays."""
+    options = context.options
+    if not (avoided := [form for runtime in options.runtimes for form in runtime.avoid]):
+        return False
+    wishing = replace(options, deny=(*options.deny, *avoided), approximate=False)
+    return replace_unwanted(model, replace(context, options=wishing, obstacles={}))
+
+
 def _constants_to_initializers(model: ir.Model, context: Context) -> None:
     names.settle(model)
     for node in [node for node in walk.nodes(model.graph) if ops.key_of(node) == ("", "Constant")]:

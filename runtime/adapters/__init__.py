@@ -20,8 +20,8 @@ class Adapter(NamedTuple):
     """Each module that it needs, with the package that has it. The first is the runtime's own."""
     advice: str = ""
     """On installing them."""
-    for_probing: str | None = None
-    """A stricter function, if the runtime would hand what it lacks to another."""
+    on_the_device: str | None = None
+    """If the runtime hands what it lacks to the CPU: a function that refuses instead."""
 
     @property
     def version(self) -> str:
@@ -56,7 +56,7 @@ _OWN = (
     _own("tract", tract="tract"),
     _own("tvm", tvm="apache-tvm"),
     _own("webgpu", onnxruntime_ep_webgpu="onnxruntime-ep-webgpu")._replace(
-        for_probing="run_on_the_device"
+        on_the_device="run_on_the_device"
     ),
 )
 ADAPTERS = {adapter.name: adapter for adapter in _OWN}

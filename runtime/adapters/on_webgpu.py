@@ -18,10 +18,8 @@ def run(model: Path, inputs: dict[str, Any], outputs: list[str]) -> list[Any]:
 
 
 def run_on_the_device(model: Path, inputs: dict[str, Any], outputs: list[str]) -> list[Any]:
-    """Integers are mostly sizes, which may stay on the host."""
-    options, on_cpu = ort.SessionOptions(), ort.InferenceSession(model)
-    if any("float" in end.type for end in (*on_cpu.get_inputs(), *on_cpu.get_outputs())):
-        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     return _run(model, inputs, outputs, options)
 
 

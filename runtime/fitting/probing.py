@@ -47,6 +47,7 @@ class Finding(NamedTuple):
     op: str
     traits: Traits
     passed: bool
+    specimen: Specimen
 
 
 class Table(NamedTuple):
@@ -86,7 +87,30 @@ def probe(runner: Runner, only: Sequence[str] = (), progress: bool = False) -> T
     summary = f"{sum(f.passed for f in found):,} of {len(found):,} small models "
     summary += "gave the right outputs." if runner.compares else "ran. No numbers were compared."
     misfused = {one.op for one in written if one.phrase and _is_misfused(trials, one, opset)}
-    return Table(_document(runner, opset, found, misfused), summary)
+    document = _document(runner, opset, found, misfused)
+    if (strict := runner.on_the_device()) is not None:
+        trials.say("Looking for what falls back to the CPU")
+        with strict:
+            document["runtime"]["avoid"] = _avoided(Trials(strict, TIME_LIMIT, False), found, opset)
+    return Table(document, summary)
+
+
+def _avoided(trials: Trials, found: Iterable[Finding], opset: int) -> list[str]:
+    """Of the nodes on float32 that were right. Integers are mostly sizes, which suit the host."""
+    opset = min(opset, specimens.USUAL_OPSET)  # kernels for later ones follow only slowly
+    sides: dict[str, dict[bool, set[Traits]]] = defaultdict(lambda: {False: set(), True: set()})
+    for one in found:
+        if one.passed and (model := _in_opset(one.specimen, opset)) is not None:
+            case = Case(model, {name: one.specimen.arrays[name] for name in one.specimen.fed})
+            types = {x.dtype.name for x in (*case.inputs.values(), *case.expected.values())}
+            is_plain = not any(map(walk.bodies, model.graph)) and "float16" not in types
+            if is_plain and "float32" in types and "float64" not in types:
+                sides[one.op][trials.fault(model, case) is None].add(one.traits)
+    return sorted(
+        str(Form(op, some))
+        for op, own in sides.items()
+        for some in (explanations(own[False], own[True]) if own[True] else [frozenset()])
+    )
 
 
 def _is_misfused(trials: Trials, specimen: Specimen, opset: int) -> bool:
@@ -125,7 +149,7 @@ def _measured(trials: Trials, candidates: Iterable[Specimen], opset: int) -> Ite
             with suppress(Error):
                 if (passed := _passes(trials, model, specimen)) is not None:
                     seen.add(key)
-                    yield Finding(*key, passed)
+                    yield Finding(*key, passed, specimen)
 
 
 def _in_opset(specimen: Specimen, opset: int) -> ir.Model | None:

@@ -49,6 +49,10 @@ class Runner(ABC):
     def close(self) -> None:  # noqa: B027
         """The next run starts afresh."""
 
+    def on_the_device(self) -> "Runner | None":
+        """One that refuses what this one would hand to the CPU."""
+        return None
+
     def __enter__(self) -> Self:
         return self
 
@@ -56,13 +60,11 @@ class Runner(ABC):
         self.close()
 
 
-def chosen(runtime: str | None, command: str | None, is_probing: bool = False) -> Runner:
+def chosen(runtime: str | None, command: str | None) -> Runner:
     if os.environ.get(_IN_CHILD):
         raise Error("the file of an adapter must not rewrite a model when it is imported.")
     if runtime and not command:
-        adapter = adapters.installed(runtime)
-        function = (is_probing and adapter.for_probing) or adapter.function
-        return Worker(adapter._replace(function=function))
+        return Worker(adapters.installed(runtime))
     if command and not runtime:
         return Command(command)
     raise Error("name either a runtime or a --runner.")
@@ -87,6 +89,10 @@ class Worker(Runner):
             process.stdin.write(b"\n")
         self._await(seconds)
         return list(_read_arrays(taken).values())
+
+    def on_the_device(self) -> "Worker | None":
+        function = self._adapter.on_the_device
+        return Worker(self._adapter._replace(function=function)) if function else None
 
     def _start(self) -> "subprocess.Popen[bytes]":
         child, adapter = Path(adapters.__file__).with_name("child.py"), self._adapter

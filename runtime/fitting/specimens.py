@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from acdc.ir import ops
 from acdc.runtime.fitting.remedies import USUAL_TYPES
 
-_FORMS_OPSET = 18
+USUAL_OPSET = 18
 _DTYPES = [np.dtype({"float": "float32"}.get(name, name)) for name in USUAL_TYPES]
 _RETYPED = (np.int64, np.int32, np.bool_)
 
@@ -64,7 +64,7 @@ def usual() -> Iterator[Specimen]:
             fed = tuple(name for name in ordered if name.startswith("x"))
             own = next(node for node in graph.node if "y" in node.output)
             phrase = tuple(graph.node) if len(graph.node) > 1 else ()
-            yield Specimen(own, _FORMS_OPSET, ordered, fed, phrase)
+            yield Specimen(own, USUAL_OPSET, ordered, fed, phrase)
 
 
 def _drawn(info: onnx.ValueInfoProto, random: np.random.Generator) -> Any:
@@ -92,7 +92,7 @@ def standard() -> Iterator[Specimen]:
             continue
         arrays = {info.name: np.asarray(x) for info, x in zip(graph.input, given, strict=True)}
         opset = next(
-            (one.version for one in test.model.opset_import if not one.domain), _FORMS_OPSET
+            (one.version for one in test.model.opset_import if not one.domain), USUAL_OPSET
         )
         first, *others = arrays
         data = (

@@ -149,3 +149,12 @@ def test_cuda_runs_there_or_says_what_to_install():
     else:
         with pytest.raises(acdc.Error, match="onnxruntime-gpu"):
             acdc.Session(result, provider="cuda")
+
+
+def test_a_cuda_package_that_was_overwritten_is_recognised(tmp_path, monkeypatch):
+    monkeypatch.setattr(ort, "get_available_providers", lambda: ["CPUExecutionProvider"])
+    (record := tmp_path / "onnxruntime_gpu-1.32.0.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: onnxruntime-gpu\nVersion: 1.32.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(acdc.Error, match=r"overwritten.*uninstall -y onnxruntime onnxruntime-gpu"):
+        acdc.Session(acdc.rewrite(kit.parse(COUNTER)), provider="cuda")

@@ -86,3 +86,12 @@ def test_arithmetic_on_constants_needs_no_decomposition():
     model.graph.initializer.append(onnx.numpy_helper.from_array(places, "places"))
     result = rewritten(model, allow=["Gather", "Reshape"])
     assert set(kit.op_types(result)) == {"Gather", "Reshape"}
+
+
+def test_what_a_runtime_avoids_goes_where_it_can_and_else_stays(tmp_path):
+    (target := tmp_path / "board.toml").write_text(
+        '[runtime]\nname = "board"\navoid = ["Softsign", "Erf", "NonZero"]'
+    )
+    model = kit.parse("g (float[4] x) => (int64[] y) { a = Softsign(x) b = Erf(a) y = NonZero(b) }")
+    left = kit.op_types(acdc.rewrite(model, target=str(target), approximate=True))
+    assert "Softsign" not in left and "Erf" in left

@@ -1,9 +1,11 @@
 """A training step needs no float op that the CUDA provider lacks. No GPU is needed to see that."""
 
+import onnx
 import pytest
 import torch
 from architectures import ARCHITECTURES
 from click.testing import CliRunner
+from equivalence import inferred
 from torch import nn
 
 import acdc
@@ -18,6 +20,10 @@ NETWORKS = {
     "cnn": (ARCHITECTURES["resnet"].make, (torch.randn(2, 3, 16, 16),)),
     "transformer": (ARCHITECTURES["bert"].make, (IDS, IDS.clone())),
 }
+
+
+def doubles(result):
+    return sum(value.elem_type == onnx.TensorProto.DOUBLE for value in inferred(result))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -49,3 +55,4 @@ def test_cuda_has_a_kernel_for_each_op_of_the_step(network, settings, tmp_path):
     step.save(path := tmp_path / "step.onnx")
     checked = CliRunner().invoke(main, ["check", str(path), "--target", "cuda"])
     assert checked.exit_code == 0, checked.output
+    assert doubles(step) <= doubles(acdc.rewrite(source))
