@@ -45,7 +45,8 @@ class Replacer:
 
     def _replace_or_fold(self, node: ir.Node, is_unwanted: IsUnwanted) -> None:
         """Failing all else, arithmetic on constants is left to the optimizer, which comes next."""
-        options, met = self._context.options, []
+        options = self._context.options
+        met: list[ir.Node] = []
 
         def folds(inner: ir.Node) -> bool:
             return will_fold(self._op, inner, options.unpack_weights)

@@ -48,11 +48,11 @@ def fit(
 ) -> tuple[Result, Options]:
     """The result that ran right, and the options that give it."""
     search = _Search(source, options, pipeline, trials, given, engine)
-    tables = [
+    tables: list[list[Rules]] = [
         [{"target": name}, {"target": name, **ONLY_FLOATS}] for name in _table_for(trials.runner)
     ]
     is_late = False
-    for starts in (*tables, [{}]):
+    for starts in [*tables, [{}]]:
         trials.end_at(_SHARE_OF_TABLE if starts[0] else 1)
         try:
             if found := search.run_first(starts):
