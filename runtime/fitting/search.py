@@ -48,14 +48,12 @@ def fit(
 ) -> tuple[Result, Options]:
     """The result that ran right, and the options that give it."""
     search = _Search(source, options, pipeline, trials, given, engine)
-    tables: list[list[Rules]] = [
-        [{"target": name}, {"target": name, **ONLY_FLOATS}] for name in _table_for(trials.runner)
-    ]
+    tables: list[Rules] = [{"target": name} for name in _table_for(trials.runner)]
     is_late = False
-    for starts in [*tables, [{}]]:
-        trials.end_at(_SHARE_OF_TABLE if starts[0] else 1)
+    for start in (*tables, {}):
+        trials.end_at(_SHARE_OF_TABLE if start else 1)
         try:
-            if found := search.run_first(starts):
+            if found := search.run_first([start, {**start, **ONLY_FLOATS}] if start else [start]):
                 return found
         except OutOfTime:
             is_late = True

@@ -153,8 +153,16 @@ def tile(op: Builder, x: Expr, repeats: Expr) -> Results:
 def tile_by_concat(op: Builder, x: Expr, repeats: Expr) -> Results:
     for axis, count in enumerate(idioms.integers(repeats, "repeats")):
         if count != 1:
-            x = op.Concat(*[x] * count, axis=axis) if count else op.Slice(x, [0], [0], [axis])
+            x = _copies(op, x, count, axis) if count else op.Slice(x, [0], [0], [axis])
     return x
+
+
+def _copies(op: Builder, x: Expr, count: int, axis: int) -> Expr:
+    """By doubling, since a Concat of thousands may have to be replaced in turn."""
+    if count <= 8:
+        return op.Concat(*[x] * count, axis=axis)
+    half = _copies(op, x, count // 2, axis)
+    return op.Concat(half, half, *[x] * (count % 2), axis=axis)
 
 
 @decomposition("Split")

@@ -95,3 +95,9 @@ def test_what_a_runtime_avoids_goes_where_it_can_and_else_stays(tmp_path):
     model = kit.parse("g (float[4] x) => (int64[] y) { a = Softsign(x) b = Erf(a) y = NonZero(b) }")
     left = kit.op_types(acdc.rewrite(model, target=str(target), approximate=True))
     assert "Softsign" not in left and "Erf" in left
+
+
+def test_many_copies_take_few_small_concats():
+    model = kit.parse("g (float[2] x) => (float[] y) <int64[1] n = {5377}> { y = Tile(x, n) }")
+    nodes = rewritten(model, deny=["Tile", "Expand"]).to_proto().graph.node
+    assert sum(len(node.input) for node in nodes) < 40
