@@ -99,6 +99,7 @@ def _avoided(trials: Trials, found: Iterable[Finding], opset: int) -> list[str]:
     """Of the nodes on float32 that were right. Integers are mostly sizes, which suit the host."""
     opset = min(opset, specimens.USUAL_OPSET)  # kernels for later ones follow only slowly
     sides: dict[str, dict[bool, set[Traits]]] = defaultdict(lambda: {False: set(), True: set()})
+    integral: dict[str, set[Traits]] = defaultdict(set)
     for one in found:
         if one.passed and (model := _in_opset(one.specimen, opset)) is not None:
             case = Case(model, {name: one.specimen.arrays[name] for name in one.specimen.fed})
@@ -106,10 +107,14 @@ def _avoided(trials: Trials, found: Iterable[Finding], opset: int) -> list[str]:
             is_plain = not any(map(walk.bodies, model.graph)) and "float16" not in types
             if is_plain and "float32" in types and "float64" not in types:
                 sides[one.op][trials.fault(model, case) is None].add(one.traits)
+            elif is_plain and not any(name.startswith("float") for name in types):
+                integral[one.op].add(one.traits)
     return sorted(
         str(Form(op, some))
         for op, own in sides.items()
-        for some in (explanations(own[False], own[True]) if own[True] else [frozenset()])
+        for some in (
+            explanations(own[False], own[True] | integral[op]) if own[True] else [frozenset()]
+        )
     )
 
 
