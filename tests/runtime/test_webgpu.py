@@ -12,7 +12,7 @@ pytestmark = pytest.mark.runtimes
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", ["mlp", "resnet18"])
+@pytest.mark.parametrize("name", ["mlp", "unet"])
 def test_a_step_follows_the_cpu_and_keeps_its_floats_on_the_device(name, tmp_path):
     step, inputs = steps.build(name, tmp_path, "webgpu")
     wanted = losses(*steps.build(name, tmp_path), "cpu")
