@@ -233,7 +233,7 @@ LATER = {
         _image("x", 224, 224),
     ),
 }
-"""These were chosen after the targets' tables were written."""
+"""These played no part in making the targets' tables."""
 
 EXPORTS = FIRST | LATER
 

@@ -79,7 +79,7 @@ class Effects:
 
     def of(self, node: ir.Node) -> tuple[Effect, ...]:
         if node not in self._known:
-            if not self._variables.all and self._is_plainly_pure((node.domain, node.op_type)):
+            if not self._variables.all and self._is_plain(node):
                 return ()
             inner = (e for body in walk.bodies(node) for held in body for e in self.of(held))
             found = dict.fromkeys([*self._own(node), *self._on_variables(node), *inner])
@@ -90,13 +90,17 @@ class Effects:
             )
         return self._known[node]
 
+    def _is_plain(self, node: ir.Node) -> bool:
+        is_pure_op = self._is_plainly_pure((node.domain, node.op_type))
+        return is_pure_op and marks.role(node) != marks.Role.ASSERT
+
     def _judge_plainly_pure(self, key: schemas.OpKey) -> bool:
         """Whether every node of an op is pure, which spares most nodes the questions below."""
         history = schemas.history(key)
         if not history or key[0] or key in _RANDOM_OPS or self._declaration(key) is not None:
             return False
         has_body = any(a.type == ir.AttributeType.GRAPH for a in history[-1].attributes.values())
-        return not has_body and key[1] not in ("Dropout", "Gather")  # a lowered Assert is a Gather
+        return not has_body and key[1] != "Dropout"
 
     def must_run(self, node: ir.Node) -> bool:
         return any(effect.kind is not Kind.READ for effect in self.of(node))
@@ -109,7 +113,7 @@ class Effects:
         return self.declaration(node) is None and not self._is_described(node)
 
     def declaration(self, node: ir.Node) -> Declaration | None:
-        if self._is_plainly_pure(key_of(node)):
+        if self._is_plain(node):
             return None
         key = ASSERT if marks.role(node) == marks.Role.ASSERT else key_of(node)
         if marks.role(node) is not None and key != ASSERT:

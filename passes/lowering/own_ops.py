@@ -33,16 +33,19 @@ def lower_own_op(op: Builder, node: ir.Node) -> None:
 
 
 def _lower_assert(op: Builder, node: ir.Node) -> None:
-    """Give an empty vector as many elements as are false. The error quotes the node's name.
+    """Reshape to one element a vector that is empty if the condition fails.
 
-    Every provider checks a Reshape, on the host, while CUDA's lookups check no bounds.
+    Every provider checks that on the host, while a GPU's lookups check no bounds. The error quotes
+    the node's name.
     """
     op.scope = scope_of(node)
     condition = op(node.inputs[0])
     if condition.fact.type is not None and condition.dtype != ir.DataType.BOOL:
         raise Error(f"{describe(node)} needs a condition of type bool. Compare or Cast first.")
     false = op.ReduceSum(op.Reshape(op.Cast(op.Not(condition), to=INT64), [-1]))
-    *helpers, check = op.insert_before(node, op.Reshape(np.zeros(0, np.int64), false))
+    rest = op.Slice(np.zeros(1, np.float32), false, [1])
+    # With one axis, onnxslim would take it for idle.
+    *helpers, check = op.insert_before(node, op.Reshape(rest, [1, 1]))
     scaffold(helpers)
     marks.mark(check, Role.ASSERT)
     message = walk.attribute(node, "message")
@@ -58,10 +61,10 @@ def lift_own_op(node: ir.Node) -> None:
         node.domain, node.op_type, node.version = ACDC, "StopGradient", 1
         marks.unmark(node)
         return
-    helper = walk.inputs(node)[1].producer()  # also of the Gather that earlier versions wrote
-    while helper is not None and helper.op_type != "Not":
-        helper = walk.inputs(helper)[0].producer()
-    assert helper is not None
+    helper = node  # or the Gather that earlier versions wrote
+    while helper.op_type != "Not":
+        makers = (value.producer() for value in walk.inputs(helper))
+        helper = next(maker for maker in makers if maker and maker.op_type != "Constant")
     (condition,) = walk.inputs(helper)
     name, message = json.loads(node.metadata_props[ASSERTION])
     attributes = {} if message is None else {"message": message}

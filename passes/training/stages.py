@@ -102,3 +102,4 @@ def _finish(part: ir.Model, whole: ir.Model, context: Context) -> None:
     own = Context(context.options)
     control_dependencies(part, own)
     lower(part, own)
+    names.settle(part)

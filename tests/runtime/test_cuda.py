@@ -24,9 +24,10 @@ def test_an_assert_is_checked_on_the_host():
     """The stand-ins compute nothing, so the count of false elements is fed."""
     model = kit.parse("g (bool[2] ok) => (bool[2] y) { = acdc.Assert(ok) y = Not(ok) }")
     proto = acdc.rewrite(model, target="cuda").to_proto()
-    (check,) = (node for node in proto.graph.node if node.name.startswith("Assert failed"))
+    check = next(node for node in proto.graph.node if node.name.startswith("Assert failed"))
+    (cut,) = (node for node in proto.graph.node if check.input[0] in node.output)
     proto.graph.input.extend(kit.parse("g (int64[1] n) => () {}").graph.input)
-    check.input[1] = "n"
+    cut.input[1] = "n"
     session, ok = acdc.Session(proto, provider="cuda"), [True, True]
     session.run({"ok": ok, "n": [0]})
     with pytest.raises(acdc.RunError, match="Assert failed"):

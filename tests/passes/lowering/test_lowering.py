@@ -68,6 +68,15 @@ def test_assert_fails_the_run_with_its_message(opset):
         session.run({"x": [4, -9]})
 
 
+def test_an_assert_outlasts_another_optimizer():
+    from onnxscript import optimizer
+
+    model = kit.parse("g (bool[2] ok) => (bool[2] y) { = acdc.Assert(ok)  y = Not(ok) }")
+    optimized = optimizer.optimize(acdc.rewrite(model).to_proto())
+    with pytest.raises(acdc.RunError, match="Assert failed"):
+        acdc.Session(optimized).run({"ok": [True, False]})
+
+
 def test_a_false_assert_fails_only_when_its_branch_is_taken():
     model = kit.parse("""g (float[2] x, bool c) => (float[2] y) <bool no = {0}> {
         y = If(c) <
