@@ -152,9 +152,11 @@ class Kernel:
 
     def _note_fallback(self, model: ir.Model) -> None:
         """onnxruntime itself moves a node to the CPU, without a word."""
+        if not self._may_run_elsewhere:
+            return
         provider = self._engine.provider
         context = Context(with_policy(Options(), {"target": provider}))
-        if self._may_run_elsewhere and any(findings(model, context, ["no-kernel"])):
+        if any(findings(model, context, ["no-kernel"])):
             self._may_run_elsewhere = False
             _LOG.warning("%s has no kernel for %s, so it runs on the CPU.", provider, self._name)
 
