@@ -57,10 +57,14 @@ def sparse_initializers():
     return proto
 
 
+def dense_constant_in_a_function():
+    body = "c = Constant<value = float[3] {0, 7, 0}>()  b = Mul(a, c)"
+    return model("y = local.F(x)", after=kit.function(f"F (a) => (b) {{ {body} }}"))
+
+
 @oddity
 def sparse_constant_in_a_function():
-    function = kit.function("F (a) => (b) { c = Constant<value_float = 1.0>()  b = Mul(a, c) }")
-    proto = model("y = local.F(x)", after=function)
+    proto = dense_constant_in_a_function()
     attribute = helper.make_attribute("sparse_value", sparse("c", [7], [1], [3]))
     proto.functions[0].node[0].attribute[0].CopyFrom(attribute)
     return proto
@@ -332,3 +336,12 @@ def notes_everywhere():
     )
     proto.training_info.add().update_binding.add(key="w", value="y")
     return proto
+
+
+def oracle(name):
+    """What onnxruntime runs in an oddity's place.
+
+    It reads freed memory when it inlines a sparse constant, and crashes now and then.
+    """
+    is_unsafe = name == "sparse_constant_in_a_function"
+    return dense_constant_in_a_function() if is_unsafe else ODDITIES[name]()

@@ -6,7 +6,7 @@ import oddities
 import onnx
 import pytest
 from click.testing import CliRunner
-from oddities import ODDITIES, X, plain
+from oddities import ODDITIES, X, oracle, plain
 from skl2onnx import to_onnx
 from skl2onnx.common import data_types
 from sklearn import compose, decomposition, ensemble, linear_model, preprocessing, svm
@@ -28,10 +28,12 @@ def interface(model):
     return [[(value.name, value.type, value.shape) for value in side] for side in sides]
 
 
-def comes_through(model, feeds, declared=None, **flags):
+def comes_through(model, feeds, reference=None, declared=None, **flags):
+    reference = reference or model
     once = acdc.rewrite(model, **flags).to_proto()
-    assert interface(once) == interface(declared or model)
-    for got, wanted in zip(*(kit.session(m).run(None, feeds) for m in (once, model)), strict=True):
+    assert interface(once) == interface(declared or reference)
+    results = (kit.session(m).run(None, feeds) for m in (once, reference))
+    for got, wanted in zip(*results, strict=True):
         if flags and isinstance(wanted, np.ndarray) and wanted.dtype.kind == "f":
             np.testing.assert_allclose(got, wanted, rtol=1e-5, strict=True)
         else:
@@ -41,19 +43,19 @@ def comes_through(model, feeds, declared=None, **flags):
 
 @every_oddity
 def test_results_and_interface_stay_and_a_second_rewrite_changes_no_byte(name):
-    comes_through(ODDITIES[name](), {"x": X})
+    comes_through(ODDITIES[name](), {"x": X}, oracle(name))
 
 
 @every_oddity
 def test_an_op_can_be_replaced(name):
     corrected = plain() if name == "stale_value_infos" else None
-    comes_through(ODDITIES[name](), {"x": X}, corrected, deny="Softsign")
+    comes_through(ODDITIES[name](), {"x": X}, oracle(name), corrected, deny="Softsign")
 
 
 @every_oddity
 def test_the_gradient_agrees_with_differences_of_the_original(name):
-    model = ODDITIES[name]()
-    result = acdc.rewrite(model, grad="y", wrt="x")
+    model = oracle(name)
+    result = acdc.rewrite(ODDITIES[name](), grad="y", wrt="x")
     seed, direction = np.random.default_rng(0).normal(size=(2, 2, 3)).astype(np.float32)
     outputs = kit.run(result, x=X, y_grad=seed)
     ahead, behind = (kit.run(model, x=X + step * direction)["y"] for step in (2e-3, -2e-3))
