@@ -1,10 +1,16 @@
 // Trains samples/xor.onnxtxt in JavaScript, on onnxruntime-web. No part of acdc runs here.
 //   acdc rewrite samples/xor.onnxtxt --grad logits --loss cross-entropy --optimizer adam --lr 0.05 -o step.onnx
 //   npm install --prefix samples/node && node samples/node/train.js
-import { readFile } from "node:fs/promises";
+import { existsSync, readFileSync } from "node:fs";
+import { basename } from "node:path";
 import * as ort from "onnxruntime-web";
 
-const open = async (file) => ort.InferenceSession.create(await readFile(file));
+function open(file) {
+  // onnxruntime-web does not look for a model's data file by itself.
+  const beside = [`${file}.data`].filter(existsSync);
+  const externalData = beside.map((data) => ({ path: basename(data), data: readFileSync(data) }));
+  return ort.InferenceSession.create(readFileSync(file), { externalData });
+}
 const init = await open("step.init.onnx");
 const step = await open("step.onnx");
 

@@ -2,16 +2,15 @@
 
 import json
 import re
-import shutil
 from itertools import pairwise
 from pathlib import Path
 
+import hosts
 import kit
 import onnx
 import pytest
 from click.testing import CliRunner
 from onnx import helper
-from playwright.sync_api import sync_playwright
 
 from acdc.cli.main import main
 
@@ -59,16 +58,8 @@ def chain(names):
 
 @pytest.fixture(scope="module")
 def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    if program is None:
-        pytest.skip("Chromium is not installed")
-    limits = pytest.importorskip("resource")
-    if limits.getrlimit(limits.RLIMIT_AS)[0] != limits.RLIM_INFINITY:
-        pytest.skip("Chromium does not start under `ulimit -v`")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=program, args=["--disable-gpu", "--disable-quic"]
-        )
+    with hosts.chromium("--disable-gpu") as launched:
+        yield launched
 
 
 @pytest.fixture

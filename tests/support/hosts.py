@@ -1,0 +1,28 @@
+"""Chromium and Node.js. A test skips without them, unless ACDC_NEEDS_HOSTS is set, as in CI."""
+
+import os
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+
+def require(is_there, reason):
+    if not is_there:
+        (pytest.fail if os.environ.get("ACDC_NEEDS_HOSTS") else pytest.skip)(reason)
+
+
+def require_packages(folder):
+    require((folder / "node_modules").exists(), f"needs `npm install --prefix {folder}`")
+
+
+@contextmanager
+def chromium(*flags):
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    require(program, "Chromium is not installed")
+    limits = pytest.importorskip("resource")
+    is_free = limits.getrlimit(limits.RLIMIT_AS)[0] == limits.RLIM_INFINITY
+    require(is_free, "Chromium does not start under `ulimit -v`")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic", *flags])
