@@ -52,11 +52,11 @@ STEPS = {
 }
 
 
-def build(name, folder, target=None):
+def build(name, folder, target=None, **others):
     """The step, and its inputs."""
     make, inputs, wanted, flags = STEPS[name]
     if not (path := folder / f"{name}.onnx").exists():
         torch.manual_seed(0)
         zoo.export(make(), inputs, path, dynamo=name == "smollm2")
-    flags = {"loss": "cross-entropy", "optimizer": "adamw", "lr": 1e-4} | flags
+    flags = {"loss": "cross-entropy", "optimizer": "adamw", "lr": 1e-4} | flags | others
     return acdc.rewrite(path, grad="y", target=target, **flags), inputs | {"target": wanted}

@@ -60,6 +60,12 @@ def _repeatable(flag: str, metavar: str, help: str) -> Callable[[Command], Comma
 @click.option("--lr", metavar="X|input", help="The learning rate, or `input` to feed it.")
 @click.option("--clip-norm", type=float, help="Scale the gradients down to this norm.")
 @click.option("--accumulate", type=int, default=1, help="Update once in this many runs.")
+@click.option(
+    "--precision",
+    type=click.Choice(["float32", "float16"]),
+    default="float32",
+    help="Of a step's products. float16 is for GPUs, and scales the loss.",
+)
 @_repeatable("--lora", "GLOB", "Add adapters to these layers, and differentiate only those.")
 @click.option("--rank", type=int, default=8, show_default=True, help="The rank of each adapter.")
 @click.option("--cache-length", type=int, metavar="N", help="Give a decoder a cache of fixed size.")

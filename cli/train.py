@@ -20,6 +20,7 @@ _OF_THE_STEP = (
     "rank",
     "clip_norm",
     "accumulate",
+    "precision",
     "recompute",
     "strip",
 )

@@ -56,6 +56,8 @@ class Context:
     gradients: dict[str, str] = field(default_factory=dict)
     """From each source to the output that this rewrite added for it."""
     learning_rate: str | None = None
+    loss_scale: ir.Value | None = None
+    """In mixed precision, the factor under which the backward pass runs."""
     original_outputs: list[str] = field(default_factory=list)
     original_opset: int | None = None
     awaits_optimizer: bool = False

@@ -13,6 +13,8 @@ from acdc.passes.config.waivers import Waiver
 
 SEEDS = ("input", "ones", "argmax")
 DERIVATIVES = ("gradient", "jvp", "hvp", "jacobian", "hessian")
+PRECISIONS = ("float32", "float16")
+_CHOICES = {"seed": SEEDS, "derivative": DERIVATIVES, "precision": PRECISIONS}
 _NEEDED_BY = {
     "grad": (
         "wrt",
@@ -27,7 +29,7 @@ _NEEDED_BY = {
     ),
     "lora": ("rank",),
     "loss": ("shift", "class_axis"),
-    "optimizer": ("lr", "clip_norm", "accumulate"),
+    "optimizer": ("lr", "clip_norm", "accumulate", "precision"),
 }
 
 
@@ -70,9 +72,10 @@ class Options(PolicyKeys):
     outputs: tuple[str, ...] = ()
     cut: tuple[str, ...] = ()
     cache_length: int | None = None
+    precision: str = "float32"
 
     def __post_init__(self) -> None:
-        for name, choices in (("seed", SEEDS), ("derivative", DERIVATIVES)):
+        for name, choices in _CHOICES.items():
             if (chosen := getattr(self, name)) not in (*choices, None):
                 raise Error(f"the {name} must be one of {choices}.{did_you_mean(chosen, choices)}")
         for needed, dependents in _NEEDED_BY.items():
@@ -104,7 +107,8 @@ class Options(PolicyKeys):
             raise Error("--accumulate and --clip-norm must be above zero.")
 
     def without_update(self) -> Self:
-        return replace(self, optimizer=None, lr=None, clip_norm=None, accumulate=1)
+        names = ("optimizer", *_NEEDED_BY["optimizer"])
+        return replace(self, **{name: getattr(Options, name) for name in names})
 
     def for_evaluation(self, with_loss: bool) -> "Options":
         """For the forward pass of the same objective, on a model that has its adapters already."""

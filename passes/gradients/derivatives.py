@@ -8,7 +8,7 @@ from acdc.ir import walk
 from acdc.ir.build import idioms, regions
 from acdc.ir.build.expr import Expr
 from acdc.ir.errors import Error
-from acdc.passes.gradients import containers, terminals
+from acdc.passes.gradients import containers, precision, terminals
 from acdc.passes.gradients.problem import Problem
 from acdc.passes.gradients.recomputation import recompute
 from acdc.passes.gradients.terminals import Terminal
@@ -18,9 +18,16 @@ def gradient(problem: Problem) -> list[ir.Value]:
     op, graph = problem.op, problem.model.graph
     sources = [Terminal.of(op, source) for source in problem.sources]
     seeds = [terminals.seed(problem, op(target)) for target in problem.targets]
+    if problem.context.options.precision == "float16":
+        scale = op(precision.add_loss_scale(problem.model))
+        problem.context.loss_scale = scale.value
+        seeds = [seed * idioms.cast(op, scale, seed) for seed in seeds]
+        found = [g / idioms.cast(op, scale, g) for g in _dense(problem, seeds, sources)]
+    else:
+        found = _dense(problem, seeds, sources)
     results = [
         containers.typed_like(op, g, op(source))
-        for g, source in zip(_dense(problem, seeds, sources), problem.sources, strict=True)
+        for g, source in zip(found, problem.sources, strict=True)
     ]
     placed = op.append(graph, *results)
     if problem.context.options.recompute:

@@ -15,6 +15,7 @@ from acdc.passes.decompositions import decompose
 from acdc.passes.gradients.backward import pull_back
 from acdc.passes.gradients.control_flow import REGION_RULES
 from acdc.passes.gradients.path import Flow, Path
+from acdc.passes.gradients.precision import narrow_products
 from acdc.passes.gradients.registry import PIECEWISE_CONSTANT, RULES
 from acdc.passes.optimize.fusion import fuse
 from acdc.passes.policy import Policy
@@ -45,6 +46,8 @@ class Problem:
         if self._fuse_spelled_out_ops():
             self._survey()
         while self._decompose_ops_without_rule():
+            self._survey()
+        if context.options.precision == "float16" and narrow_products(self.op):
             self._survey()
         while len(outputs) > self._counts[0]:
             outputs.pop()

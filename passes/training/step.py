@@ -14,6 +14,7 @@ from acdc.ir.files.init_model import Zeros
 from acdc.ir.interface import Interface
 from acdc.ir.schemas import ACDC
 from acdc.passes.context import Context
+from acdc.passes.gradients.precision import next_scale
 from acdc.passes.training import optimizers
 from acdc.passes.training.standard_ops import lower_optimizer_ops
 
@@ -97,6 +98,21 @@ class _Step:
         return value
 
     def _update(self, lr: Expr, gradients: Sequence[Expr]) -> Expr:
+        """Under a loss scale, gradients that overflowed change nothing but that scale."""
+        op, scale = self._op, self._context.loss_scale
+        if scale is None:
+            return self._move_weights(lr, gradients)
+        sums = [op.ReduceSum(idioms.cast(op, g, op(scale)), keepdims=0) for g in gradients]
+        is_finite = op.Abs(sum(sums[1:], sums[0])) < np.finfo(np.float32).max
+        streak = self._variable("loss_scale.streak", np.float32, ())
+        following = next_scale(op, op(scale), op(streak), is_finite)
+        for variable, value in zip((scale, streak), following, strict=True):
+            self._assign(variable, value)
+        return regions.branch(
+            op, is_finite, lambda: [self._move_weights(lr, gradients)], lambda: [op(0)]
+        )[0]
+
+    def _move_weights(self, lr: Expr, gradients: Sequence[Expr]) -> Expr:
         op, limit = self._op, self._options.clip_norm
         count = self._assign(self._count, op(self._count) + 1)
         if limit is not None:

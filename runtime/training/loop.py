@@ -233,6 +233,7 @@ class _Run:
         apart, rows = self._held_out or (self._data, ())
         identity = {name: getattr(options, name) for name in _IDENTIFYING} | {
             "class_axis": options.class_axis,
+            "precision": options.precision,
             "model": self._original.digest,
             "data": self._data.digest(),
             "validation": len(rows) if apart is self._data else apart.digest(),

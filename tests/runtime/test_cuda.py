@@ -6,6 +6,7 @@ import pytest
 import steps
 from cuda_traffic import traffic
 from equivalence import made_up, with_weights
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from webgpu_steps import fallbacks
 
 import acdc
@@ -68,3 +69,20 @@ def test_the_target_knows_what_fails(text, weights):
         acdc.Session(model, provider="cuda").run(made_up(model, {}))
     repaired = acdc.rewrite(model, target="cuda")
     assert acdc.Session(repaired, provider="cuda").run(made_up(model, {}))["y"].ndim == 2
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["mlp", "unet"])
+def test_mixed_precision_adds_one_byte_which_says_whether_to_update(name, tmp_path):
+    counts = traffic(*steps.build(name, tmp_path, "cuda", precision="float16"))
+    assert counts["downloaded bytes"] == 5
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_lora_trains_through_packed_weights(bits):
+    text = "g (float[n, 64] x) => (float[n, 32] y) { [a] h = MatMul(x, w) [b] y = MatMul(h, v) }"
+    model = with_weights(kit.parse(text, 21), w=(64, 64), v=(64, 32))
+    (quantizer := MatMulNBitsQuantizer(model, bits=bits, block_size=32)).process()
+    flags = {"grad": "y", "loss": "mse", "optimizer": "adam", "lora": "*", "target": "cuda"}
+    inputs = {"x": np.ones((2, 64), np.float32), "target": np.ones((2, 32), np.float32)}
+    assert traffic(acdc.rewrite(quantizer.model.model, **flags), inputs)["downloaded bytes"] == 4
