@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from acdc.ir import edges, names, walk
+from acdc.ir import edges, names, origins, walk
 
 Substitution = dict[ir.Value, ir.Value | None]
 """What stands for each value. None leaves an optional input out; a value not listed stays."""
@@ -35,6 +35,7 @@ class _Cloner:
             metadata_props=dict(node.metadata_props),
         )
         names.propose(copy, f"{self._scope}/{node.op_type}")
+        origins.note_copy(copy, node)
         return copy
 
     def _attribute(self, attribute: ir.Attr) -> ir.Attr | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from acdc.ir import edges, names, walk
+from acdc.ir import edges, names, origins, walk
 
 
 def remove(nodes: Iterable[ir.Node]) -> None:
@@ -66,6 +66,7 @@ def copy(graph: ir.Graph, value: ir.Value, before: ir.Node | None = None) -> ir.
     if before is None:
         graph.append(node)
     else:
+        origins.note_built_for([node], before)
         graph.insert_before(before, node)
     return node.outputs[0]
 
@@ -92,7 +93,7 @@ def hoist_all(main: ir.Graph) -> None:
 
 def twin(node: ir.Node, inputs: Sequence[ir.Value | None], outputs: Sequence[ir.Value]) -> ir.Node:
     """The same op on other inputs, in no graph yet. It shares the node's subgraphs."""
-    return ir.Node(
+    made = ir.Node(
         node.domain,
         node.op_type,
         inputs,
@@ -104,12 +105,15 @@ def twin(node: ir.Node, inputs: Sequence[ir.Value | None], outputs: Sequence[ir.
         doc_string=node.doc_string,
         metadata_props=dict(node.metadata_props),
     )
+    origins.note_copy(made, node)
+    return made
 
 
 def swap(old: ir.Node, new: ir.Node, pairs: Iterable[tuple[ir.Value, ir.Value]]) -> None:
     """Put one node in the place of another, given which output succeeds which."""
     walk.graph_of(old).insert_before(old, new)
     edges.inherit(old, new)
+    origins.note_built_for([new], old)
     for before, after in pairs:
         succeed(before, after)
     for name, attribute in list(old.attributes.items()):

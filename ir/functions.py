@@ -6,8 +6,10 @@ from graphlib import CycleError, TopologicalSorter
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from acdc.ir import walk
+from acdc.ir import origins, walk
 from acdc.ir.errors import Error
+
+_CALL = "acdc.inlined_call"
 
 
 def callees_first(model: ir.Model) -> list[ir.Function]:
@@ -42,12 +44,28 @@ def inline(
         return
     for key in chosen:
         _prepare(model, model.functions[key])
+    calls = _number_calls(model, chosen)
     try:
         InlinePass(lambda function: function.identifier() in chosen)(model)
     except (ValueError, ir.passes.PreconditionError) as error:
         raise Error(f"a function cannot be inlined: {error.__cause__ or error}.") from error
     for key in chosen:
         model.functions.pop(key, None)  # those that nothing calls
+    for node in (node for graph in walk.every_graph(model) for node in graph):
+        if (number := node.metadata_props.pop(_CALL, None)) in calls:
+            origins.note_copy(node, node)  # it came with the record of the function's node
+            origins.of(node).sources = (calls[number],)
+
+
+def _number_calls(model: ir.Model, chosen: set[ir.OperatorIdentifier]) -> dict[str, origins.Origin]:
+    """The outermost ones. The inliner hands a call's metadata to each node that comes of it."""
+    callers = [model.graph, *(f.graph for key, f in model.functions.items() if key not in chosen)]
+    calls: dict[str, origins.Origin] = {}
+    for node in (node for graph in callers for node in walk.nodes(graph)):
+        if node.op_identifier() in chosen:
+            node.metadata_props[_CALL] = number = str(len(calls))
+            calls[number] = origins.of(node)
+    return calls
 
 
 def _prepare(model: ir.Model, function: ir.Function) -> None:

@@ -1,9 +1,11 @@
 """The IR as text, close to ONNX's syntax, with each effect and the reason for each edge."""
 
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import onnx_ir as ir
 
@@ -14,7 +16,10 @@ from acdc.ir.effects.hazards import hazards
 from acdc.ir.effects.table import Effects
 
 _BARE = re.compile(r"[\w./:-]+")
-_SHOWN_ELEMENTS = 8
+_SHOWN_FLOATS, _SHOWN_INTEGERS = 8, 32
+"""Of a tensor. Integers are shapes, axes and pads, which say what a node does."""
+_ROOM = 200
+"""Characters, for a list or a string."""
 
 
 def quoted(name: str | None) -> str:
@@ -36,7 +41,7 @@ def type_text(type: ir.TypeProtocol | None, shape: ir.Shape | None) -> str:
 def model_text(model: ir.Model, effects: Effects) -> str:
     opsets = ", ".join(f"{d or 'ai.onnx'} {v}" for d, v in model.opset_imports.items())
     lines = [f"# opsets: {opsets}"]
-    lines += [f"# {quoted(key)}: {value[:200]!r}" for key, value in model.metadata_props.items()]
+    lines += [f"# {quoted(key)}: {_literal(value)}" for key, value in model.metadata_props.items()]
     lines += _graph(model.graph, quoted(model.graph.name), effects)
     for (domain, name, _), function in model.functions.items():
         lines += ["", *_graph(function.graph, quoted(ops.spell((domain, name))), effects)]
@@ -47,25 +52,55 @@ def _declarations(values: Iterable[ir.Value]) -> str:
     return ", ".join(f"{type_text(v.type, v.shape)} {quoted(v.name)}" for v in values)
 
 
-def _tensor(tensor: ir.TensorProtocol) -> str:
-    return str(tensor.numpy().tolist()) if tensor.size <= _SHOWN_ELEMENTS else "..."
+def contents_text(tensor: ir.TensorProtocol) -> str | None:
+    """None for a tensor that is too large to read."""
+    most = _SHOWN_INTEGERS if tensor.dtype.is_integer() else _SHOWN_FLOATS
+    # An empty tensor may still be a million empty lists.
+    is_small = math.prod(max(size, 1) for size in tensor.shape.numpy()) <= most
+    return _literal(tensor.numpy().tolist()) if is_small else None
 
 
-def attribute_text(attribute: ir.Attr) -> str:
-    if attribute.is_ref():
-        return f"@{attribute.ref_attr_name}"
-    if attribute.type == ir.AttributeType.TENSOR:
-        tensor = attribute.as_tensor()
-        return f"{type_text(ir.TensorType(tensor.dtype), tensor.shape)} {_tensor(tensor)}"  # type: ignore[arg-type]
-    value = attribute.value
-    return repr(list(value) if isinstance(value, tuple) else value)[:200]
+def _literal(value: Any) -> str:
+    """What is too long ends after a whole element, and says how much there is."""
+    if isinstance(value, str | bytes) and len(value) > _ROOM:
+        return f"{value[:_ROOM]!r}... ({len(value):,} in all)"
+    if hasattr(value, "dtype"):  # a tensor, which `isinstance` is slow to tell
+        declared = type_text(ir.TensorType(value.dtype), value.shape)
+        return f"{declared} {contents_text(value) or '...'}"
+    if not isinstance(value, list | tuple):
+        return repr(value)
+    shown, length = [], 0
+    for item in value:
+        if length > _ROOM:
+            shown.append(f"... ({len(value):,} in all)")
+            break
+        shown.append(_literal(item))
+        length += len(shown[-1]) + len(", ")
+    return f"[{', '.join(shown)}]"
+
+
+def attribute_texts(node: ir.Node) -> Iterator[str]:
+    """All but its subgraphs."""
+    for name, attribute in node.attributes.items():
+        if attribute.is_ref():
+            yield f"{name} = @{attribute.ref_attr_name}"
+        elif attribute.type not in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
+            yield f"{name} = {_literal(attribute.value)}"
+
+
+def named_bodies(node: ir.Node) -> Iterator[tuple[str, ir.Graph]]:
+    for name, attribute in node.attributes.items():
+        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
+            yield name, attribute.value
+        elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
+            yield from ((f"{name}[{index}]", body) for index, body in enumerate(attribute.value))
 
 
 def _graph(graph: ir.Graph, title: str, effects: Effects) -> Iterator[str]:
     yield f"{title} ({_declarations(graph.inputs)}) => ({_declarations(graph.outputs)}) {{"
     for value in graph.initializers.values():
         if value.const_value is not None:
-            yield f"  {_declarations([value])} = {_tensor(value.const_value)}"
+            yield f"  {_declarations([value])} = {contents_text(value.const_value) or '...'}"
     order = waits(graph, effects)
     cited = {earlier for reasons in order.values() for earlier in reasons}
     labels = {
@@ -79,18 +114,13 @@ def _graph(graph: ir.Graph, title: str, effects: Effects) -> Iterator[str]:
             yield f"      # {', '.join(map(str, effects.of(node)))}"
         for earlier, reasons in order[node].items():
             yield f"      # after [{labels[earlier]}]: {'; '.join(reasons)}"
-        for name, attribute in node.attributes.items():
-            if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
-                yield from (f"    {line}" for line in _graph(attribute.as_graph(), name, effects))
+        for name, body in named_bodies(node):
+            yield from (f"    {line}" for line in _graph(body, name, effects))
     yield "}"
 
 
 def _node(node: ir.Node) -> str:
-    settings = ", ".join(
-        f"{name} = {attribute_text(attribute)}"
-        for name, attribute in node.attributes.items()
-        if attribute.type != ir.AttributeType.GRAPH
-    )
+    settings = ", ".join(attribute_texts(node))
     results = ", ".join(quoted(value.name) for value in node.outputs)
     inputs = ", ".join("" if value is None else quoted(value.name) for value in node.inputs)
     call = f"{quoted(ops.name_of(node))}{f'<{settings}>' if settings else ''}({inputs})"

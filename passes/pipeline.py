@@ -10,7 +10,7 @@ from typing import Self
 
 import onnx_ir as ir
 
-from acdc.ir import names, ops, opsets, printer, verifier, walk
+from acdc.ir import names, ops, opsets, origins, printer, verifier, walk
 from acdc.ir.errors import Error, did_you_mean, some
 from acdc.ir.shapes import remembering
 from acdc.ir.variables import Variables
@@ -88,6 +88,7 @@ class Pipeline:
             self._run_all(model, context, dump_dir)
 
     def _run_all(self, model: ir.Model, context: Context, dump_dir: Path | None) -> None:
+        origins.adopt(model)
         self._watcher(None, model, context)
         outline = _outline(model)
         for number, step in enumerate(self._passes, 1):
@@ -155,6 +156,7 @@ def _tidy(step: Pass, model: ir.Model) -> None:
         verifier.verify(model)
         opsets.harmonize(model)
         names.settle(model)
+        origins.credit(walk.nodes(model.graph), step.name)
         if step.foreign:
             verifier.verify_types(model)
     except Error as error:

@@ -12,9 +12,12 @@ from string import Template
 from acdc.ir.errors import printable
 from acdc.ir.files.atomic import staging
 
+_SCRIPTS = ("layout", "graphs", "elements", "list", "picture", "details", "passes", "page")
+"""They run as one, in this order."""
+
 
 def write(path: Path, title: str, facts: Mapping[str, object]) -> None:
-    style, script = _asset("page.css"), "".join(map(_asset, ("layout.js", "page.js")))
+    style, script = _asset("page.css"), "".join(_asset(f"{name}.js") for name in _SCRIPTS)
     text = Template(_asset("page.html")).substitute(
         title=html.escape(printable(title)),
         style=style,

@@ -2,8 +2,8 @@
 // Chooses the part of a graph to draw, and lays it out in rows, from top to bottom.
 // A node has `order`, its place in a topological order, and its edges in `above` and `below`.
 
-const BOX = { width: 172, height: 44 };
-const GAP = { x: 16, y: 30 };
+const BOX_HEIGHT = 46;
+const GAP = { x: 16, y: 34 };
 const MARGIN = 24;
 const WHOLE_GRAPH = 20; // a graph with no more nodes than this is drawn whole
 const MOST_NODES = 60;
@@ -38,8 +38,8 @@ function neighbourhood(nodes, centre, reach) {
 }
 
 // Gives each node a slot {x, y, row}, and each edge a slot in every row that it touches.
-function layOut(nodes) {
-  const slots = new Map(nodes.map((node) => [node, slot(0, BOX.width)]));
+function layOut(nodes, widthOf) {
+  const slots = new Map(nodes.map((node) => [node, slot(0, widthOf(node))]));
   const edges = nodes.flatMap((node) => node.above.filter((edge) => slots.has(edge.from)));
   for (const { from, to } of edges) {
     slots.get(to).row = Math.max(slots.get(to).row, slots.get(from).row + 1);
@@ -76,10 +76,10 @@ function layOut(nodes) {
   const left = Math.min(...all.map((each) => each.x - each.width / 2));
   for (const each of all) {
     each.x += MARGIN - left;
-    each.y = MARGIN + each.row * (BOX.height + GAP.y);
+    each.y = MARGIN + each.row * (BOX_HEIGHT + GAP.y);
   }
   const width = Math.max(...all.map((each) => each.x + each.width / 2)) + MARGIN;
-  return { slots, routes, width, height: rows.length * (BOX.height + GAP.y) - GAP.y + 2 * MARGIN };
+  return { slots, routes, width, height: rows.length * (BOX_HEIGHT + GAP.y) - GAP.y + 2 * MARGIN };
 }
 
 function slot(row, width) {
@@ -119,7 +119,7 @@ function curve(route, aside) {
   let end = null;
   for (let index = 1; index < route.length; index++) {
     const [from, to] = [route[index - 1], route[index]];
-    const [x, y] = [lean(from, to), from.y + BOX.height];
+    const [x, y] = [lean(from, to), from.y + BOX_HEIGHT];
     end = [lean(to, from), to.y];
     d += `${d ? "L" : "M"}${x} ${y}C${x} ${y + GAP.y * 0.6} ${end[0]} ${y} ${end[0]} ${to.y - 4}`;
   }

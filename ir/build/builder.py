@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from acdc.ir import edges, edits, names, ops, schemas, walk
+from acdc.ir import edges, edits, names, ops, origins, schemas, walk
 from acdc.ir.build import signatures
 from acdc.ir.build.expr import Expr
 from acdc.ir.cloning import Substitution, clone
@@ -41,6 +41,8 @@ class Builder:
         self.shapes = shapes or Shapes(model)
         self.scope = "acdc"
         """What the names of new nodes and values start with."""
+        self.differentiates: tuple[origins.Origin, ...] | None = None
+        """While it builds a gradient: the node whose gradient that is, if there is one."""
         self.model = model
         self._pending: list[ir.Node] = []
         self._replaced: list[ir.Node] | None = None
@@ -104,17 +106,28 @@ class Builder:
         self, nodes: Iterable[ir.Node], values: Substitution, settings: Mapping[str, ir.Attr] = {}
     ) -> None:
         """Build copies of nodes on other values. `values` gains what stands for their outputs."""
-        self._pending += [clone(node, values, self.scope, settings) for node in nodes]
+        copies = [clone(node, values, self.scope, settings) for node in nodes]
+        if self.differentiates is not None:
+            for copy in walk.nodes(copies):
+                origins.note_gradient(copy, self.differentiates)
+        self._pending += copies
 
     def insert_before(self, node: ir.Node, *results: Expr) -> list[ir.Node]:
-        """Place the nodes that `results` need, and those with effects, before `node`."""
+        """Place what `results` need, and what has effects, before the `node` that they serve."""
         placed = self.take(results)
+        origins.note_built_for(placed, node)
         walk.graph_of(node).insert_before(node, placed)
         return placed
 
     def insert_after(self, node: ir.Node, *results: Expr) -> list[ir.Node]:
         placed = self.take(results)
+        origins.note_built_for(placed, node)
         walk.graph_of(node).insert_after(node, placed)
+        return placed
+
+    def prepend(self, graph: ir.Graph, *results: Expr) -> list[ir.Node]:
+        placed = self.take(results)
+        graph.insert_before(graph[0], placed)
         return placed
 
     def append(self, graph: ir.Graph, *results: Expr) -> list[ir.Node]:
@@ -123,11 +136,16 @@ class Builder:
         return placed
 
     def replace(
-        self, node: ir.Node, *results: Expr | None, keep: Iterable[Expr] = ()
+        self,
+        node: ir.Node,
+        *results: Expr | None,
+        keep: Iterable[Expr] = (),
+        fused: Iterable[ir.Node] = (),
     ) -> list[ir.Node]:
         """Put `results` in the place of a node's outputs, with their names, and remove it.
 
-        The values in `keep` are placed too, though they replace nothing.
+        The values in `keep` are placed too, though they replace nothing. The new nodes stand for
+        the `fused` ones as well, which stay where they are.
         """
         pairs = []
         for index, old in enumerate(node.outputs):
@@ -136,7 +154,9 @@ class Builder:
                 pairs.append((old, new))
             elif walk.is_used(old):
                 raise Error(f"nothing replaces output {old.name!r} of {ops.describe(node)}.")
-        placed = self.insert_before(node, *keep, *(new for _, new in pairs))
+        placed = self.take([*keep, *(new for _, new in pairs)])
+        origins.note_built_for(placed, node, *fused)
+        walk.graph_of(node).insert_before(node, placed)
         unclaimed = {value for made in placed for value in made.outputs}
         for old, new in pairs:
             if new.value in unclaimed:
@@ -243,6 +263,8 @@ class Builder:
         names.propose(node, name := f"{self.scope}/{key[1]}")
         for value in node.outputs:
             names.propose(value, name)
+        if self.differentiates is not None:
+            origins.note_gradient(node, self.differentiates)
         self._pending.append(node)
         return tuple([Expr(self, value) for value in node.outputs])
 

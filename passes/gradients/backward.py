@@ -6,13 +6,13 @@ from functools import partial, reduce
 
 import onnx_ir as ir
 
-from acdc.ir import schemas
+from acdc.ir import origins, schemas
 from acdc.ir.build import calls, idioms
 from acdc.ir.build.builder import Builder, scope_of
 from acdc.ir.build.expr import Expr
 from acdc.ir.effects.table import Effects
 from acdc.ir.errors import Error
-from acdc.ir.ops import describe, key_of
+from acdc.ir.ops import key_of
 from acdc.ir.shapes import Fact
 from acdc.passes.gradients import containers
 from acdc.passes.gradients.codes import in_floats
@@ -33,13 +33,13 @@ def pull_back(
     sources: Sequence[ir.Value],
 ) -> list[Expr | None]:
     """The sources' gradients, from those of some results of `nodes`. None is a zero."""
-    backward, scope = _Backward(op, path, effects), op.scope
+    backward, outer = _Backward(op, path, effects), (op.scope, op.differentiates)
     backward.run(nodes, [(target, seed) for target, seed in seeds if target in path])
     results = []
     for source in sources:
-        op.scope = f"{source.name}/grad"
+        op.scope, op.differentiates = f"{source.name}/grad", outer[1]
         results.append(backward.gradient(source))
-    op.scope = scope
+    op.scope, op.differentiates = outer
     return results
 
 
@@ -56,12 +56,12 @@ class _Backward:
         for target, seed in seeds:
             self._contribute(target, seed)
         for node in reversed(nodes):
-            op.scope = f"{scope_of(node)}/grad"
+            op.scope, op.differentiates = f"{scope_of(node)}/grad", (origins.of(node),)
             incoming = [None if value in stops else self.gradient(value) for value in node.outputs]
             if node.outputs[0] in masked:
                 incoming = [None if g is None else Masked(op, g.value) for g in incoming]
             if any(g is not None for g in incoming):
-                description = describe(node)
+                description = origins.blame(node)  # now, since a rule may replace the node
                 try:
                     for value, part in self._differentiate(node, incoming):
                         self._contribute(value, part)

@@ -49,7 +49,7 @@ class Region(NamedTuple):
     def builder(self) -> Builder:
         """For nodes that go elsewhere than those that `op` holds."""
         other = Builder(self.op.model, self.op.shapes)
-        other.scope = self.op.scope
+        other.scope, other.differentiates = self.op.scope, self.op.differentiates
         return other
 
 

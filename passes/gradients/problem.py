@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from acdc.ir import names, ops, opsets, walk
+from acdc.ir import names, ops, opsets, origins, walk
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
 from acdc.ir.control_flow import is_if
@@ -51,6 +51,7 @@ class Problem:
             self._survey()
         while len(outputs) > self._counts[0]:
             outputs.pop()
+        self.op.differentiates = ()
         self._effects = context.effects(model)
         self.path.refuse_hidden_links(self._effects)
 
@@ -116,7 +117,7 @@ class Problem:
                 )
             except Error as error:
                 tried = f" ({error})" if str(error).startswith("tried") else ""
-                stuck[ops.name_of(node)].append(f"{ops.describe(node)}, reached by {way}{tried}")
+                stuck[ops.name_of(node)].append(f"{origins.blame(node)}, reached by {way}{tried}")
         if stuck:
             lines = [
                 found[0] + (f" (and {len(found) - 1} more)" if len(found) > 1 else "")

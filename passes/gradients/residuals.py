@@ -52,7 +52,7 @@ def hand_over(
                     values[value] = fetch(value).value
                 node.replace_input_with(index, values[value])
                 results.append(op(values[value]))
-    op.insert_before(backward[0], *results)
+    op.prepend(backward, *results)
 
 
 def measurements(forward: ir.Graph, backward: Iterable[ir.Node]) -> list[ir.Node]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from acdc.ir import functions, ops, opsets, schemas, walk
+from acdc.ir import functions, opsets, origins, schemas, walk
 from acdc.ir.build.builder import Builder, replacing_many, scope_of
 from acdc.ir.build.expr import Expr
 from acdc.ir.effects.dead_code import remove_dead_code
@@ -80,6 +80,6 @@ def convert(
             replacer.replace(node, is_unwanted)
         except Error as error:
             remedy = f" ({error})" if ": pass --" in str(error) else ""
-            obstacles.insert(0, f"{ops.describe(node)}: {why}{remedy}")
+            obstacles.insert(0, f"{origins.blame(node)}: {why}{remedy}")
     remove_dead_code(model, context.effects(model))
     return len(obstacles) < len(stuck) or offences(model, context, rule) < before

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from acdc.ir import functions, names, ops, opsets, schemas, walk
+from acdc.ir import functions, names, ops, opsets, origins, schemas, walk
 from acdc.ir.build.builder import Builder
 from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error
@@ -109,7 +109,7 @@ def replace_unwanted(model: ir.Model, context: Context) -> bool:
                     continue
                 except Error as error:
                     is_listed = Policy(options).own.objection(ops.key_of(node))
-                    yield f"{ops.describe(node)}: {error}" + ("" if is_listed else f" ({reason})")
+                    yield f"{origins.blame(node)}: {error}" + ("" if is_listed else f" ({reason})")
             for body in walk.bodies(node):
                 yield from repair(body)
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 import onnx
 import onnx_ir as ir
 
-from acdc.ir import functions, marks, ops, opsets, verifier, walk
+from acdc.ir import functions, marks, ops, opsets, origins, verifier, walk
 from acdc.ir.build.builder import Builder
 from acdc.ir.effects.dead_code import remove_dead_code
 from acdc.ir.errors import Error
@@ -104,7 +104,7 @@ def _lower(model: ir.Model, context: Context, target: int) -> None:
         make_range_limits_scalars(model)
     # A replacement can leave an Identity behind, which no search has seen.
     left = [] if findings else filter(obstacle, walk.nodes(model.graph))
-    if findings := findings + [f"{ops.describe(node)}: {obstacle(node)}" for node in left]:
+    if findings := findings + [f"{origins.blame(node)}: {obstacle(node)}" for node in left]:
         raise Error(
             "\n  ".join([f"opset {target} cannot express:", *findings])
             + "\nAsk for a later opset, or add a decomposition (acdc.register_decomposition)."
@@ -131,7 +131,7 @@ def _decompose_all(
     grouped = {n for n in too_new if n.op_type not in _STAY_IN_GROUP and qdq.is_in_group(n)}
     # Backwards: a body comes before its holder, and each node still sees its original inputs.
     for node in reversed(too_new):
-        name, finding = ops.name_of(node), f"{ops.describe(node)}: {obstacle(node)}"
+        name, finding = ops.name_of(node), f"{origins.blame(node)}: {obstacle(node)}"
         try:
             context.report.approximated |= decompose(
                 op,

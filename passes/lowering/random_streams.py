@@ -26,7 +26,7 @@ def separate_random_streams(op: Builder) -> None:
         if shift:
             op.scope = "acdc/padding"
             padding = [op.Identity(0.0) for _ in range(shift)]
-            scaffold(op.insert_before(graph[0], *padding))
+            scaffold(op.prepend(graph, *padding))
 
 
 def _seed_indices(graph: ir.Graph) -> list[int]:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -107,7 +107,7 @@ class Rewriter:
         op.take(())
         return False
 
-    def replace(self, node: ir.Node, new: Expr, forebears: Iterable[ir.Node] = ()) -> bool:
+    def replace(self, node: ir.Node, new: Expr, forebears: Sequence[ir.Node] = ()) -> bool:
         """The new node takes the name of a forebear of its own kind, or else that of `node`."""
         op = self.op
         if edits.needs_copy(node.outputs[0], new.value):
@@ -121,7 +121,7 @@ class Rewriter:
         heir = new.value.producer()
         if heir is not None and heir.graph is None and heir.op_type != "Constant":
             _inherit(heir, next((n for n in forebears if n.op_type == heir.op_type), node))
-        op.replace(node, new)
+        op.replace(node, new, fused=forebears)
         return True
 
 

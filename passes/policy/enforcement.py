@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from acdc.ir import ops, schemas
+from acdc.ir import ops, origins, schemas
 from acdc.ir.errors import PolicyError
 from acdc.ir.shapes import Shapes
 from acdc.passes.config.options import Options
@@ -13,8 +13,7 @@ from acdc.passes.context import Context
 from acdc.passes.policy import runtimes
 from acdc.passes.policy.attributes import breaches
 from acdc.passes.policy.lists import Policy
-from acdc.passes.policy.rules import findings
-from acdc.passes.policy.subject import label, node_paths
+from acdc.passes.policy.rules import findings, waivers_for
 
 _LISTED = 10
 
@@ -27,7 +26,7 @@ class Unwanted:
     def __init__(self, options: Options, shapes: Shapes) -> None:
         self._options, self._shapes = options, shapes
         self._lists = Policy(options).own
-        self._paths = node_paths(shapes.model) if options.waivers else {}
+        self._paths = origins.node_paths(shapes.model) if options.waivers else {}
 
     def __call__(self, node: ir.Node) -> bool:
         return self.reason(node) is not None
@@ -40,8 +39,8 @@ class Unwanted:
         )
 
     def is_waived(self, rule: str, node: ir.Node) -> bool:
-        path = self._paths.get(node) or (label(node),)
-        return any(w.covers(rule, ops.key_of(node), path) for w in self._options.waivers)
+        path = self._paths.get(node) or (origins.label(node),)
+        return bool(waivers_for(self._options, rule, node, path))
 
     def _offences(self, node: ir.Node) -> Iterator[tuple[str, str]]:
         if reason := self._lists.objection(ops.key_of(node)):
@@ -71,7 +70,8 @@ def check_policy(model: ir.Model, context: Context) -> None:
     lines = []
     # Lowering has proven the order.
     for found in findings(model, context, (rule for rule in RULES if rule != "unordered-hazard")):
-        line = f"{found.rule} at {found.where}: {found.reason}"
+        source = "" if found.node is None else origins.remark(found.node)
+        line = f"{found.rule} at {found.where}{source}: {found.reason}"
         if found.waivers:
             context.warn(f"Waived ({found.waivers[0].reason}): {line}.")
         else:

@@ -5,17 +5,19 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from acdc.ir import marks, ops, printer, schemas, walk
+from acdc.ir import marks, ops, origins, printer, schemas, walk
 from acdc.ir.effects.order_proof import order_faults
 from acdc.ir.extraction import is_constant
+from acdc.ir.origins import NodePath
 from acdc.ir.shapes import Fact
 from acdc.passes.config import forms
+from acdc.passes.config.options import Options
 from acdc.passes.config.waivers import RULES, Waiver
 from acdc.passes.context import Context
 from acdc.passes.policy import runtimes
 from acdc.passes.policy.attributes import breaches
 from acdc.passes.policy.lists import Policy
-from acdc.passes.policy.subject import NodePath, Subject
+from acdc.passes.policy.subject import Subject
 
 Offences = Iterator[tuple[ir.Node | ir.Value | None, str]]
 """A node, an input or initializer of the main graph, or None for the whole model; and a reason."""
@@ -53,15 +55,26 @@ def findings(model: ir.Model, context: Context, rules: Iterable[str] = RULES) ->
 def _finding(subject: Subject, rule: str, place: ir.Node | ir.Value | None, reason: str) -> Finding:
     if isinstance(place, ir.Node):
         node = subject.original(place)
-        key, path = ops.key_of(node), subject.paths[node]
+        path = subject.paths[node]
         if marks.role(node) not in (None, marks.Role.CARRIER):
             reason += " (control edges and Assert are spelled with it)"
     else:
-        node, key, path = None, None, () if place is None else (walk.name(place),)
-    waivers = tuple(w for w in subject.options.waivers if w.covers(rule, key, path))
+        node, path = None, () if place is None else (walk.name(place),)
+    waivers = waivers_for(subject.options, rule, node, path)
     if rule in _SET_BY_TARGETS:
         reason += "".join(runtime.caveat for runtime in subject.options.runtimes)
     return Finding(rule, path, reason, node, waivers)
+
+
+def waivers_for(
+    options: Options, rule: str, node: ir.Node | None, path: NodePath
+) -> tuple[Waiver, ...]:
+    """A node is also known by the path that it had in the user's file, as before inlining."""
+    if not options.waivers:
+        return ()
+    key = None if node is None else ops.key_of(node)
+    paths = path, (None if node is None else origins.given_path(node)) or path
+    return tuple(w for w in options.waivers if any(w.covers(rule, key, one) for one in paths))
 
 
 def _denied_op(subject: Subject) -> Offences:

@@ -76,7 +76,7 @@ def fixed_cache(model: ir.Model, context: Context) -> None:
     fitted = {
         old: idioms.cast(op, new, old.dtype) for old, new in derived.items() if old and old.dtype
     }
-    op.insert_before(graph[0], following := op(held) + count, *fitted.values())
+    op.prepend(graph, following := op(held) + count, *fitted.values())
     for old, new in fitted.items():
         old.replace_all_uses_with(new.value)
     for past, present in caches.items():

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from acdc.ir import ops
+from acdc.ir import ops, origins
 from acdc.ir.errors import Error, PolicyError
 from acdc.ir.files import atomic, save
 from acdc.runtime.fitting.blame import Blame
@@ -46,7 +46,7 @@ class DeadEnd(NamedTuple):
 
     @property
     def culprits(self) -> list[str]:
-        return [ops.describe(node) for node in self.blame.culprit.nodes] if self.blame else []
+        return [origins.blame(node) for node in self.blame.culprit.nodes] if self.blame else []
 
     @property
     def ops(self) -> set[str]:

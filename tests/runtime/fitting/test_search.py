@@ -94,6 +94,13 @@ def test_a_fault_without_a_remedy_leaves_the_smallest_model_that_shows_it(plant)
     assert command("rewrite", "m.onnx", "--on", "faulty", "--approximate").exit_code == 0
 
 
+def test_a_fault_in_a_replacement_is_blamed_on_the_users_node(plant):
+    plant("wrong:Gelu wrong:Erf")
+    model = kit.parse("g (float[2, 3] x) => (float[2, 3] y) { [act] y = Gelu(x) }", opset=20)
+    with pytest.raises(acdc.FitError, match=r"on Erf node 'act/Erf' \(from Gelu node 'act'\)"):
+        acdc.rewrite(model, on="faulty")
+
+
 def test_the_time_limit_holds(plant):
     plant("hang:Conv hang:Gather hang:MatMul")
     with pytest.raises(acdc.FitError, match="--time-limit"):

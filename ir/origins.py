@@ -1,0 +1,141 @@
+"""Where each node came from: the pass that made it, and the nodes that it stands for.
+
+The record is in `node.meta`, so it is never written. It refers to other records and never to a
+node, so it keeps no graph alive. The builder, edits, cloning and inlining set it: rules need not.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from acdc.ir import ops, walk
+
+_KEY = "acdc.node_origin"
+
+NodePath = tuple[str, ...]
+"""From the main graph or a function, through each holder and its attribute, to a node."""
+
+
+class Given(NamedTuple):
+    """A node of the user's, as it came in."""
+
+    title: str
+    path: NodePath
+
+
+@dataclass(slots=True, eq=False)
+class Origin:
+    sources: tuple["Origin", ...] = ()
+    """What it replaces or was built for. A fused op has several, and its result's comes first."""
+    is_gradient: bool = False
+    """It computes a part of a gradient: of its source's, if it has one."""
+    copied: "Origin | None" = None
+    made_by: str | None = None
+    """The pass, once that has ended."""
+    given: Given | None = None
+
+    def lineage(self) -> Iterator["Origin"]:
+        """Itself, and each step back to the user's node, or to one that a pass simply added."""
+        step: Origin | None = self
+        while step is not None:
+            yield step
+            source = step.sources[0] if step.sources else None
+            step = source if step.is_gradient else step.copied or source
+
+
+def of(node: ir.Node) -> Origin:
+    found: Origin | None = node.meta.data.get(_KEY)
+    if found is None:
+        found = node.meta.data[_KEY] = Origin()
+    return found
+
+
+def adopt(model: ir.Model) -> None:
+    """The nodes that the model has now are the user's own, whatever made them."""
+    for node, path in node_paths(model).items():
+        node.meta.data[_KEY] = Origin(given=Given(ops.describe(node), path))
+
+
+def credit(nodes: Iterable[ir.Node], pass_name: str) -> None:
+    for origin in map(of, nodes):
+        if origin.made_by is None and origin.given is None:
+            origin.made_by = pass_name
+
+
+def note_built_for(nodes: Iterable[ir.Node], *sources: ir.Node) -> None:
+    """For new nodes and those in their bodies. What is known of one already stays."""
+    records = tuple(dict.fromkeys(map(of, sources)))
+    for origin in map(of, walk.nodes(nodes)):
+        is_known = origin.sources or origin.is_gradient or origin.made_by or origin.given
+        if not is_known and origin not in records:
+            origin.sources = records
+
+
+def note_gradient(node: ir.Node, forward: tuple[Origin, ...]) -> None:
+    origin = of(node)
+    origin.sources, origin.is_gradient = forward, True
+
+
+def note_copy(copy: ir.Node, original: ir.Node) -> None:
+    """A node of a schema's body has no record, so its copies stand for the op alone."""
+    copy.meta.data[_KEY] = Origin(copied=original.meta.data.get(_KEY))
+
+
+def is_gradient(node: ir.Node) -> bool:
+    return any(step.is_gradient for step in of(node).lineage())
+
+
+def given_path(node: ir.Node) -> NodePath | None:
+    """That of the user's node which this one is, or is a copy of."""
+    origin = of(node)
+    while origin.copied is not None:
+        origin = origin.copied
+    return origin.given and origin.given.path
+
+
+def blame(node: ir.Node) -> str:
+    """Point at a node in a message, and at the user's own node if a pass made it."""
+    return ops.describe(node) + remark(node)
+
+
+def remark(node: ir.Node) -> str:
+    """What follows a node's name in a message. Nothing, for a node of the user's."""
+    if (origin := of(node)).given is not None:
+        return ""
+    steps = list(origin.lineage())
+    if (given := steps[-1].given) is None:
+        return f" (added by {steps[-1].made_by})" if steps[-1].made_by else ""
+    title = given.title
+    if steps[-2].copied is steps[-1] and steps[-2].sources:
+        *_, holder = steps[-2].sources[0].lineage()  # a call that was inlined, or a loop unrolled
+        if holder.given is not None and holder is not steps[-1]:
+            title += f" in {holder.given.title}"
+    if is_gradient(node):
+        return f" (from the gradient of {title})"
+    return "" if title == ops.describe(node) else f" (from {title})"
+
+
+def label(node: ir.Node) -> str:
+    """A node without a name goes by its first output, else by its first input."""
+    if node.name:
+        return node.name
+    values = (*node.outputs, *walk.inputs(node))
+    return f"{node.op_type}({next((v.name for v in values if v.name), '')})"
+
+
+def node_paths(model: ir.Model) -> dict[ir.Node, NodePath]:
+    """For every node, in program order, and then for those of the functions."""
+
+    def within(graph: ir.Graph, outer: NodePath) -> Iterator[tuple[ir.Node, NodePath]]:
+        for node in graph:
+            yield node, (path := (*outer, label(node)))
+            for body in walk.bodies(node):
+                slot = next((n for n, a in node.attributes.items() if a.value is body), body.name)
+                yield from within(body, (*path, slot or "body"))
+
+    paths = dict(within(model.graph, ()))
+    for (domain, name, _), function in model.functions.items():
+        paths.update(within(function.graph, (ops.spell((domain, name)),)))
+    return paths
