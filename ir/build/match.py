@@ -234,7 +234,7 @@ class _Search:
         history = schemas.history(call.key)
         known = history[-1].attributes if history else {}
         found, others = dict(match.found), dict(match.others)
-        for name in attributes.keys() | call.settings.keys():
+        for name in sorted(attributes.keys() | call.settings.keys()):  # the order is written
             given, default = attributes.get(name), known[name].default if name in known else None
             if isinstance(wanted := call.settings.get(name, default), _Unknown):
                 wanted = found.setdefault(wanted.name, given)

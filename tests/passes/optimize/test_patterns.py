@@ -61,3 +61,13 @@ def test_what_a_users_pass_left_dead_is_removed():
         last.replace_input_with(0, model.graph.inputs[0])
 
     assert kit.op_types(applied(bypass, "a = Relu(x) y = Relu(a)")) == ["Relu"]
+
+
+def test_attributes_that_are_handed_on_have_one_order_in_every_process():
+    model = kit.parse(
+        """g (float[1, 1, 4] x) => (float[1, 1, 4] y) <float[1, 1, 1] w = {2}, float[1] s = {3}> {
+        h = Conv<strides = [1], pads = [0, 0], kernel_shape = [1], group = 1, dilations = [1]>(x, w)
+        y = BatchNormalization(h, s, s, s, s) }"""
+    )
+    (conv,) = acdc.rewrite(model, simplify=True).model.graph
+    assert list(conv.attributes) == ["dilations", "group", "kernel_shape", "pads", "strides"]
