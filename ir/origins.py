@@ -28,7 +28,7 @@ class Given(NamedTuple):
 @dataclass(slots=True, eq=False)
 class Origin:
     sources: tuple["Origin", ...] = ()
-    """What it replaces or was built for. A fused op has several, and its result's comes first."""
+    """What it replaces or was built for. Of several, one of its own op comes first."""
     is_gradient: bool = False
     """It computes a part of a gradient: of its source's, if it has one."""
     copied: "Origin | None" = None
@@ -66,11 +66,11 @@ def credit(nodes: Iterable[ir.Node], pass_name: str) -> None:
 
 def note_built_for(nodes: Iterable[ir.Node], *sources: ir.Node) -> None:
     """For new nodes and those in their bodies. What is known of one already stays."""
-    records = tuple(dict.fromkeys(map(of, sources)))
-    for origin in map(of, walk.nodes(nodes)):
-        is_known = origin.sources or origin.is_gradient or origin.made_by or origin.given
-        if not is_known and origin not in records:
-            origin.sources = records
+    for node in walk.nodes(nodes):
+        origin = of(node)
+        if not (origin.sources or origin.is_gradient or origin.made_by or origin.given):
+            alike = (source for source in sources if source.op_type == node.op_type)
+            origin.sources = tuple(dict.fromkeys(map(of, (*alike, *sources))))
 
 
 def note_gradient(node: ir.Node, forward: tuple[Origin, ...]) -> None:

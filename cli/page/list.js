@@ -67,14 +67,15 @@ function search(query) {
 }
 
 function showList() {
-  listed = search(byId("search").value.trim());
+  const query = byId("search").value.trim();
+  listed = search(query);
   for (const chip of byId("filters").children) chip.ariaPressed = chip.value === state.filter;
   const where = state.filter === "all" ? "" : ` under ${FILTERS[state.filter][0]}`;
   byId("count").textContent = listed.length ? `${number(listed.length)} listed${where}` : `Nothing matches${where}.`;
   byId("list").replaceChildren();
   byId("list").scrollTop = 0;
   growList();
-  markRow(-1);
+  markRow(query ? -1 : listed.indexOf(state.node));
 }
 
 function growList() {

@@ -31,7 +31,7 @@ function showPasses() {
   const idle = facts.passes.filter(isIdle);
   byId("passes").querySelector("tbody").append(...facts.passes.filter((p) => !idle.includes(p)).map(passRow));
   byId("idle").append(
-    element("summary", "", `Passes that changed nothing: ${idle.length}`),
+    element("summary", "", `Passes that changed no box: ${idle.length}`),
     idle.map((pass) => `${pass.name} (${milliseconds(pass)})`).join(", "),
   );
   byId("passes").hidden = !facts.passes.length;

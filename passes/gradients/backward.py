@@ -12,7 +12,7 @@ from acdc.ir.build.builder import Builder, scope_of
 from acdc.ir.build.expr import Expr
 from acdc.ir.effects.table import Effects
 from acdc.ir.errors import Error
-from acdc.ir.ops import key_of
+from acdc.ir.ops import describe, key_of
 from acdc.ir.shapes import Fact
 from acdc.passes.gradients import containers
 from acdc.passes.gradients.codes import in_floats
@@ -61,11 +61,12 @@ class _Backward:
             if node.outputs[0] in masked:
                 incoming = [None if g is None else Masked(op, g.value) for g in incoming]
             if any(g is not None for g in incoming):
-                description = origins.blame(node)  # now, since a rule may replace the node
+                description = describe(node)  # now, since a rule may replace the node
                 try:
                     for value, part in self._differentiate(node, incoming):
                         self._contribute(value, part)
                 except Error as error:
+                    description += origins.remark(node)
                     raise Error(f"cannot differentiate {description}: {error}") from error
 
     def gradient(self, value: ir.Value) -> Expr | None:

@@ -4,7 +4,6 @@ import gc
 import weakref
 
 import kit
-import onnx_ir as ir
 import pytest
 
 import acdc
@@ -33,6 +32,17 @@ def test_a_gradient_stays_one_when_it_is_replaced():
     model = kit.parse("g (float[2] x) => (float[2] y) { [wave] y = Sin(x) }")
     result = acdc.rewrite(model, grad="y", wrt="x", deny="Cos")
     assert remarks(result, "Sin") == ["", " (from the gradient of Sin node 'wave')"]
+
+
+def test_a_fused_node_stands_first_for_the_one_of_its_own_op():
+    model = kit.parse(
+        """g (float[2, 3, 4] x) => (float[2, 3, 4] y)
+        <float[3, 3, 1] w = {1, 2, 3, 4, 5, 6, 7, 8, 9}, float[3] s = {1, 2, 3}> {
+        h = Conv(x, w)  [norm] y = BatchNormalization(h, s, s, s, s) }"""
+    )
+    assert remarks(acdc.rewrite(model, simplify=True), "Conv") == [
+        " (from Conv node that makes 'h')"
+    ]
 
 
 def test_a_refusal_names_the_users_node_or_else_the_pass():
@@ -67,21 +77,17 @@ def test_a_waiver_holds_for_its_node_after_inlining_but_not_for_its_gradient(tmp
     assert not remarks(result, "Abs")
 
 
-def test_the_record_keeps_no_dead_tensor_alive():
-    model = kit.parse(
-        "g (float[2] x) => (float[2] y) { c = Constant<value = float[2] {1, 2}>()  n = Neg(c)"
-        "  y = Mul(x, n) }"
-    )
+def test_the_record_keeps_no_dead_node_alive():
+    # onnx-ir itself holds on to what has been a graph's output.
+    model = kit.parse("g (float[2] x) => (float[2] y) { [bend] h = Softsign(x)  y = Exp(h) }")
     held = []
 
-    def watch(model, context):
-        (constant,) = (node for node in model.graph if node.op_type == "Constant")
-        array = kit.floats(1, 2)
-        constant.attributes["value"] = ir.AttrTensor("value", ir.Tensor(array))
-        held.append(weakref.ref(array))
+    def attach_weight(model, context):
+        model.graph[0].meta["weight"] = weight = kit.floats(1, 2)
+        held.append(weakref.ref(weight))
 
-    pipeline = acdc.default_pipeline().insert_after("normalize", watch)
-    result = acdc.rewrite(model, simplify=True, pipeline=pipeline)
+    pipeline = acdc.default_pipeline().insert_after("normalize", attach_weight)
+    result = acdc.rewrite(model, deny="Softsign", pipeline=pipeline)
     gc.collect()
-    assert kit.op_types(result) == ["Mul"]
+    assert remarks(result, "Div") == [" (from Softsign node 'bend')"]
     assert held[0]() is None
