@@ -15,6 +15,7 @@ _KINDS: dict[Any, tuple[Any, str]] = {
     float: (SupportsFloat, "a number"),
     str: (str, "a string"),
     os.PathLike: (os.PathLike, "a path"),
+    Callable: (Callable, "a function"),
     Mapping: (Mapping, "a dict"),
     Iterable: (Iterable, "a list"),
     Sequence: (Iterable, "a list"),

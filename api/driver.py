@@ -1,33 +1,38 @@
 """`acdc.rewrite` and `acdc.train`: from arguments and the config file to a result."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from acdc.arguments import check_types
-from acdc.ir.errors import VerificationError, in_file
+from acdc.frontend.objective import LossFunction, examples_of, trace_loss
+from acdc.ir.errors import Error, VerificationError, in_file
 from acdc.ir.files.load import Source, path_of
 from acdc.passes.config.file import Config
 from acdc.passes.config.layers import options_for
 from acdc.passes.config.options import Options
 from acdc.passes.default_pipeline import default_pipeline
 from acdc.passes.pipeline import Pipeline
-from acdc.passes.result import Result, compile_model
+from acdc.passes.result import Result, compile_loaded, compile_model
 from acdc.passes.training import optimizers
 from acdc.passes.training.step import FED
 from acdc.runtime import verification
 from acdc.runtime.engine import Engine
 from acdc.runtime.fitting import runners, search
 from acdc.runtime.fitting.trials import TIME_LIMIT, Trials
+from acdc.runtime.readers import columns
 from acdc.runtime.replicas.world import join
 from acdc.runtime.training import loop
 from acdc.runtime.training.arrays import Data
 from acdc.runtime.training.history import History
+from acdc.runtime.training.original import Original
 from acdc.runtime.training.plan import Plan
+from acdc.runtime.training.task import FIRST_OUTPUT, UNSETTLED
 from acdc.runtime.verification import guesses
 
 Names = str | Iterable[str]
@@ -47,7 +52,7 @@ def rewrite(
     derivative: str = "gradient",
     split: bool = False,
     recompute: bool = False,
-    loss: str | None = None,
+    loss: str | LossFunction | None = None,
     shift: bool = False,
     class_axis: int | None = None,
     optimizer: str | None = None,
@@ -57,6 +62,17 @@ def rewrite(
     precision: str = "float32",
     lora: Names = (),
     rank: int = 8,
+    label_smoothing: float = 0.0,
+    class_weights: str | Iterable[float] | None = None,
+    temperature: float | None = None,
+    lora_alpha: float | None = None,
+    lr_for: Names | Mapping[str, float] = (),
+    load: File | None = None,
+    soft_targets: bool = False,
+    sample_weights: bool = False,
+    head: int | None = None,
+    classes: Names = (),
+    inference: bool = False,
     shape: Names | Mapping[str, Sequence[int] | int] = (),
     simplify: bool = False,
     unpack_weights: bool = False,
@@ -95,11 +111,14 @@ def rewrite(
     `inputs` and `custom_ops` serve `verify`, `on` and `runner`. `progress` reports on stderr.
     """
     check_types(rewrite, locals())
-    if isinstance(state, Mapping):
-        state = map("=".join, state.items())
+    state = _pairs(state)
     if isinstance(shape, Mapping):
         shape = [f"{name}={np.ravel(sizes).tolist()}" for name, sizes in shape.items()]
-    flags = {name: value for name, value in locals().items() if name in _OPTIONS}
+    flags = _spelled({name: value for name, value in locals().items() if name in _OPTIONS})
+    if callable(loss):
+        flags |= {"grad": grad or "loss", "batch": examples_of(inputs or {})}
+    if inference and not optimizer:
+        raise Error("--inference needs --optimizer too.")
     configured = Config.read(None if config is None else Path(config))
     options = options_for(configured, path_of(model), flags)
     engine = Engine(custom_ops=custom_ops)
@@ -112,6 +131,8 @@ def rewrite(
     if result is None or dumps is not None:
         compiled = compile_model(model, options, pipeline, dumps)
         result = result or compiled
+    if inference:
+        result.inference = _for_inference(model, result, options, pipeline)
     with in_file(path_of(model)):
         guesses.confirm(model, options, result.report, inputs or {}, engine)
     if verify:
@@ -133,7 +154,7 @@ def train(
     output: File,
     *,
     optimizer: str,
-    loss: str | None = None,
+    loss: str | LossFunction | None = None,
     grad: str | None = None,
     shift: bool = False,
     class_axis: int | None = None,
@@ -147,6 +168,21 @@ def train(
     wrt: Names = (),
     lora: Names = (),
     rank: int = 8,
+    label_smoothing: float = 0.0,
+    class_weights: str | Iterable[float] | None = None,
+    temperature: float | None = None,
+    lora_alpha: float | None = None,
+    lr_for: Names | Mapping[str, float] = (),
+    load: File | None = None,
+    head: int | str | None = None,
+    processor: File | None = None,
+    column: Names | Mapping[str, str] = (),
+    max_length: int | None = None,
+    adapter_format: str = "acdc",
+    keep_best: bool = False,
+    patience: int | None = None,
+    metrics: File | None = None,
+    callback: Callable[[dict[str, Any]], object] | None = None,
     clip_norm: float | None = None,
     accumulate: int = 1,
     precision: str = "float32",
@@ -166,19 +202,35 @@ def train(
 ) -> History:
     """Fine-tune a model, and write it for inference. The keywords are the command's flags.
 
-    `data` and `validation` may also be dicts of arrays. `progress` reports on stderr.
+    `data` and `validation` may also be dicts of arrays, or iterables of such batches. `loss` may
+    be a function of the outputs and the batch. `progress` reports on stderr.
     """
     check_types(train, locals())
-    flags = {name: value for name, value in locals().items() if name in _OPTIONS - {"seed"}}
-    flags |= {"grad": grad or loop.FIRST_OUTPUT, "lr": FED}
+    flags = {n: value for n, value in locals().items() if n in _OPTIONS - {"seed", "head"}}
+    flags = _spelled(flags) | {"grad": grad or FIRST_OUTPUT, "lr": FED}
     if provider in ("cuda", "webgpu"):
         flags["target"] = provider
     with (world := join()).failing_together():
         engine = Engine(provider, threads, custom_ops)
+        rate = optimizers.with_rate(optimizers.parse(optimizer), lr).lr
+        if (rates := optimizers.rates(_pairs(lr_for))) and not rate:
+            raise Error("--lr-for needs an --lr above zero.")
+        flags["lr_for"] = [f"{pattern}={own / rate!r}" for pattern, own in rates.items()]
+        flags["loss"] = flags["loss"] or UNSETTLED
         options = options_for(Config.read(_path(config)), path_of(model), flags)
         plan = Plan(
             output=Path(output),
-            lr=optimizers.with_rate(optimizers.parse(optimizer), lr).lr,
+            writes_folder=_names_folder(output, path_of(model)),
+            lr=rate,
+            head=int(head) if isinstance(head, str) and head.isdecimal() else head,
+            processor=None if processor is None else os.fspath(processor),
+            columns=columns.parse(_pairs(column)),
+            max_length=max_length,
+            adapter_format=adapter_format,
+            keep_best=keep_best or patience is not None,
+            patience=patience,
+            metrics=_path(metrics),
+            callback=callback,
             epochs=epochs,
             batch_size=batch_size,
             schedule=schedule,
@@ -193,6 +245,35 @@ def train(
             pipeline=pipeline or default_pipeline(),
         )
         return loop.train(model, data, validation, options, plan, engine, world)
+
+
+def _spelled(flags: dict[str, Any]) -> dict[str, Any]:
+    """As `Options` holds what Python may give in richer forms."""
+    loss, weights, loaded = flags["loss"], flags["class_weights"], flags["load"]
+    if callable(loss):
+        name = getattr(loss, "__name__", type(loss).__name__)
+        flags |= {"loss": f"{name}()", "traced_loss": partial(trace_loss, loss)}
+    if weights is not None and not isinstance(weights, str):
+        flags["class_weights"] = ",".join(str(float(weight)) for weight in weights)
+    return flags | {"lr_for": _pairs(flags["lr_for"]), "load": loaded and os.fspath(loaded)}
+
+
+def _pairs(given: Names | Mapping[str, Any] | None) -> list[str]:
+    if isinstance(given, Mapping):
+        return [f"{key}={value}" for key, value in given.items()]
+    return [given] if isinstance(given, str) else list(given or ())
+
+
+def _names_folder(output: File, model: Path | None) -> bool:
+    is_like_model = model is not None and model.is_dir() and Path(output).suffix != ".onnx"
+    return os.fspath(output).endswith(("/", os.sep)) or Path(output).is_dir() or is_like_model
+
+
+def _for_inference(model: Source, step: Result, options: Options, pipeline: Pipeline) -> Result:
+    (original := Original(model)).pose(options)
+    with in_file(original.path):
+        forward = original.taking_variables(step)
+        return compile_loaded(forward, None, options.for_inference(), pipeline)
 
 
 def _path(file: File | None) -> Path | None:

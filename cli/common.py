@@ -80,7 +80,7 @@ def policy_options(judged_only: bool = False) -> Callable[[Command], Command]:
 
 
 def loss_option(help: str) -> Callable[[Command], Command]:
-    return click.option("--loss", metavar="cross-entropy|mse|bce", help=help)
+    return click.option("--loss", metavar="cross-entropy|mse|bce|contrastive", help=help)
 
 
 def reports_errors(command: Command) -> Command:

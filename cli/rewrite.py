@@ -52,12 +52,18 @@ def _repeatable(flag: str, metavar: str, help: str) -> Callable[[Command], Comma
 @click.option(
     "--class-axis", type=int, metavar="N", help="Where the classes lie, if nothing else tells."
 )
+@click.option("--label-smoothing", type=float, default=0.0, help="The share that all classes get.")
+@click.option("--class-weights", metavar="A,B", help="One for each class. train takes `balanced`.")
+@click.option("--soft-targets", is_flag=True, help="The target holds each class's probability.")
+@click.option("--sample-weights", is_flag=True, help="Add the input sample_weight, for each row.")
+@click.option("--temperature", type=float, help="Of the contrastive loss. Default: 0.05.")
 @click.option(
     "--optimizer",
     metavar="NAME[:KEY=X,...]",
     help="Update the weights as variables: sgd, momentum, adam, adamw, adamax or adagrad.",
 )
 @click.option("--lr", metavar="X|input", help="The learning rate, or `input` to feed it.")
+@_repeatable("--lr-for", "GLOB=X", "Another learning rate for these weights.")
 @click.option("--clip-norm", type=float, help="Scale the gradients down to this norm.")
 @click.option("--accumulate", type=int, default=1, help="Update once in this many runs.")
 @click.option(
@@ -68,6 +74,11 @@ def _repeatable(flag: str, metavar: str, help: str) -> Callable[[Command], Comma
 )
 @_repeatable("--lora", "GLOB", "Add adapters to these layers, and differentiate only those.")
 @click.option("--rank", type=int, default=8, show_default=True, help="The rank of each adapter.")
+@click.option("--lora-alpha", type=float, help="An adapter's scale is X / rank. Default: the rank.")
+@click.option("--head", type=int, metavar="N", help="A new last layer, for N classes.")
+@_repeatable("--classes", "NAME", "The name of each class of that head, in order.")
+@click.option("--load", metavar="PATH", help="Take in a saved state, adapters, or PEFT's folder.")
+@click.option("--inference", is_flag=True, help="Also write NAME.inference.onnx, fed by the state.")
 @click.option("--cache-length", type=int, metavar="N", help="Give a decoder a cache of fixed size.")
 @_repeatable("--outputs", "A,B", "Make these values the outputs, and drop what they do not need.")
 @_repeatable("--cut", "NAME", "Make this value an input.")
@@ -174,5 +185,14 @@ def chosen_pipeline(plugins: Iterable[str], passes: Sequence[str]) -> "Pipeline"
 def shaping_options() -> list[click.Parameter]:
     """The flags that say what the new model is to be. `acdc show --html` takes them too."""
     others = {"models", "output", "config", "plugins", "output_format"}
-    others |= {"dump_dir", "verify", "inputs", "custom_ops", "on", "runner", "time_limit"}
+    others |= {
+        "inference",
+        "dump_dir",
+        "verify",
+        "inputs",
+        "custom_ops",
+        "on",
+        "runner",
+        "time_limit",
+    }
     return [option for option in rewrite.params if option.name not in others]

@@ -117,12 +117,15 @@ def _tally(counts: Mapping[str, int]) -> str:
 def _changes(report: Report) -> Iterator[str]:
     if report.gradients:
         yield f"Added {_count(len(report.gradients), 'gradient')}."
+    if report.head:
+        yield f"Added a new last layer: {some(report.head)}."
+    if report.loaded:
+        yield f"Took in what was trained for {_count(len(report.loaded), 'weight')}."
     if report.adapters:
         yield f"Added {_count(len(report.adapters) // 2, 'adapter')}."
     if report.loss:
-        yield "Added the {kind} loss {output!r}, against the input {target!r}.".format(
-            **report.loss
-        )
+        against = ", against the input {target!r}" * ("target" in report.loss)
+        yield f"Added the {{kind}} loss {{output!r}}{against}.".format(**report.loss)
     if report.class_axis not in (None, -1):
         yield f"Its classes lie along axis {report.class_axis}."
     if report.trained:

@@ -9,11 +9,17 @@ import click
 
 from acdc.cli import common
 from acdc.cli.rewrite import chosen_pipeline, rewrite
-from acdc.ir.errors import Error, printable
+from acdc.ir.errors import Error, printable, some
 
 _FILE = click.Path(path_type=Path)
 _OF_THE_STEP = (
     "shift",
+    "label_smoothing",
+    "class_weights",
+    "temperature",
+    "lr_for",
+    "lora_alpha",
+    "load",
     "class_axis",
     "wrt",
     "lora",
@@ -41,9 +47,30 @@ class _Replicated(click.Command):
 
 @click.command(cls=_Replicated)
 @common.model_argument
-@click.option("--data", type=_FILE, required=True, help="An .npz file, or a folder of .npy files.")
-@click.option("-o", "--output", type=_FILE, required=True, help="The model for inference.")
-@common.loss_option("Against the array `target`. Default: the model's own scalar output.")
+@click.option(
+    "--data",
+    type=_FILE,
+    required=True,
+    help="Chats, texts or a table; a folder of images; or arrays.",
+)
+@click.option(
+    "-o", "--output", required=True, metavar="FILE|FOLDER/", help="The model for inference."
+)
+@click.option(
+    "--processor",
+    metavar="NAME|FOLDER",
+    help="The tokenizer or image settings. Default: the model's.",
+)
+@click.option(
+    "--column", multiple=True, metavar="ROLE=NAME", help="As in label=stars, or text=review."
+)
+@click.option(
+    "--max-length", type=int, help="Cut each text to so many tokens. Default: up to 1,024."
+)
+@click.option(
+    "--head", metavar="N|auto", help="Train a new last layer, for N classes or the data's."
+)
+@common.loss_option("Default: what the data is for. For arrays, the model's own scalar output.")
 @click.option("--grad", metavar="Y", help="What the loss judges. Default: the first float output.")
 @click.option(
     "--optimizer",
@@ -53,7 +80,9 @@ class _Replicated(click.Command):
 )
 @click.option("--lr", type=float, help="The learning rate. Default: PyTorch's for the optimizer.")
 @click.option("--epochs", type=int, default=1, show_default=True, help="Passes over the data.")
-@click.option("--batch-size", type=int, help="Default: 32, or the model's fixed size.")
+@click.option(
+    "--batch-size", type=int, help="Default: 32, 4 for a language model, or the model's fixed size."
+)
 @click.option("--validation", metavar="FRACTION|FILE", help="Rows to hold out, or other data.")
 @click.option("--schedule", type=click.Choice(["constant", "cosine"]), default="constant")
 @click.option("--warmup", type=int, default=0, help="Raise the rate over this many updates.")
@@ -61,7 +90,15 @@ class _Replicated(click.Command):
 @click.option("--checkpoint", type=_FILE, help="Default: beside OUT, and removed at the end.")
 @click.option("--checkpoint-every", type=int, metavar="STEPS", help="Default: every ten minutes.")
 @click.option("--resume", is_flag=True, help="Go on from the checkpoint, if there is one.")
-@click.option("--adapters", type=_FILE, help="Also write the adapters alone, as safetensors.")
+@click.option("--adapters", type=_FILE, help="Also write the adapters alone.")
+@click.option(
+    "--adapter-format", type=click.Choice(["acdc", "peft", "onnxruntime"]), default="acdc"
+)
+@click.option("--keep-best", is_flag=True, help="Write the epoch with the lowest validation loss.")
+@click.option(
+    "--patience", type=int, metavar="EPOCHS", help="Also stop after so many that are no better."
+)
+@click.option("--metrics", type=_FILE, metavar="FILE.jsonl", help="A line for each step and epoch.")
 @click.option("--plot", type=_FILE, metavar="FILE.svg", help="Draw the loss.")
 @click.option("--provider", type=click.Choice(["cpu", "cuda", "webgpu"]), default="cpu")
 @click.option("--threads", type=click.IntRange(min=1), help="Default: one for each core.")
@@ -77,7 +114,7 @@ def train(
     output_format: str,
     **flags: Any,
 ) -> None:
-    """Fine-tune MODEL on arrays named after its inputs, plus `target`."""
+    """Fine-tune MODEL, which is a file or an exporter's folder."""
     import acdc
     from acdc.passes.config.file import find_config
     from acdc.runtime.replicas.world import join
@@ -98,8 +135,12 @@ def train(
         common.print_json(asdict(history))
         return
     resumed = f", {history.resumed_at} of them before" if history.resumed_at else ""
+    columns = ", ".join(f"{role}={name}" for role, name in history.columns.items())
     lines = [
         f"Trained {history.parameters:,} parameters for {len(history.losses)} steps{resumed}.",
+        *([f"Columns: {columns}."] if columns else []),
+        *([f"Classes: {some(history.classes, 12)}."] if history.classes else []),
+        *([f"Kept the weights of epoch {history.kept_epoch}."] if history.kept_epoch else []),
         *(f"warning: {warning}" for warning in history.warnings),
         *(f"Wrote {file}" for file in history.files),
     ]

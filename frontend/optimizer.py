@@ -17,8 +17,8 @@ from acdc.ir import names
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
 from acdc.ir.errors import Error, in_file, some
+from acdc.ir.files import checkpoint
 from acdc.passes.training import optimizers
-from acdc.runtime import checkpoint
 
 _Slots = dict[int, tuple[Variable, dict[str, Variable]]]
 """By the id of each variable, which is kept so that the id stays its own."""

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from acdc.frontend import mode
-from acdc.frontend.tensor import Tensor
+from acdc.frontend.tensor import Tensor, ops
 from acdc.frontend.trace import Trace
 from acdc.frontend.variable import Variable
 from acdc.ir import names, verifier
@@ -48,7 +48,17 @@ class Symbolic(Tensor):
         return type.dtype.numpy()
 
     @property
-    def shape(self) -> tuple[int | None, ...]:
+    def ndim(self) -> int:
+        return len(self._sizes())
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """In a loss, an open size is a scalar tensor. Programs elsewhere rely on None."""
+        if not self.scope.trace.extends:
+            return self._sizes()
+        return tuple(_Size.of(self, a) if n is None else n for a, n in enumerate(self._sizes()))
+
+    def _sizes(self) -> tuple[int | None, ...]:
         if (shape := self.fact.shape) is None:
             raise Error(f"the rank of the value made at {self.site} is not known.")
         return tuple(size if isinstance(size, int) else None for size in shape)
@@ -67,6 +77,21 @@ class Symbolic(Tensor):
 
     def __repr__(self) -> str:
         return f"Tensor(traced at {self.site})"
+
+
+class _Size(Symbolic):
+    """Like a Python number, it takes the type of the tensor that it meets, and so do its sums."""
+
+    __slots__ = ()
+    _is_number = True
+
+    def _as_number(self, result: Any) -> Tensor:
+        return _Size(result.scope, result.value)
+
+    @classmethod
+    def of(cls, x: Symbolic, axis: int) -> Symbolic:
+        size = ops.Gather(ops.Shape(x), axis)
+        return cls(size.scope, size.value)
 
 
 class Scope:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,8 @@ from acdc.ir import ops as op_names
 from acdc.ir.build import signatures
 from acdc.ir.errors import Error
 from acdc.runtime.kernels import Items, Literal, kernel
+
+Axes = int | Sequence[int] | None
 
 _PYTHON_TYPES = {"f": np.float32, "i": np.int64}
 
@@ -82,7 +84,25 @@ ops = _Ops()
 
 def _operators(formula: Callable[[Any, Any], Any]) -> tuple[Callable[..., Tensor], ...]:
     """An operator's method, and its reflection."""
-    return (lambda x, other: formula(x, other)), (lambda x, other: formula(other, x))
+
+    def apply(*operands: Any) -> Any:
+        if any(x is None for x in operands):
+            raise Error(f"{mode.site()}: None is no number. For an open size, use ops.Shape(x)[i].")
+        if not (numbers := [x for x in operands if isinstance(x, Tensor) and x._is_number]):
+            return formula(*operands)
+        others = [x for x in operands if isinstance(x, Tensor | np.ndarray)]
+        typed = [x for x in others if not getattr(x, "_is_number", False)]
+        dtype = typed[0].dtype if typed else np.int64
+        if np.dtype(dtype).kind != "f" and any(map(_is_float, operands)):
+            dtype = np.float32
+        result = formula(*(x.astype(dtype) if isinstance(x, Tensor) else x for x in operands))
+        return result if typed else numbers[0]._as_number(result)
+
+    return apply, (lambda x, other: apply(other, x))
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, float) or (isinstance(x, Tensor) and x.dtype.kind == "f")
 
 
 def _are_integers(*operands: Any) -> bool:
@@ -111,6 +131,7 @@ class Tensor:
     """What ops take and return. In eager mode it has a value, and converts to a NumPy array."""
 
     __slots__ = ("_value",)
+    _is_number = False
     __array_priority__ = 100  # so that `array + tensor` comes to __radd__
 
     def __init__(self, value: Any) -> None:
@@ -119,6 +140,9 @@ class Tensor:
     def _content(self) -> Any:
         """An array, or the items of a sequence, or None for an empty optional."""
         return self._value
+
+    def _as_number(self, result: Tensor) -> Tensor:
+        return result
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -147,6 +171,24 @@ class Tensor:
     def astype(self, dtype: DTypeLike) -> Tensor:
         return ops.Cast(self, to=ir.DataType.from_numpy(np.dtype(dtype)))  # type: ignore[no-any-return]
 
+    def sum(self, axis: Axes = None, keepdims: bool = False, **numpys: Any) -> Any:
+        if numpys:  # `numpy.sum` calls this with its own keywords, and returns an array
+            return self.numpy().sum(axis, keepdims=keepdims, **numpys)
+        counted = self.astype(np.int64) if self.dtype == np.bool_ else self
+        return _reduced(ops.ReduceSum, counted, axis, keepdims)
+
+    def mean(self, axis: Axes = None, keepdims: bool = False, **numpys: Any) -> Any:
+        if numpys:
+            return self.numpy().mean(axis, keepdims=keepdims, **numpys)
+        real = self.astype(np.float32) if self.dtype.kind in "biu" else self
+        return _reduced(ops.ReduceMean, real, axis, keepdims)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        """As in NumPy. A size may be a tensor."""
+        sizes = list(shape[0] if len(shape) == 1 and isinstance(shape[0], list | tuple) else shape)
+        has_zero = any(not isinstance(size, Tensor) and size == 0 for size in sizes)
+        return ops.Reshape(self, sizes, allowzero=has_zero)  # type: ignore[no-any-return]
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.numpy(), dtype, copy=copy)
 
@@ -160,7 +202,7 @@ class Tensor:
         return float(self.numpy().item())
 
     def __len__(self) -> int:
-        if not self.shape or self.shape[0] is None:
+        if not self.shape or not isinstance(self.shape[0], int):
             raise TypeError(f"a tensor of shape {self.shape} has no length. Use ops.Shape.")
         return self.shape[0]
 
@@ -205,6 +247,13 @@ class Tensor:
 
     def __invert__(self) -> Any:
         return ops.Not(self)
+
+
+def _reduced(reduce: Callable[..., Tensor], x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    if axis is None:
+        return reduce(x, keepdims=int(keepdims))
+    axes = np.ravel(axis).tolist()
+    return reduce(x, axes, keepdims=int(keepdims)) if axes else x
 
 
 def _read_only(array: NDArray[Any]) -> NDArray[Any]:

@@ -9,6 +9,7 @@ from acdc.frontend.program import Program
 from acdc.frontend.variable import Variable
 from acdc.ir import edits, names, walk
 from acdc.ir.effects.dead_code import remove_dead_code
+from acdc.ir.errors import Error
 from acdc.ir.schemas import ACDC
 from acdc.ir.shapes import Shapes
 from acdc.passes.context import Context
@@ -19,11 +20,12 @@ if TYPE_CHECKING:
 
 
 class Trace:
-    def __init__(self) -> None:
-        self.model = empty_model()
+    def __init__(self, extended: ir.Model | None = None) -> None:
+        """Ops go into a new model, or to the end of one that is being rewritten."""
+        self.model, self.extends = extended or empty_model(), extended is not None
         self.model.opset_imports[ACDC] = 1
         self.shapes = Shapes(self.model)
-        self._namer = names.Namer()
+        self._namer = names.Namer(value.name for value in walk.values(self.model.graph))
         self._handles: dict[Variable, ir.Value] = {}
         self._stored: dict[int, ir.Value] = {}
 
@@ -33,6 +35,11 @@ class Trace:
         return value
 
     def handle(self, variable: Variable) -> ir.Value:
+        if self.extends:
+            raise Error(
+                f"a loss cannot use the variable {variable.name!r}. Pass its .numpy() for a "
+                "constant, or put its results into the batch."
+            )
         if variable not in self._handles:
             type = ir.TensorType(ir.DataType.from_numpy(variable.dtype))
             self._handles[variable] = self.add_input(variable.name, type, ir.Shape(variable.shape))

@@ -10,6 +10,13 @@ from numpy.typing import NDArray
 CACHE_SWITCH = "use_cache_branch"
 """The input by which optimum's merged decoders choose whether to read their cache."""
 
+TOKENS, MASK = "input_ids", "attention_mask"
+POSITIONS, TOKEN_TYPES = "position_ids", "token_type_ids"
+DECODER_TOKENS = "decoder_input_ids"
+"""The inputs of a text model, as transformers names them."""
+LENGTH_KEYS = ("max_position_embeddings", "n_positions")
+"""Where `config.json` tells how many tokens a model takes."""
+
 _ANONYMOUS_SIZES = {None, "", "?", "-1", "None", "unk", "unknown", "dynamic"}
 _CACHE = re.compile("past|cache", re.IGNORECASE)
 _ROTARY_TABLE = re.compile(r"(cos|sin)_cache|inv_freq|freqs_(cis|cos|sin)")
@@ -82,3 +89,8 @@ def modules_of(node: ir.Node) -> list[str]:
     parts = (node.name or "").rpartition("/")[0].strip("/").split("/")
     kept = [a for a, b in pairwise([*parts, ""]) if not re.fullmatch(rf"{re.escape(a)}(\.\d+)+", b)]
     return list(filter(None, dict.fromkeys([".".join(kept), ".".join(parts)])))
+
+
+def is_from_genai(model: ir.Model) -> bool:
+    """Its builder gives the layers names of its own."""
+    return model.producer_name == "onnxruntime-genai"

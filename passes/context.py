@@ -1,9 +1,10 @@
 """What a pass is given beside the model."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from acdc.ir import interface
 from acdc.ir.effects.declarations import Declaration, Declarations
@@ -20,11 +21,22 @@ class Stage(NamedTuple):
     """An output, which the host may overwrite, and the name by which later stages take its sum."""
 
 
-class AddedLoss(NamedTuple):
-    """The names of the input and the output that `--loss` added."""
+class Factors(NamedTuple):
+    """An adapter's values. It adds `scale * b @ a` to its weight."""
 
-    target: str
+    a: NDArray[Any]
+    b: NDArray[Any]
+    scale: float = 1.0
+
+    def folded(self) -> "Factors":
+        """The same change, with a scale of 1."""
+        return Factors(self.a, self.b * self.scale)
+
+
+class AddedLoss(NamedTuple):
     output: str
+    terms: ir.Value | None
+    """Where means of several batches are combined: the weight of this one's."""
 
 
 @dataclass
@@ -50,6 +62,12 @@ class Context:
     is_ordered: bool = False
     """Whether the control edges were added."""
     adapters: list[str] = field(default_factory=list)
+    head: list[str] = field(default_factory=list)
+    """The weights of the layer that `--head` added."""
+    loaded: dict[str, Factors] = field(default_factory=dict)
+    """The adapters of `--load` that go on training, by the name of their weight."""
+    scales: list[ir.Value] = field(default_factory=list)
+    """Those of the adapters. A step carries them, so that a saved state explains itself."""
     loss: AddedLoss | None = None
     seeds: dict[str, str] = field(default_factory=dict)
     """From each target to the input that this rewrite added for it."""

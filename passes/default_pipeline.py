@@ -18,6 +18,8 @@ from acdc.passes.state.control_dependencies import control_dependencies
 from acdc.passes.state.hidden_state import hidden_state
 from acdc.passes.state.resource_serialization import resource_serialization
 from acdc.passes.training.collectives import collectives
+from acdc.passes.training.head import head
+from acdc.passes.training.loading import load
 from acdc.passes.training.lora import lora
 from acdc.passes.training.objective import loss
 from acdc.passes.training.stages import stages
@@ -31,7 +33,9 @@ _PASSES = (
     Pass(cut, serves=("outputs", "cut"), idles=True, poses=True),
     Pass(strip, serves=("strip",), idles=True),
     Pass(hidden_state, serves=("state",)),
-    Pass(lora, serves=("lora",), idles=True, poses=True),
+    Pass(head, serves=("head",), idles=True, poses=True),
+    Pass(load, serves=("load",), idles=True, poses=True),
+    Pass(lora, serves=("lora", "load"), idles=True, poses=True),
     Pass(loss, serves=("loss",), idles=True, poses=True),
     Pass(gradients, serves=("grad",)),
     Pass(collectives, serves=("replicated",), idles=True),

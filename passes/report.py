@@ -70,3 +70,9 @@ class Report:
     """The size that replaced a fixed batch of 1."""
     cache_length: int | None = None
     fit: Fit | None = None
+    head: list[str] = field(default_factory=list)
+    """The weights of a new last layer."""
+    loaded: list[str] = field(default_factory=list)
+    """The weights that --load changed or adapted."""
+    batch_inputs: dict[str, str] = field(default_factory=dict)
+    """From each further array that the loss reads to its input."""

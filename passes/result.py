@@ -28,6 +28,8 @@ class Result:
         self._source = source
         self.backward = None if context.backward is None else _finish(context.backward, context)
         """With `split`, the model that computes the gradients."""
+        self.inference: Result | None = None
+        """With `inference`, the model that takes the step's variables and only predicts."""
         self._stages = context.stages
         parts = (model, self._init, *filter(None, [context.backward]))
         self._source_data = frozenset().union(*map(data_files.sources, parts))
@@ -37,8 +39,9 @@ class Result:
         """Write the model, and its init model if it has one. Returns every file written."""
         target = Path(path)
         models = {beside(target, "init"): self._init} if self._init.graph.outputs else {}
-        if self.backward is not None:
-            models[beside(target, "backward")] = self.backward.model
+        for name, part in (("backward", self.backward), ("inference", self.inference)):
+            if part is not None:
+                models[beside(target, name)] = part.model
         models[target] = self.model
         source = self._source and self._source.resolve()
         in_place = source == target.resolve()

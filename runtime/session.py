@@ -13,11 +13,11 @@ import onnxruntime as ort
 from acdc.ir import interface, walk
 from acdc.ir.effects.in_place import InPlace
 from acdc.ir.errors import Error, RunError, did_you_mean, in_file, some
-from acdc.ir.files import init_model, load
+from acdc.ir.files import checkpoint, init_model, load
 from acdc.ir.schemas import ACDC
 from acdc.passes.result import Result, initial_state
 from acdc.passes.training.optimizers import may_be_absent
-from acdc.runtime import checkpoint, feeds
+from acdc.runtime import feeds
 from acdc.runtime.engine import Engine, failures
 
 _IN_PLACE_BYTES = 64 * 1024

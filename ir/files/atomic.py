@@ -28,30 +28,64 @@ def check_writable(path: Path) -> None:
 def staging(path: Path) -> Iterator[Path]:
     """A folder to write `path` and its companions in. They move into place when all are whole."""
     check_writable(path)
+    with _temporary(path, path.parent) as folder:
+        yield folder
+        files = sorted(folder.iterdir(), key=lambda file: file.name == path.name)
+        _put_in_place({file: path.with_name(file.name) for file in files}, folder)
+
+
+def check_folder(path: Path) -> None:
+    """Whether files can be written in it, once it is there."""
+    if path.exists() and not path.is_dir():
+        with in_file(path):
+            raise Error("it is a file. Name a folder to write.")
+    check_writable(path / secrets.token_hex(8) if path.exists() else path)
+
+
+@contextmanager
+def staging_folder(path: Path) -> Iterator[Path]:
+    """A folder whose files then join those of `path`, or which becomes `path`."""
+    check_folder(path)
+    with _temporary(path, path if path.exists() else path.parent) as folder:
+        (own := folder / "files").mkdir()
+        yield own
+        if not path.exists():
+            own.replace(path)
+            return
+        moves = {f: path / f.relative_to(own) for f in sorted(own.rglob("*")) if f.is_file()}
+        for target in moves.values():
+            target.parent.mkdir(parents=True, exist_ok=True)
+        _put_in_place(moves, folder)
+
+
+@contextmanager
+def _temporary(path: Path, parent: Path) -> Iterator[Path]:
     with _writing(path), ExitStack() as stack:
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:  # which would leave the folder
             stack.enter_context(_handling(signal.SIGTERM, lambda number: sys.exit(128 + number)))
         with _uninterrupted():
-            folder = _new_folder(path.parent, _prefix(path))
+            folder = _new_folder(parent, _prefix(path))
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
         yield folder
-        files = sorted(folder.iterdir(), key=lambda file: file.name == path.name)
-        moves = {file: path.with_name(file.name) for file in files}
-        for file, target in moves.items():
-            check_writable(target)
-            if target.exists():
-                with file.open("rb+") as stream:  # some disks say only now that they are full
-                    os.fsync(stream.fileno())
-                with suppress(OSError):
-                    shutil.copymode(target, file)
-        with _uninterrupted():
-            _move_all(moves, _new_folder(folder, ""))
+
+
+def _put_in_place(moves: dict[Path, Path], scratch: Path) -> None:
+    for file, target in moves.items():
+        check_writable(target)
+        if target.exists():
+            with file.open("rb+") as stream:  # some disks say only now that they are full
+                os.fsync(stream.fileno())
+            with suppress(OSError):
+                shutil.copymode(target, file)
+    with _uninterrupted():
+        _move_all(moves, _new_folder(scratch, ""))
 
 
 def remove_leftovers(path: Path) -> None:
     """The staging folders of processes that were killed while they wrote `path`."""
-    for folder in path.parent.glob(f"{_prefix(path)}*"):
-        shutil.rmtree(folder, ignore_errors=True)
+    for parent in (path.parent, path):
+        for folder in parent.glob(f"{_prefix(path)}*"):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _new_folder(parent: Path, prefix: str) -> Path:
@@ -68,10 +102,10 @@ def _move_all(moves: dict[Path, Path], aside: Path) -> None:
     """The last move decides: if it fails, the companions are put back."""
     *companions, last = moves
     with ExitStack() as undo:
-        for file in companions:
+        for number, file in enumerate(companions):
             target = moves[file]
             if os.path.lexists(target):
-                undo.callback(target.replace(aside / file.name).replace, target)
+                undo.callback(target.replace(aside / str(number)).replace, target)
             undo.callback(file.replace(target).unlink)
         last.replace(moves[last])
         undo.pop_all()

@@ -1,8 +1,11 @@
 """What a rewrite is asked to do."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
+
+import onnx_ir as ir
 
 from acdc.ir.effects.declarations import Declaration
 from acdc.ir.errors import Error, did_you_mean
@@ -15,6 +18,17 @@ SEEDS = ("input", "ones", "argmax")
 DERIVATIVES = ("gradient", "jvp", "hvp", "jacobian", "hessian")
 PRECISIONS = ("float32", "float16")
 _CHOICES = {"seed": SEEDS, "derivative": DERIVATIVES, "precision": PRECISIONS}
+_OF_THE_LOSS = (
+    "shift",
+    "class_axis",
+    "class_weights",
+    "label_smoothing",
+    "soft_targets",
+    "sample_weights",
+    "temperature",
+    "traced_loss",
+    "batch",
+)
 _NEEDED_BY = {
     "grad": (
         "wrt",
@@ -28,9 +42,14 @@ _NEEDED_BY = {
         "lora",
     ),
     "lora": ("rank",),
-    "loss": ("shift", "class_axis"),
-    "optimizer": ("lr", "clip_norm", "accumulate", "precision"),
+    "head": ("classes",),
+    "loss": _OF_THE_LOSS,
+    "optimizer": ("lr", "clip_norm", "accumulate", "precision", "lr_for"),
 }
+
+Batch = Mapping[str, tuple[ir.DataType, ir.Shape]]
+TracedLoss = Callable[[ir.Model, Batch], tuple[ir.Value, dict[str, str]]]
+"""Adds a loss to a model. Returns it, and the input that it added for each array that it reads."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +92,22 @@ class Options(PolicyKeys):
     cut: tuple[str, ...] = ()
     cache_length: int | None = None
     precision: str = "float32"
+    class_weights: str | None = None
+    label_smoothing: float = 0.0
+    soft_targets: bool = False
+    sample_weights: bool = False
+    temperature: float | None = None
+    traced_loss: TracedLoss | None = None
+    """For a Python function, whose name is then `loss`."""
+    batch: Batch | None = None
+    """The arrays that it may read, beside the model's inputs."""
+    head: int | None = None
+    classes: tuple[str, ...] = ()
+    pooled: bool = False
+    """The head must give one answer for each row. `acdc train` sets it, for such data."""
+    lora_alpha: float | None = None
+    load: str | None = None
+    lr_for: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -101,21 +136,35 @@ class Options(PolicyKeys):
             raise Error("--loss takes one --grad, and no --seed.")
         if self.optimizer and (self.split or self.derivative != "gradient"):
             raise Error("--optimizer takes neither --split nor another --derivative.")
-        if self.rank < 1:
-            raise Error("--rank must be above zero.")
+        for name in ("rank", "head", "lora_alpha", "temperature"):
+            if (number := getattr(self, name)) is not None and not 0 < number < math.inf:
+                raise Error(f"{flag(name)} must be above zero.")
+        if self.lora_alpha and not self.lora:
+            raise Error("--lora-alpha needs --lora too.")
+        if self.classes and len(set(self.classes)) != self.head:
+            raise Error(f"--head {self.head} needs as many different --classes.")
         if self.accumulate < 1 or not (self.clip_norm is None or self.clip_norm > 0):
             raise Error("--accumulate and --clip-norm must be above zero.")
 
     def without_update(self) -> Self:
-        names = ("optimizer", *_NEEDED_BY["optimizer"])
-        return replace(self, **{name: getattr(Options, name) for name in names})
+        return self._without("optimizer")
+
+    def for_inference(self) -> Self:
+        """The policy alone, for a model that has its head and its adapters already."""
+        return self._without("grad", "head", "lora_alpha", "load", "cut", "outputs", "cache_length")
+
+    def _without(self, *names: str) -> Self:
+        dropped = list(names)
+        for name in dropped:
+            dropped += _NEEDED_BY.get(name, ())
+        return replace(self, **{name: getattr(Options, name) for name in dropped})
 
     def for_evaluation(self, with_loss: bool) -> "Options":
         """For the forward pass of the same objective, on a model that has its adapters already."""
         forward = Options(effects=self.effects, strip=self.strip, grad=self.grad, evaluated=True)
         if not with_loss:
             return forward
-        return replace(forward, loss=self.loss, shift=self.shift, class_axis=self.class_axis)
+        return replace(forward, **{name: getattr(self, name) for name in ("loss", *_OF_THE_LOSS)})
 
     @property
     def opset_limit(self) -> int | None:

@@ -1,4 +1,4 @@
-"""Mixed precision: products in float16, all else in float32, and a scale that keeps small gradients.
+"""Mixed precision: products in float16, all else in float32, and a scale for small gradients.
 
 The products are narrowed before they are differentiated, so their gradients are in float16 too, and
 so is what the backward pass keeps of their operands.
@@ -36,7 +36,8 @@ def narrow_products(op: Builder) -> bool:
         op.scope = f"{scope_of(node)}/half"
         values: Substitution = {x: narrowed(x, walk.graph_of(node)) for x in walk.inputs(node)}
         op.replay([node], values)
-        (product := values[node.outputs[0]]).type = ir.TensorType(ir.DataType.FLOAT16)
+        product = op(values[node.outputs[0]]).value
+        product.type = ir.TensorType(ir.DataType.FLOAT16)
         op.replace(node, op.Cast(product, to=ir.DataType.FLOAT))
     return bool(products)
 

@@ -50,7 +50,7 @@ class Values:
         if context.adapters and not adapters:
             raise Error("the target depends on no layer that --lora matches.")
         matched: list[ir.Value] = []
-        if not context.options.wrt and not adapters:
+        if not context.options.wrt and not adapters and not context.head:
             matched = [value for value in self._stored if _is_needed(value, upstream)]
             if not (chosen := _weights(matched, context)):
                 inputs = [walk.name(value) for value in self._graph.inputs]
@@ -62,6 +62,7 @@ class Values:
             chosen = [v for one in context.options.wrt for v in self._match(one, matched, context)]
         if set(adapters).isdisjoint(chosen):  # --wrt adds to them, unless it chooses among them
             chosen += adapters
+        chosen += (self._by_name[name] for name in context.head)
         for value in chosen:
             context.report.skipped_weights.pop(walk.name(value), None)
         taken = set(chosen)
@@ -105,6 +106,18 @@ def unzipped(value: ir.Value) -> ir.Value:
     node = before_identities(value).producer()
     is_zipped = node is not None and ops.key_of(node) == ("ai.onnx.ml", "ZipMap")
     return walk.inputs(node)[0] if node and is_zipped else value
+
+
+def first_float_output(model: ir.Model, scalar: bool = False) -> str:
+    for value in model.graph.outputs:
+        if unzipped(value) is not value and not scalar:
+            return walk.name(value)
+        is_float = isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
+        if is_float and not (scalar and value.shape is not None and len(value.shape)):
+            return walk.name(value)
+    if scalar:
+        raise Error("the model has no scalar output that could be its loss. Give --loss.")
+    raise Error("the model has no float output. Name its logits with --grad.")
 
 
 def _is_needed(value: ir.Value, upstream: Container[ir.Value]) -> bool:

@@ -18,7 +18,6 @@ from acdc.ir.errors import Error
 from acdc.ir.schemas import ACDC
 from acdc.ir.variables import is_write
 from acdc.passes.context import Context
-from acdc.passes.training import losses
 
 BUCKET_ELEMENTS = 1 << 20
 """Small tensors travel together, up to this many numbers. A larger one is not copied to join."""
@@ -42,7 +41,7 @@ def collectives(model: ir.Model, context: Context) -> None:
     writes = [node for node in graph if is_write(node) and node.inputs[0] in context.statistics]
     statistics = [op(write.inputs[1]) for write in writes]
     rows = _rows(op)
-    terms = rows if context.loss is None else _terms(op, context.loss.target, context)
+    terms = op(context.loss.terms) if context.loss and context.loss.terms else rows
     means = _means(op, [(outputs, terms), (statistics, rows)])
     op.append(graph, *means.values())
     for output in outputs:
@@ -53,11 +52,6 @@ def collectives(model: ir.Model, context: Context) -> None:
         graph.append(write)
     if writes:
         context.warn("BatchNormalization normalizes each replica's slice of the batch on its own.")
-
-
-def _terms(op: Builder, target: str, context: Context) -> Expr:
-    (fed,) = (value for value in op.model.graph.inputs if value.name == target)
-    return losses.chosen(context.options).terms(op, op(fed))
 
 
 def _rows(op: Builder) -> Expr:
@@ -79,7 +73,8 @@ def _means(op: Builder, groups: Sequence[tuple[list[Expr], Expr]]) -> dict[ir.Va
     sums = [op["acdc::AllReduce"](bucket.weighted) for bucket in buckets]
     means = {}
     for bucket, summed in zip(buckets, sums, strict=True):
-        mean = summed / op.Max(idioms.cast(op, totals[bucket.weight], summed), 1)
+        total = idioms.cast(op, totals[bucket.weight], summed)
+        mean = summed / op.Where(total > 0, total, 1)
         pieces = _unpack(op, mean, bucket.members)
         for member, piece in zip(bucket.members, pieces, strict=True):
             means[member.value] = idioms.cast(op, piece, member)

@@ -1,5 +1,6 @@
 """Low-rank adapters: a frozen layer `x @ W` gains `x @ A.T @ B.T`, and only A and B are trained."""
 
+import glob
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,16 +18,15 @@ from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error
 from acdc.ir.files import data_files
 from acdc.ir.ops import key_of
-from acdc.passes.context import Context
+from acdc.passes.config.options import Options
+from acdc.passes.context import Context, Factors
 from acdc.passes.weights import naming
-
-Arrays = Mapping[str, NDArray[Any]]
 
 _PACKED = ("com.microsoft", "MatMulNBits")
 _LAYERS = {("", "MatMul"), ("", "Gemm"), _PACKED}
 _EXACT = ("Identity", "Transpose")
 _ROUNDING = ("Cast", "DequantizeLinear", "QuantizeLinear")
-_MARK = ".lora_"
+MARK = ".lora_"
 
 
 @dataclass(frozen=True)
@@ -60,15 +60,36 @@ class Adapter:
 
     a: str
     b: str
+    scale: str
     layers: tuple[Layer, ...]
 
-    def initial(self, rank: int) -> dict[str, NDArray[Any]]:
+    @property
+    def weight(self) -> str:
+        return walk.name(self.layers[0].weight)
+
+    def initial(self, options: Options) -> Factors:
         """As in the paper: A is Gaussian and B is zero, so the model starts as it was."""
-        layer = self.layers[0]
-        dtype = np.float64 if _tensor(layer.weight).dtype == ir.DataType.DOUBLE else np.float32
+        layer, rank = self.layers[0], options.rank
         noise = np.random.default_rng(zlib.crc32(ascii(self.a).encode()))
         a = noise.standard_normal((rank, layer.inputs)) / np.sqrt(layer.inputs)
-        return {self.a: a.astype(dtype), self.b: np.zeros((layer.outputs, rank), dtype)}
+        scale = (options.lora_alpha or rank) / rank
+        return self.fitted(Factors(a, np.zeros((layer.outputs, rank)), scale))
+
+    def fitted(self, factors: Factors) -> Factors:
+        layer, (a, b, scale) = self.layers[0], factors
+        if (a.shape[1:], b.shape) != ((layer.inputs,), (layer.outputs, len(a))):
+            raise Error(
+                f"{layer.names[0]!r} has {layer.inputs} inputs and {layer.outputs} outputs, but "
+                f"its adapter has the shapes {list(a.shape)} and {list(b.shape)}. "
+                "Is it another model's?"
+            )
+        dtype = np.float64 if _tensor(layer.weight).dtype == ir.DataType.DOUBLE else np.float32
+        return Factors(a.astype(dtype, copy=False), b.astype(dtype, copy=False), scale)
+
+    def arrays(self, factors: Factors) -> dict[str, NDArray[Any]]:
+        """As a state and a file of adapters hold them."""
+        scale = {self.scale: np.array(factors.scale, factors.a.dtype)} if factors.scale != 1 else {}
+        return {self.a: factors.a, self.b: factors.b} | scale
 
     @property
     def can_merge(self) -> bool:
@@ -86,18 +107,31 @@ class Adapter:
 
 
 def lora(model: ir.Model, context: Context) -> None:
-    options = context.options
-    chosen = adapters(model, options.lora)
-    values = {name: x for one in chosen for name, x in one.initial(options.rank).items()}
-    attach(model, chosen, values)
-    context.adapters, context.report.adapters = list(values), list(values)
+    chosen = starts(model, context.options, context.loaded)
+    attach(model, chosen)
+    context.adapters = [name for adapter in chosen for name in (adapter.a, adapter.b)]
+    context.report.adapters = list(context.adapters)
+    stored = model.graph.initializers
+    context.scales = [stored[adapter.scale] for adapter in chosen if adapter.scale in stored]
+    for scale in context.scales if context.options.optimizer else ():
+        interface.Interface(model).let_callers_feed(scale)
+
+
+def starts(
+    model: ir.Model, options: Options, loaded: Mapping[str, Factors]
+) -> dict[Adapter, Factors]:
+    """The adapters that are to be trained, with their first values."""
+    if not options.lora and not loaded:
+        return {}
+    return {
+        one: one.fitted(loaded[one.weight]) if one.weight in loaded else one.initial(options)
+        for one in adapters(model, options.lora or list(map(glob.escape, loaded)))
+    }
 
 
 def layers(model: ir.Model) -> Iterator[Layer]:
     """All that can be adapted, outside functions."""
-    for node in walk.nodes(model.graph):
-        if key_of(node) in _LAYERS and (layer := _layer(node)):
-            yield layer
+    return filter(None, map(layer_of, walk.nodes(model.graph)))
 
 
 def adapters(model: ir.Model, patterns: Sequence[str]) -> list[Adapter]:
@@ -119,30 +153,36 @@ def adapters(model: ir.Model, patterns: Sequence[str]) -> list[Adapter]:
     namer = names.Namer(v.name for graph in walk.graphs(model.graph) for v in walk.values(graph))
     found = []
     for (weight, _), group in groups.items():
-        a, b = (namer.fresh(f"{weight.name}{_MARK}{part}") for part in "AB")
-        found.append(Adapter(a, b, tuple(group)))
+        a, b, scale = (namer.fresh(f"{weight.name}{MARK}{part}") for part in ("A", "B", "scale"))
+        found.append(Adapter(a, b, scale, tuple(group)))
     return found
 
 
-def attach(model: ir.Model, chosen: Sequence[Adapter], values: Arrays) -> None:
+def attach(model: ir.Model, chosen: Mapping[Adapter, Factors]) -> None:
     """Put each adapter beside its layers, as a branch."""
     op = Builder(model)
-    for adapter in chosen:
+    for adapter, factors in chosen.items():
         interface.require_ir_version(model, 4)  # before that, each initializer is an input
-        a, b = (_store(model.graph, name, values[name]) for name in (adapter.a, adapter.b))
+        stored = [_store(model.graph, *entry) for entry in adapter.arrays(factors).items()]
         for layer in adapter.layers:
-            _add_branch(op, layer.node, a, b)
+            _add_branch(op, layer.node, *stored)
 
 
-def merge(adapter: Adapter, values: Arrays) -> None:
-    layer = adapter.layers[0]
-    stored, change = _tensor(layer.weight).numpy(), values[adapter.b] @ values[adapter.a]
-    merged = stored + (change if layer.rows_are_outputs else change.T)
-    tensor = ir.tensor(merged.astype(stored.dtype, copy=False), name=layer.weight.name)
-    data_files.hold(layer.weight.producer() or layer.weight, tensor)
+def merge(model: ir.Model, chosen: Mapping[Adapter, Factors]) -> None:
+    """Add each adapter to its weight where that is possible, and attach the others."""
+    branches = {adapter: factors for adapter, factors in chosen.items() if not adapter.can_merge}
+    for adapter in (adapter for adapter in chosen if adapter not in branches):
+        layer, (a, b, scale) = adapter.layers[0], chosen[adapter]
+        stored, change = _tensor(layer.weight).numpy(), (b * scale) @ a
+        merged = stored + (change if layer.rows_are_outputs else change.T)
+        tensor = ir.tensor(merged.astype(stored.dtype, copy=False), name=layer.weight.name)
+        data_files.hold(layer.weight.producer() or layer.weight, tensor)
+    attach(model, {adapter: factors.folded() for adapter, factors in branches.items()})
 
 
-def _layer(node: ir.Node) -> Layer | None:
+def layer_of(node: ir.Node) -> Layer | None:
+    if key_of(node) not in _LAYERS:
+        return None
     weight, route = walk.inputs(node)[1], []
     flipped = bool(walk.attribute(node, "transB", 0))
     while (maker := weight.producer()) and maker.op_type in (*_EXACT, *_ROUNDING):
@@ -153,7 +193,7 @@ def _layer(node: ir.Node) -> Layer | None:
         route.append(maker)
         weight = walk.inputs(maker)[0]
     tensor = weight.const_value or stored_tensor(weight)
-    if tensor is None or _MARK in walk.name(weight):
+    if tensor is None or MARK in walk.name(weight):
         return None
     if key_of(node) == _PACKED:
         return Layer(node, weight, (*route,), True, *(walk.attribute(node, n) for n in "KN"))
@@ -176,7 +216,9 @@ def _store(graph: ir.Graph, name: str, array: NDArray[Any]) -> ir.Value:
     return value
 
 
-def _add_branch(op: Builder, node: ir.Node, a: ir.Value, b: ir.Value) -> None:
+def _add_branch(
+    op: Builder, node: ir.Node, a: ir.Value, b: ir.Value, scale: ir.Value | None = None
+) -> None:
     op.scope = f"{scope_of(node)}/lora"
     frozen = ir.Value()
     names.propose(frozen, f"{node.outputs[0].name}/frozen")
@@ -186,4 +228,5 @@ def _add_branch(op: Builder, node: ir.Node, a: ir.Value, b: ir.Value) -> None:
     if walk.attribute(node, "transA", 0):
         low = op.Transpose(low, perm=[1, 0])
     low = idioms.scaled(low @ op.Transpose(a, perm=[1, 0]), walk.attribute(node, "alpha", 1.0))
+    low = low if scale is None else low * scale
     op.replace(node, op(frozen) + idioms.cast(op, low @ op.Transpose(b, perm=[1, 0]), x))

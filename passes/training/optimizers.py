@@ -5,7 +5,8 @@ step size, which is a scalar, and so each weight takes fewer passes.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import ClassVar
 
@@ -144,6 +145,17 @@ def scalar_type(types: Iterable[ir.DataType | None]) -> ir.DataType:
 
 
 OPTIMIZERS = {kind.__name__.lower(): kind for kind in (SGD, Momentum, Adam, AdamW, Adamax, Adagrad)}
+SUM = "gradient"
+"""The slot in which gradients accumulate."""
+_SLOTS = {SUM, REMAINDER, *(slot for kind in OPTIMIZERS.values() for slot in kind.slots)}
+_COUNTERS = re.compile(r"step_count|run_count|loss_scale(\.streak)?|acdc\..*")
+
+
+def is_bookkeeping(variable: str, state: Container[str]) -> bool:
+    """Whether only training needs it."""
+    name = re.sub(r"_\d+$", "", variable)
+    owner, _, slot = name.rpartition(".")
+    return bool(_COUNTERS.fullmatch(name)) or (owner in state and slot in _SLOTS)
 
 
 def named(name: str, **settings: float) -> SGD:
@@ -176,6 +188,20 @@ def with_rate(formula: SGD, lr: float | str | None) -> SGD:
         return formula if lr is None else replace(formula, lr=float(lr))
     except (TypeError, ValueError):
         raise Error(f"--lr must be a number, not {lr!r}.") from None
+
+
+def rates(spelled: Iterable[str]) -> dict[str, float]:
+    """From the `GLOB=X` of `--lr-for`."""
+    found = {}
+    for entry in spelled:
+        pattern, _, text = entry.rpartition("=")
+        try:
+            found[pattern] = float(text)
+        except ValueError:
+            pattern = ""
+        if not pattern or not 0 <= found[pattern] < math.inf:
+            raise Error(f"--lr-for {entry!r} is not GLOB=RATE, as in 'head.*=0.001'.")
+    return found
 
 
 def clipped(op: Builder, gradients: Sequence[Expr], limit: float) -> list[Expr]:

@@ -17,6 +17,7 @@ from acdc.passes.context import Context
 from acdc.passes.gradients.precision import next_scale
 from acdc.passes.training import optimizers
 from acdc.passes.training.standard_ops import lower_optimizer_ops
+from acdc.passes.weights import naming
 
 FED = "input"
 """The `--lr` that asks for the input `learning_rate`."""
@@ -41,6 +42,7 @@ class _Step:
             [self._slot(w, name) for name in formula.slots_for(_stored(w).dtype.numpy().itemsize)]
             for w in self._weights
         ]
+        self._factors = self._rate_factors()
         self._op = Builder(model)
 
     def build(self) -> None:
@@ -51,6 +53,8 @@ class _Step:
             self._update(lr, gradients)
         else:
             self._accumulate(lr, gradients, steps)
+        for scale in self._context.scales:
+            self._assign(scale, op.Identity(scale))
         op.append(self._graph)
 
     def _take_gradients(self) -> dict[ir.Value, ir.Value]:
@@ -93,6 +97,21 @@ class _Step:
         dtype = optimizers.scalar_type(_stored(weight).dtype for weight in self._weights)
         return self._op(optimizers.with_rate(self._formula, given).lr, dtype)
 
+    def _rate_factors(self) -> dict[ir.Value, float]:
+        """Of the learning rate. A fed one is not known, so `--lr-for` gives factors then."""
+        given = self._options.lr
+        factors: dict[ir.Value, float] = {}
+        base = 1 if given == FED else optimizers.with_rate(self._formula, given).lr
+        for pattern, rate in optimizers.rates(self._options.lr_for).items():
+            named = {weight: naming.names_of(weight) for weight in self._weights}
+            if not (matched := naming.matching(pattern, named)):
+                hint = naming.nearest(pattern, (known.own for known in named.values()))
+                raise Error(f"--lr-for {pattern!r} matches no weight that is trained.{hint}")
+            if not base:
+                raise Error("--lr-for needs an --lr above zero.")
+            factors |= dict.fromkeys(matched, rate / base)
+        return factors
+
     def _assign(self, variable: ir.Value, value: Expr) -> Expr:
         self._op["acdc::Assign"](variable, value, outputs=0)
         return value
@@ -119,7 +138,8 @@ class _Step:
             gradients = optimizers.clipped(op, gradients, limit)
         for weight, g, slots in zip(self._weights, gradients, self._slots, strict=True):
             op.scope = f"{weight.name}/update"
-            updated = self._formula.step(op, lr, count, op(weight), g, list(map(op, slots)))
+            rate = idioms.scaled(lr, self._factors.get(weight, 1))
+            updated = self._formula.step(op, rate, count, op(weight), g, list(map(op, slots)))
             for variable, value in zip((weight, *slots), updated, strict=True):
                 self._assign(variable, value)
         return count
@@ -127,7 +147,7 @@ class _Step:
     def _accumulate(self, lr: Expr, gradients: Sequence[Expr], steps: int) -> None:
         """Every so many runs, one update with their mean gradient."""
         op, runs = self._op, self._variable("run_count", np.int64, ())
-        sums = [self._slot(weight, "gradient") for weight in self._weights]
+        sums = [self._slot(weight, optimizers.SUM) for weight in self._weights]
         totals = [op(s) + idioms.widened(op, g) for s, g in zip(sums, gradients, strict=True)]
 
         def apply() -> list[Expr]:

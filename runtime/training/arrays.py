@@ -3,7 +3,7 @@
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,41 +12,38 @@ import numpy as np
 from numpy.typing import NDArray
 
 from acdc.ir.errors import Error, in_file
+from acdc.ir.files.texts import is_hidden
 
-Data = str | os.PathLike[str] | Mapping[str, Any]
+Whole = str | os.PathLike[str] | Mapping[str, Any]
+Data = Whole | Iterable[Mapping[str, Any]]
 Arrays = dict[str, NDArray[Any]]
 
 
-def path_of(data: Data) -> Path | None:
-    return None if isinstance(data, Mapping) else Path(data)
+def path_of(data: object) -> Path | None:
+    return Path(data) if isinstance(data, str | os.PathLike) else None
 
 
-def read(data: Data) -> Arrays:
+def read(data: Whole) -> Arrays:
     if isinstance(data, Mapping):
         return {name: _as_array(name, given) for name, given in data.items()}
     path = Path(data)
     if path.is_dir():
         files = (file.relative_to(path) for file in sorted(path.rglob("*.npy")))
-        return {f.as_posix()[:-4]: _mapped(path / f) for f in files if not _is_hidden(f)}
+        return {f.as_posix()[:-4]: _mapped(path / f) for f in files if not is_hidden(f)}
     with _reading(path), path.open("rb") as stream:
         if not zipfile.is_zipfile(stream):
             raise Error(
                 "it is no whole .npz file. Save the arrays with numpy.savez, each under the name "
-                "of its input, or as NAME.npy in a folder."
+                "of its input. A table must be named .csv, .tsv, .json, .jsonl or .parquet."
             )
         stream.seek(0)
         with np.load(stream) as archive:
             return {name: np.asarray(archive[name]) for name in archive}
 
 
-def _is_hidden(file: Path) -> bool:
-    """Jupyter and macOS leave copies of files in such places."""
-    return any(part.startswith(".") or part == "__MACOSX" for part in file.parts)
-
-
 def _as_array(name: str, given: Any) -> NDArray[Any]:
     try:
-        array = np.asarray(given)
+        array = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
     except ValueError:
         raise Error(f"the rows of {name!r} differ in length. Pad them.") from None
     return _as_array(name, array.tolist()) if _has_plain_items(array) else array

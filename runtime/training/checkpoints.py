@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from acdc.ir.errors import Error, in_file
+from acdc.ir.files import checkpoint
 from acdc.passes.config.keys import flag
-from acdc.runtime import checkpoint
 from acdc.runtime.training.arrays import Arrays
 from acdc.runtime.training.history import Epoch, History
 
 _RUN, _LOSSES = "acdc.run", "acdc.losses"
+_BEST = "acdc.best/"
 _NO_FLAGS = ("model", "data", "validation")
 
 
@@ -26,13 +27,14 @@ class Checkpoints:
     tuning: Mapping[str, Any]
     """What may change on the way, as after a loss that was not finite."""
 
-    def write(self, state: Arrays, history: History) -> None:
+    def write(self, state: Arrays, best: Arrays, history: History) -> None:
+        state = state | {_BEST + name: array for name, array in best.items()}
         epochs = [*map(asdict, history.epochs)]
         notes = json.dumps({"identity": self.identity, "tuning": self.tuning, "epochs": epochs})
         checkpoint.write(self.path, state | {_LOSSES: np.array(history.losses)}, {_RUN: notes})
 
-    def read(self, history: History) -> Arrays:
-        """Returns the variables, and fills `history`."""
+    def read(self, history: History) -> tuple[Arrays, Arrays]:
+        """Returns the variables and those of the best epoch, and fills `history`."""
         state, metadata = checkpoint.read_with_notes(self.path)
         with in_file(self.path):
             try:
@@ -50,7 +52,8 @@ class Checkpoints:
         if changed:
             history.warnings.append(f"The checkpoint was made with {changed}.")
         history.resumed_at = len(history.losses)
-        return state
+        best = [name for name in state if name.startswith(_BEST)]
+        return state, {name.removeprefix(_BEST): state.pop(name) for name in best}
 
 
 def _changes(saved: Mapping[str, Any], present: Mapping[str, Any]) -> str:

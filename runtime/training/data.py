@@ -8,48 +8,57 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from acdc.ir import exporters, walk
-from acdc.ir.constants import stored_tensor
+from acdc.ir import exporters
 from acdc.ir.errors import Error, did_you_mean, some
 from acdc.ir.printer import type_text
-from acdc.ir.shapes import Shapes
-from acdc.ir.shapes.implied import implied_sizes
-from acdc.passes.training.losses import IGNORED, Loss
+from acdc.passes.training.losses import IGNORED, CrossEntropy
+from acdc.passes.training.modes import is_training_switch
+from acdc.passes.training.objective import SAMPLE_WEIGHT
 from acdc.runtime.training.arrays import Arrays
-from acdc.runtime.training.inference import is_training_switch
+from acdc.runtime.training.signature import Signature, is_open
 
 _CHUNK_BYTES = 1 << 24
-_KEEP_ELEMENTS = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
+_THEIR_TARGET = "labels"  # in the batches of transformers' collators
 
 
 class Dataset:
-    """The rows of `arrays`, as feeds for a model's inputs and for the target of its loss."""
+    """The rows of `arrays`, as feeds for a model's inputs and for its loss."""
 
-    def __init__(
-        self,
-        arrays: Arrays,
-        model: ir.Model,
-        target: str | None,
-        labels: NDArray[Any] | None = None,
-    ) -> None:
-        """`labels` are the model's own names for its classes."""
-        self._inputs = {walk.name(value): value for value in model.graph.inputs}
-        self._target = target
+    lengths: NDArray[Any] | None = None
+
+    def __init__(self, arrays: Arrays, signature: Signature, is_batch: bool = False) -> None:
+        """Batches may differ in their sizes, and may have arrays that are not one for each row."""
+        self._signature, self._is_batch = signature, is_batch
+        self._inputs, self._target = signature.inputs, signature.target
         self._arrays = dict(arrays)
+        if self._target and self._target not in arrays and _THEIR_TARGET not in self._inputs:
+            self._arrays = {self._target if n == _THEIR_TARGET else n: x for n, x in arrays.items()}
         self._types: dict[str, np.dtype[Any]] = {}
-        self._caches: dict[str, ir.Value] = {}
+        self._caches: list[str] = []
         self._switches: list[str] = []
         self._check_names()
         self._batch_axes = self._put_rows_first()
         self.rows = self._count_rows()
-        if target is not None and labels is not None:
-            self._arrays[target] = _class_numbers(self._arrays[target], labels, target)
-        implied = implied_sizes(Shapes(model)) if self._caches else {}
+        if (target := self._target) is not None and signature.labels is not None:
+            self._arrays[target] = _class_numbers(self._arrays[target], signature.labels, target)
+        implied = signature.implied_sizes if self._caches else {}
         self._sizes = {label: (size, "the model") for label, size in implied.items()}
         self.fixed_batch: int | None = None
         self._batch_names: set[str | None] = set()
-        for name in (name for name in arrays if name != target):
+        for name in (name for name in arrays if name in self._inputs):
             self._fit_input(name, self._inputs[name])
+        if signature.prediction is not None:
+            self.fit_loss()
+
+    @property
+    def extras(self) -> Arrays:
+        """Those that are neither inputs nor the target."""
+        own = {*self._inputs, self._target}
+        return {name: array for name, array in self._arrays.items() if name not in own}
+
+    @property
+    def targets(self) -> NDArray[Any]:
+        return self._arrays[self._target or ""]
 
     @property
     def names(self) -> set[str]:
@@ -58,9 +67,7 @@ class Dataset:
     @property
     def made_up(self) -> str:
         """What is fed beside the data, for a message."""
-        fed = [
-            f"{n!r} of the shape {list(self._empty(v, 1).shape)}" for n, v in self._caches.items()
-        ]
+        fed = [f"{n!r} of the shape {list(self._empty(n, 1).shape)}" for n in self._caches]
         return f"an empty cache that acdc made up, such as {fed[0]} for one row" if fed else ""
 
     def class_axes(self, predicted: tuple[int, ...]) -> list[int]:
@@ -69,38 +76,55 @@ class Dataset:
         axes = (axis for axis in range(1, len(predicted)) if predicted[axis] > 1)
         return [a for a in axes if _without_ones((*predicted[1:a], *predicted[a + 1 :])) == given]
 
-    def fit_target(self, loss: Loss, y: NDArray[Any], batch: int, y_name: str) -> None:
-        """`y` is what the model gave for a batch of that size."""
-        name = self._target
-        assert name is not None
+    def fit_loss(self) -> None:
+        """Once the signature is complete."""
+        for name, (_, dtype) in (self._signature.extras or {}).items():
+            if name not in self._arrays:
+                raise Error(f"the loss reads {name!r}, and the data has only {some(self._arrays)}.")
+            self._convert(name, dtype)
+        if self._target is not None:
+            self._fit_target(self._target)
+        if self._target is not None and SAMPLE_WEIGHT in self.extras:
+            if SAMPLE_WEIGHT not in self._types:
+                del self._arrays[SAMPLE_WEIGHT]  # the training data has none
+            elif self._arrays[SAMPLE_WEIGHT].shape != (self.rows,):
+                raise Error(f"{SAMPLE_WEIGHT!r} must have the shape [{self.rows}].")
+            else:
+                self._refuse(SAMPLE_WEIGHT, lambda x: x < 0, "no weight is below zero")
+
+    def _fit_target(self, name: str) -> None:
+        loss, y = self._signature.loss, self._signature.prediction
+        assert loss is not None and y is not None
         shape, given = tuple(loss.target_sizes(y.shape)), self._arrays[name].shape
-        about = f"{y_name!r} has the shape {list(y.shape)} for a batch of {batch}"
-        if shape[:1] != (batch,):
+        about = f"{y.name!r} has the shape {list(y.shape)} for a batch of {y.rows}"
+        if shape[:1] != (y.rows,):
             raise Error(f"{about}, so its first axis is not the batch. Choose another --grad.")
-        if not given or _without_ones(given[1:]) != _without_ones(shape[1:]):
-            one_hot = loss.has_classes and given[1:] == y.shape[1:]
-            hint = f" Give class indices, from argmax({loss.axis})." if one_hot else ""
+        if given and _without_ones(given[1:]) == _without_ones(shape[1:]):
+            self._arrays[name] = self._arrays[name].reshape(self.rows, *shape[1:])
+        elif not (self._is_batch and len(given) == len(shape)):
             raise Error(
                 f"{about}, so {name!r} must have the shape {[self.rows, *shape[1:]]}, not "
-                f"{list(given)}.{hint}"
+                f"{list(given)}."
             )
-        self._arrays[name] = self._arrays[name].reshape(self.rows, *shape[1:])
         self._convert(name, y.dtype if loss.target_type is None else loss.target_type.numpy())
-        if demand := loss.demand(y.shape, y_name):
+        if demand := loss.demand(y.shape, y.name):
             self._refuse(name, *demand)
-        if not any(loss.weight(chunk) for _, chunk in self._chunks(name)):
-            raise Error(f"every label is {IGNORED}, which is ignored.")
+        if isinstance(loss, CrossEntropy) and not self._is_batch:
+            counts = (loss.labels(chunk).size for _, chunk in self._chunks(name))
+            if not any(counts):
+                raise Error(f"every label is {IGNORED}, which is ignored.")
 
     def batch(self, rows: NDArray[Any], training: bool) -> Arrays:
-        """Until `fit_target`, it is without the target."""
-        feeds = {}
+        """Until `fit_loss`, it feeds the model alone."""
+        feeds, extras = {}, self._signature.extras or {}
         for name, dtype in self._types.items():
             array = self._arrays[name]
-            if array.ndim:
+            if array.shape[:1] == (self.rows,):
                 array = np.moveaxis(array[rows], 0, self._batch_axes.get(name, 0))
-            feeds[name] = np.asarray(array, dtype, order="C")
+            feeds[extras[name][0] if name in extras else name] = np.asarray(array, dtype, order="C")
+        feeds |= self._signature.derived(feeds)
         feeds |= {name: np.array(training) for name in self._switches}
-        return feeds | {name: self._empty(value, len(rows)) for name, value in self._caches.items()}
+        return feeds | {name: self._empty(name, len(rows)) for name in self._caches}
 
     def digest(self) -> str:
         """The same for the same rows, however they are stored."""
@@ -116,47 +140,35 @@ class Dataset:
         missing = []
         for name in [*wanted, *filter(None, [self._target])]:
             value = self._inputs.get(name)
-            if name in self._arrays:
+            is_derived = exporters.TOKENS in self._arrays and self._signature.can_derive(name)
+            if name in self._arrays or is_derived:
                 continue
             if value is not None and is_training_switch(value):
                 self._switches.append(name)
-            elif value is not None and self._is_cache(value):
-                self._caches[name] = value
+            elif value is not None and self._signature.is_cache(name):
+                self._caches.append(name)
             else:
                 missing.append(name)
-        unknown = [n for n in self._arrays if n not in self._inputs and n != self._target]
+        unknown = [n for n in self.extras if not (self._target and n == SAMPLE_WEIGHT)]
         if missing:
             held = f"It has {some(self._arrays)}" if self._arrays else "It has none at all"
             raise Error(
                 f"the data has no array {some(missing)}. {held}. Name the arrays after the model's "
                 f"inputs{f', plus {self._target!r}' if self._target else ''}."
             )
-        for name in unknown:
+        for name in () if self._signature.has_function else unknown:
             hint = " It needs --loss." if name == "target" else did_you_mean(name, self._inputs)
             raise Error(f"the array {name!r} is no input of the model.{hint or ' Leave it out.'}")
 
-    def _is_cache(self, value: ir.Value) -> bool:
-        name = walk.name(value)
-        if name == exporters.CACHE_SWITCH:
-            return True
-        # Without that switch, a decoder reads what the encoder left in its cache.
-        is_read = (
-            exporters.names_encoders_cache(name) and exporters.CACHE_SWITCH not in self._inputs
-        )
-        if is_read or not exporters.names_cache(name):
-            return False
-        is_float = isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
-        shape = list(value.shape or ())
-        return is_float and len(shape) > 2 and any(map(_is_open, shape[1:]))
-
-    def _empty(self, cache: ir.Value, rows: int) -> NDArray[Any]:
+    def _empty(self, name: str, rows: int) -> NDArray[Any]:
         """Its last open axis that no other input has is the past, and has length 0."""
+        cache = self._inputs[name]
         assert cache.dtype is not None
         shape, past = [], None
         for axis, size in enumerate(cache.shape or ()):
             label = exporters.size_name(size)
-            shape.append(self._sizes.get(label or "", (rows,))[0] if _is_open(size) else size)
-            if _is_open(size) and label not in self._sizes and label not in self._batch_names:
+            shape.append(self._sizes.get(label or "", (rows,))[0] if is_open(size) else size)
+            if is_open(size) and label not in self._sizes and label not in self._batch_names:
                 past = axis
         if past is not None and cache.name != exporters.CACHE_SWITCH:
             shape[past] = 0
@@ -167,8 +179,8 @@ class Dataset:
 
         Its array may have the rows there too, or first.
         """
-        inputs = {n: list(self._inputs[n].shape or ()) for n in self._arrays if n != self._target}
-        firsts = [shape[0] for shape in inputs.values() if shape and _is_open(shape[0])]
+        inputs = {n: list(self._inputs[n].shape or ()) for n in self._arrays if n in self._inputs}
+        firsts = [shape[0] for shape in inputs.values() if shape and is_open(shape[0])]
         axes = {
             name: axis for name, shape in inputs.items() if (axis := _batch_axis(shape, firsts))
         }
@@ -185,7 +197,8 @@ class Dataset:
         return axes
 
     def _count_rows(self) -> int:
-        lengths = {name: len(array) for name, array in self._arrays.items() if array.ndim}
+        free = self.extras if self._is_batch else ()
+        lengths = {n: len(x) for n, x in self._arrays.items() if x.ndim and n not in free}
         if len(set(lengths.values())) > 1:
             counts = ", ".join(f"{name!r} has {length}" for name, length in lengths.items())
             raise Error(f"each array needs one row for each example, but {counts}.")
@@ -204,7 +217,7 @@ class Dataset:
             self._types[name] = self._arrays[name].dtype
             return
         self._convert(name, value.type.dtype.numpy())
-        if (count := _table_rows(value)) is not None:
+        if (count := self._signature.table_rows[name]) is not None:
             rule = f"it picks from a table of {count} rows"
             self._refuse(name, lambda x: (x < -count) | (x >= count), rule)
 
@@ -261,17 +274,13 @@ class Dataset:
             yield start, array[start : start + step]
 
 
-def _is_open(size: int | ir.SymbolicDim) -> bool:
-    return not isinstance(size, int) or size < 0
-
-
 def _fits(shape: Sequence[int], declared: Sequence[int | ir.SymbolicDim]) -> bool:
-    return all(_is_open(n) or n == m for n, m in zip(declared, shape, strict=True))
+    return all(is_open(n) or n == m for n, m in zip(declared, shape, strict=True))
 
 
 def _batch_axis(shape: list[int | ir.SymbolicDim], firsts: list[int | ir.SymbolicDim]) -> int:
     """`firsts` are the open first sizes of all inputs."""
-    opened = [axis for axis, size in enumerate(shape) if _is_open(size)]
+    opened = [axis for axis, size in enumerate(shape) if is_open(size)]
     named = [axis for axis in opened if exporters.names_batch(shape[axis])]
     if named or not opened or opened[0] == 0:
         return named[0] if named else 0
@@ -298,17 +307,3 @@ def _class_numbers(given: NDArray[Any], labels: NDArray[Any], name: str) -> NDAr
 
 def _without_ones(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
-
-
-def _table_rows(ids: ir.Value) -> int | None:
-    """The length of the shortest stored table from which all these values pick."""
-    lengths = []
-    for node, index in ids.uses():
-        if node.op_type in _KEEP_ELEMENTS and index == 0:
-            lengths.append(_table_rows(node.outputs[0]))
-        elif node.op_type in ("Gather", "GatherBlockQuantized") and index == 1:
-            table = stored_tensor(walk.inputs(node)[0])
-            axis = walk.attribute(node, "axis", walk.attribute(node, "gather_axis", 0))
-            if table is not None and node.graph is ids.graph:  # a branch may never be taken
-                lengths.append(table.shape.numpy()[axis])
-    return min(filter(None, lengths), default=None)

@@ -26,3 +26,17 @@ class History:
     """The number of steps that came from a checkpoint."""
     files: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    classes: list[str] = field(default_factory=list, repr=False)
+    """Those of a new head, in the order of its outputs."""
+    columns: dict[str, str] = field(default_factory=dict, repr=False)
+    """The column of the data that was taken for each role."""
+    kept_epoch: int | None = None
+    """The one whose weights were written, if that is not the last."""
+
+    @property
+    def best(self) -> Epoch | None:
+        """The first with the lowest validation loss, of those that trained."""
+        judged = (
+            epoch for epoch in self.epochs if epoch.number and epoch.validation_loss is not None
+        )
+        return min(judged, key=lambda epoch: epoch.validation_loss or 0, default=None)

@@ -9,7 +9,7 @@ from acdc.runtime.training.history import Epoch
 
 
 class Display:
-    def __init__(self, done: int, steps: int, shown: bool) -> None:
+    def __init__(self, done: int, steps: int | None, shown: bool) -> None:
         self._console = Console(stderr=True, quiet=not shown, highlight=False)
         self._bar = Progress(
             *(BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()),

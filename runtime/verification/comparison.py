@@ -87,7 +87,8 @@ class _Comparison:
         opsets.harmonize(self._original)
         names.settle(self._original)
         values = Values(self._original)
-        self._predicted = values.target(options.grad[0]) if options.loss else None
+        self._loss = losses.chosen(replace(options, class_axis=result.report.class_axis))
+        self._predicted = values.target(options.grad[0]) if self._loss else None
         options = replace(
             options,
             grad=tuple(walk.name(values.target(name)) for name in context.targets),
@@ -129,10 +130,9 @@ class _Comparison:
 
     def _fitted_target(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """A loss's target has the sizes of the prediction, which may show only in a run."""
-        if self._predicted is None:
+        if (kind := self._loss) is None:
             return {}
         name = self._result.report.loss["target"]
-        kind = losses.chosen(replace(self._options, class_axis=self._result.report.class_axis))
         fitted = {}
 
         def watch(value: ir.Value, content: Any) -> Any:

@@ -169,3 +169,14 @@ def test_a_list_of_tensors_is_the_inputs_of_a_variadic_op(run):
     joined = run(lambda a: ops.Concat([a, a], axis=0))(acdc.tensor(X[0]))
     np.testing.assert_array_equal(joined, np.concatenate([X[0], X[0]]), strict=True)
     np.testing.assert_array_equal(run(lambda a: ops.Max([a, -a]))(acdc.tensor(X)), abs(X))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64, bool])
+@pytest.mark.parametrize("axis", [None, 0, -1, (0, 2), ()])
+def test_sum_mean_and_reshape_are_numpys(dtype, axis):
+    array = (np.arange(24).reshape(2, 3, 4) % 5).astype(dtype)
+    x = acdc.tensor(array)
+    np.testing.assert_allclose(x.sum(axis), array.sum(axis))
+    np.testing.assert_allclose(x.mean(axis, keepdims=True), array.mean(axis, keepdims=True), 1e-6)
+    np.testing.assert_equal(x.reshape(4, -1).numpy(), array.reshape(4, -1))
+    assert np.mean(x) == array.mean() and type(np.reshape(x, -1)) is np.ndarray

@@ -66,7 +66,7 @@ def test_a_folder_of_arrays_may_hold_what_tools_leave(tmp_path):
     np.testing.assert_equal(trained(model, "data"), trained(model, DATA))
 
 
-@pytest.mark.parametrize("wrong", [{"data": 3}, {"loss": len}, {"lr": [0.1]}, {"epochs": "2"}])
+@pytest.mark.parametrize("wrong", [{"data": 3}, {"loss": 3}, {"lr": [0.1]}, {"epochs": "2"}])
 def test_a_wrong_python_type_is_named(wrong):
     arguments = {"model": scaling("N, H, W"), "data": DATA, "output": "out.onnx"} | FIT | wrong
     with pytest.raises(acdc.Error, match=f"{next(iter(wrong))} must be"):

@@ -236,7 +236,7 @@ def spoilt(array, row, value):
         ({"target": spoilt(LABELS, 49, 3)}, "holds 3 in row 49, but 'y' has 3 classes"),
         ({"target": spoilt(LABELS, 7, -1)}, "holds -1 in row 7"),
         ({"target": spoilt(LABELS, 7, 0.5)}, "holds 0.5 in row 7"),
-        ({"target": np.eye(3)[LABELS]}, "argmax"),
+        ({"target": np.eye(3)[LABELS] * 2}, "add up to 1"),
         ({"target": LABELS.astype(str)}, "class indices"),
         ({"target": LABELS * 0 - 100}, "every label is -100"),
     ],

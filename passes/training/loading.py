@@ -1,0 +1,103 @@
+"""`--load`: puts what was trained into the model that it was trained from."""
+
+import glob
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from acdc.ir import functions, names, opsets
+from acdc.ir.errors import Error, in_file, some
+from acdc.ir.files import checkpoint
+from acdc.passes.config.options import Options
+from acdc.passes.context import Context, Factors
+from acdc.passes.training import lora, optimizers, peft
+from acdc.passes.training.modes import switch_to_inference
+from acdc.passes.weights.stores import Store, stores
+
+_RENAMED = re.compile(r"_\d+$")  # a step gives a weight another name when it needs that one
+_FACTOR = re.compile(rf"(.+){re.escape(lora.MARK)}(A|B|scale)")
+
+
+class Loaded(NamedTuple):
+    changed: list[str]
+    continued: dict[str, Factors]
+    """The adapters that go on training, and so are not in the model yet."""
+
+
+def load(model: ir.Model, context: Context) -> None:
+    context.report.loaded, context.loaded = apply(model, context.options)
+    if not context.options.grad:
+        switch_to_inference(model)
+
+
+def apply(model: ir.Model, options: Options) -> Loaded:
+    functions.inline(model)
+    names.settle(model)
+    path = Path(options.load or "")
+    changed: list[str] = []
+    if path.name == peft.WEIGHTS or path.is_dir():
+        adapters = peft.read(path if path.is_dir() else path.parent, model)
+    else:
+        changed, adapters = _take_state(model, path)
+    if options.lora:
+        going_on = {adapter.weight for adapter in lora.adapters(model, options.lora)}
+    else:
+        going_on = set(adapters) if options.optimizer and not options.wrt else set()
+    with in_file(path):
+        found = lora.adapters(model, list(map(glob.escape, adapters)))
+        fitted = {one: one.fitted(adapters[one.weight]) for one in found if one.weight in adapters}
+    lora.merge(model, {one: x for one, x in fitted.items() if one.weight not in going_on})
+    opsets.harmonize(model)
+    names.settle(model)
+    continued = {name: factors for name, factors in adapters.items() if name in going_on}
+    return Loaded([*changed, *adapters], continued)
+
+
+def _take_state(model: ir.Model, path: Path) -> tuple[list[str], dict[str, Factors]]:
+    """Writes its weights. Returns their names, and its adapters."""
+    state, places = checkpoint.read(path), {store.name: store for store in stores(model)}
+    own = {
+        name: array
+        for name, array in state.items()
+        if name in places or not optimizers.is_bookkeeping(name, state)
+    }
+    factors = {
+        name: found for name in own if name not in places and (found := _FACTOR.fullmatch(name))
+    }
+    weights = {name: array for name, array in own.items() if name not in factors}
+    with in_file(path):
+        if not own:
+            raise Error("it holds no weights.")
+        strangers = [name for name in weights if _place(name, places) is None]
+        strangers += [name for name, found in factors.items() if found[1] not in places]
+        if strangers:
+            hint = "Give the same --head." if strangers[0].startswith("head.") else ""
+            raise Error(
+                f"it holds {some(strangers, 3)}, which the model lacks. "
+                f"{hint or 'Name the model that it was trained from.'}"
+            )
+        for name, array in weights.items():
+            store = _place(name, places)
+            assert store is not None
+            if array.shape != store.tensor.shape.numpy():
+                raise Error(
+                    f"its {name!r} has the shape {list(array.shape)}, not {store.tensor.shape}."
+                )
+            store.write(array.astype(store.tensor.dtype.numpy(), copy=False))
+        adapted = dict.fromkeys(found[1] for found in factors.values())
+        return list(weights), {weight: _factors(weight, own) for weight in adapted}
+
+
+def _place(name: str, places: Mapping[str, Store]) -> Store | None:
+    return places.get(name) or places.get(_RENAMED.sub("", name))
+
+
+def _factors(weight: str, state: Mapping[str, NDArray[Any]]) -> Factors:
+    a, b, scale = (state.get(f"{weight}{lora.MARK}{part}") for part in ("A", "B", "scale"))
+    if a is None or b is None:
+        raise Error(f"it has only half of the adapter of {weight!r}. Use `train --adapters`' file.")
+    return Factors(a, b, 1.0 if scale is None else float(scale))

@@ -1,0 +1,69 @@
+"""Makes one model of an encoder and its decoder, so that they train together."""
+
+import onnx_ir as ir
+
+from acdc.ir import exporters, functions, names, opsets, walk
+from acdc.ir.build.builder import Builder
+from acdc.ir.errors import Error
+from acdc.runtime.folders.twins import Contents
+
+_STATES, _THEIR_MASK = "encoder_hidden_states", "encoder_attention_mask"
+
+
+def join(encoder: ir.Model, decoder: ir.Model) -> ir.Model:
+    """It takes the encoder's inputs and `decoder_input_ids`. Both models are used up."""
+    graph, taken = decoder.graph, {value.name: value for value in decoder.graph.inputs}
+    if not {_STATES, exporters.TOKENS} <= taken.keys():
+        raise Error(f"its decoder must take {_STATES!r} and {exporters.TOKENS!r}, as optimum's do.")
+    for model in (encoder, decoder):
+        functions.inline(model)
+        opsets.require(model, max(one.opset_imports[""] for one in (encoder, decoder)))
+        opsets.harmonize(model)
+        for node in walk.nodes(model.graph):  # the two name their sizes alike
+            for value in (value for value in node.outputs if not value.is_graph_output()):
+                value.shape = None
+    decoder.opset_imports.update(encoder.opset_imports)
+    for name in taken.keys() & {exporters.TOKENS, exporters.MASK}:
+        taken[name].name = f"decoder_{name}"
+    inputs, states = list(encoder.graph.inputs), encoder.graph.outputs[0]
+    masks = [value for value in inputs if value.name == exporters.MASK]
+    _move(encoder.graph, graph)
+    for name, source in zip((_STATES, _THEIR_MASK), (states, *masks), strict=False):
+        if name in taken:
+            taken[name].replace_all_uses_with(source)
+            graph.inputs.remove(taken[name])
+    graph.inputs[:] = [*inputs, *graph.inputs]
+    _tie_embeddings(decoder)
+    names.settle(decoder)
+    return decoder
+
+
+def _move(source: ir.Graph, graph: ir.Graph) -> None:
+    nodes, stored = list(source), list(source.initializers.values())
+    source.outputs.clear()
+    source.inputs.clear()
+    source.remove(nodes)
+    graph.insert_before(graph[0], nodes)
+    namer = names.Namer(value.name for value in walk.values(graph))
+    for value in stored:
+        del source.initializers[walk.name(value)]
+        value.name = namer.fresh(walk.name(value))
+        graph.register_initializer(value)
+
+
+def _tie_embeddings(model: ir.Model) -> None:
+    """Each file has a copy of the table, and an output layer may have one that is transposed."""
+    graph, op, tables = model.graph, Builder(model), Contents[ir.Value]()
+    matrices = {
+        v: t for v in graph.initializers.values() if (t := v.const_value) and len(t.shape) == 2
+    }
+    for value, tensor in matrices.items():
+        if any(node.op_type == "Gather" and not index for node, index in value.uses()):
+            tables.add(value, tensor)
+    for value, tensor in matrices.items():
+        for table, is_transposed in tables.find(tensor)[:1]:
+            if table is not value:
+                tied = op.Transpose(table, perm=[1, 0]) if is_transposed else op(table)
+                op.insert_before(graph[0], tied)
+                value.replace_all_uses_with(tied.value)
+                del graph.initializers[walk.name(value)]

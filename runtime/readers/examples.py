@@ -1,0 +1,74 @@
+"""The rows of a file, ready to be put together into batches."""
+
+import hashlib
+from array import array
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from acdc.ir.errors import Error
+from acdc.runtime.readers.columns import Row
+from acdc.runtime.readers.labels import Labels
+from acdc.runtime.readers.spool import Spool
+
+TARGET = "target"
+Arrays = dict[str, NDArray[Any]]
+
+
+class Kind(NamedTuple):
+    """What such data is trained with, unless flags say otherwise."""
+
+    loss: str = "cross-entropy"
+    shift: bool = False
+    batch_size: int = 32
+
+
+class Examples:
+    def __init__(self, kind: Kind, collate: Callable[[Sequence[Any]], Arrays]) -> None:
+        """`collate` makes a batch of some items. Its `target` is the loss's."""
+        self.kind, self._collate = kind, collate
+        self.labels = Labels()
+        self.lengths = array("q")
+        self.weights = array("d")
+        self.columns: dict[str, str] = {}
+        """The column that was taken for each role."""
+        self.remarks: Counter[str] = Counter()
+        """Sentences about rows, with `{}` for their number."""
+        self.extremes: list[int] = []
+        """The rows that are the likeliest not to fit the model."""
+        self._items: Spool[Any] = Spool()
+        self._digest = hashlib.sha256()
+
+    @property
+    def rows(self) -> int:
+        return len(self._items)
+
+    def add(self, item: Any, content: bytes, length: int = 0, row: Row | None = None) -> None:
+        """`content` identifies the item, and `row` has its label and weight."""
+        self._items.append(item)
+        self._digest.update(hashlib.sha256(content).digest())
+        self.lengths.append(length)
+        if row is None:
+            return
+        if "label" in row.columns:
+            self.labels.add(row.label(), row.place)
+        if "weight" in row.columns:
+            if (weight := row.number(row.columns["weight"])) < 0:
+                raise Error("its weight is below zero.")
+            self.weights.append(weight)
+
+    def arrays(self, rows: Sequence[int]) -> Arrays:
+        return self._collate([self._items[row] for row in rows])
+
+    def digest(self) -> str:
+        whole = self._digest.copy()
+        whole.update(ascii(self.labels.names).encode())
+        whole.update(self.labels.codes.tobytes() + self.weights.tobytes())
+        return whole.hexdigest()
+
+    def warnings(self) -> list[str]:
+        return [
+            text.replace("{}", f"{count:,}", 1) for text, count in self.remarks.items() if count
+        ]

@@ -1,0 +1,79 @@
+"""What a reader is told of the model, and the libraries that prepare its inputs."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from acdc.ir import exporters
+from acdc.ir.errors import Error
+
+
+@dataclass(frozen=True)
+class Request:
+    inputs: Mapping[str, ir.Value]
+    """Those that must be fed."""
+    output_rank: int | None
+    processor: str
+    """A folder, or a name on the Hugging Face Hub."""
+    config: Callable[[], Mapping[str, Any]]
+    columns: Mapping[str, str]
+    max_length: int | None
+    classifies: bool
+    """Whether a new head is asked for."""
+
+    @property
+    def takes_tokens(self) -> bool:
+        return exporters.TOKENS in self.inputs
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self._loaded("AutoTokenizer", "tokenizer", "tokenizer*", "vocab*", "*.model")
+
+    @cached_property
+    def image_processor(self) -> Any:
+        return self._loaded("AutoImageProcessor", "image settings", "*processor_config.json")
+
+    def fixed_size(self, name: str, axis: int) -> int | None:
+        shape = self.inputs[name].shape if name in self.inputs else None
+        size = shape[axis] if shape is not None and axis < len(shape) else None
+        return size if isinstance(size, int) and size > 0 else None
+
+    def _loaded(self, kind: str, what: str, *files: str) -> Any:
+        folder, remedy = Path(self.processor), "Give --processor a folder or a Hub name that has"
+        if folder.is_dir() and not any(next(folder.glob(name), None) for name in files):
+            raise Error(f"{self.processor!r} has no {what} for it. {remedy} the model's.")
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that PyTorch is missing
+        transformers = library("transformers")
+        with blamed(f"cannot load the {what} of {self.processor!r}"):
+            return getattr(transformers, kind).from_pretrained(
+                self.processor, trust_remote_code=False
+            )
+
+
+def library(name: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise Error(f"reading it needs {error.name}. Run: pip install 'acdc-onnx[data]'") from error
+
+
+@contextmanager
+def blamed(where: str) -> Iterator[None]:
+    """The libraries raise all kinds of exceptions for a bad file."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Error as error:
+        error.args = (f"{where}: {error.args[0]}",)
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[:300] or type(error).__name__
+        raise Error(f"{where}: {reason}") from error

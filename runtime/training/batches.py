@@ -1,0 +1,158 @@
+"""The batches of an epoch: drawn from rows, or as an iterable gives them."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from itertools import chain
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from acdc.ir.errors import Error
+from acdc.runtime.readers import Examples
+from acdc.runtime.readers.examples import TARGET
+from acdc.runtime.readers.request import blamed
+from acdc.runtime.readers.spool import Spool
+from acdc.runtime.replicas.world import World
+from acdc.runtime.training import arrays, randomness
+from acdc.runtime.training.arrays import Arrays
+from acdc.runtime.training.data import Dataset
+from acdc.runtime.training.signature import Signature
+
+_POOL = 32
+
+
+class Rows(Protocol):
+    rows: int
+    fixed_batch: int | None
+    lengths: NDArray[Any] | None
+    """Of each row, where they differ."""
+
+    def batch(self, rows: NDArray[Any], training: bool) -> Arrays: ...
+    def digest(self) -> str: ...
+
+
+class Batch(NamedTuple):
+    data: Rows
+    rows: NDArray[Any]
+
+
+class Batches(Protocol):
+    count: int | None
+    """In each epoch, if that is known."""
+
+    def epoch(self, number: int) -> Iterator[Batch]: ...
+
+
+class Collated:
+    """The rows that a reader gave. `beside` holds an array for each name, with all rows."""
+
+    def __init__(self, examples: Examples, signature: Signature) -> None:
+        self._examples, self._signature = examples, signature
+        self.beside: Arrays = {}
+        self.rows = examples.rows
+        self.lengths = np.array(examples.lengths) if any(examples.lengths) else None
+        self.fixed_batch: int | None = None
+
+    def sample(self) -> Dataset:
+        """The first rows, and those that are the likeliest not to fit."""
+        first = np.arange(2) % self.rows
+        self.fixed_batch = self._dataset(first).fixed_batch
+        self._dataset(np.array(self._examples.extremes or [0]))
+        return self._dataset(first)
+
+    def batch(self, rows: NDArray[Any], training: bool) -> Arrays:
+        data = self._dataset(rows)
+        return data.batch(np.arange(data.rows), training)
+
+    def digest(self) -> str:
+        return self._examples.digest()
+
+    def _dataset(self, rows: NDArray[Any]) -> Dataset:
+        named = self._examples.arrays(rows.tolist())
+        # One row may hold several texts, each of which is a row for the model.
+        each = np.repeat(rows, len(next(iter(named.values()))) // len(rows))
+        named |= {name: array[each] for name, array in self.beside.items()}
+        if self._signature.target is not None:
+            named[self._signature.target] = named.pop(TARGET)
+        return Dataset(named, self._signature, is_batch=True)
+
+
+class Drawn:
+    """With a seed, each epoch has an order of its own. A batch has rows of similar length."""
+
+    def __init__(self, data: Rows, rows: NDArray[Any], size: int, seed: int | None) -> None:
+        self.data, self.rows, self._size, self._seed = data, rows, size, seed
+        is_whole = data.fixed_batch is not None and seed is not None
+        self.count: int | None = len(rows) // size if is_whole else math.ceil(len(rows) / size)
+
+    def epoch(self, number: int) -> Iterator[Batch]:
+        seed, size, lengths = self._seed, self._size, self.data.lengths
+        order = self.rows if seed is None else randomness.order(seed, number, self.rows)
+        order = order[: (self.count or 0) * size]
+        starts = np.arange(0, len(order), size)
+        if lengths is not None:
+            # Only a few batches are sorted together, so a row has other company each time.
+            pools = np.arange(len(order)) // (size * _POOL)
+            order = order[np.lexsort((lengths[order], pools))]
+            starts = starts if seed is None else randomness.order(seed, number, starts)
+        return (Batch(self.data, order[start : start + size]) for start in starts)
+
+
+class Iterated:
+    """In its own order. Rank 0 alone goes through it, so all replicas have the same batches."""
+
+    def __init__(self, source: Iterable[Mapping[str, Any]], world: World, repeats: bool) -> None:
+        self._source, self._world = source, world
+        self.count = world.from_first(_length(source))
+        self.signature: Signature
+        started = iter(source) if world.rank == 0 else iter(())
+        self._spool: Spool[Arrays] | None = Spool() if repeats and started is source else None
+        batches = self._shared(started)
+        if (first := next(batches, None)) is None:
+            raise Error("the data gives no batch.")
+        self.first: Arrays = first
+        self._started: Iterator[Arrays] | None = chain([first], batches)
+
+    def sample(self) -> Dataset:
+        with blamed("batch 1"):
+            return Dataset(self.first, self.signature, is_batch=True)
+
+    def epoch(self, number: int) -> Iterator[Batch]:
+        batches, self._started = self._started or self._shared(None), None
+        place = 0
+        for place, named in enumerate(batches, 1):
+            with blamed(f"batch {place}"):
+                data = Dataset(named, self.signature, is_batch=True)
+            yield Batch(data, np.arange(data.rows))
+        if not place:
+            raise Error("the data gave batches once, and then none. Make a list of them.")
+
+    def _shared(self, started: Iterator[Mapping[str, Any]] | None) -> Iterator[Arrays]:
+        own = self._own(started) if self._world.rank == 0 else iter(())
+        while (named := self._world.from_first(next(own, None))) is not None:
+            yield named
+
+    def _own(self, started: Iterator[Mapping[str, Any]] | None) -> Iterator[Arrays]:
+        """A generator can be read only once, so its batches wait on disk for the next time."""
+        if started is None and (spool := self._spool) is not None:
+            yield from map(spool.__getitem__, range(len(spool)))
+            return
+        for place, batch in enumerate(self._source if started is None else started, 1):
+            if not isinstance(batch, Mapping):
+                raise Error(
+                    f"batch {place} is a {type(batch).__name__}, and must be a dict of arrays, "
+                    "named after the model's inputs."
+                )
+            with blamed(f"batch {place}"):
+                named = arrays.read(batch)
+            if self._spool is not None:
+                self._spool.append(named)
+            yield named
+
+
+def _length(source: Iterable[Any]) -> int | None:
+    try:
+        return len(source) if isinstance(source, Sized) else None
+    except TypeError:  # a DataLoader of a stream
+        return None

@@ -1,0 +1,107 @@
+"""The batches of a run: which rows train and which judge, and how many steps they make."""
+
+from typing import Any
+
+import numpy as np
+
+from acdc.ir.errors import Error
+from acdc.runtime.replicas.world import World
+from acdc.runtime.training import randomness
+from acdc.runtime.training.arrays import Data
+from acdc.runtime.training.batches import Batches, Drawn, Iterated, Rows
+from acdc.runtime.training.data import Dataset
+from acdc.runtime.training.history import History
+from acdc.runtime.training.plan import Plan
+from acdc.runtime.training.task import Task
+
+_BATCH_SIZE = 32
+
+
+class Course:
+    def __init__(
+        self,
+        task: Task,
+        data: Data,
+        validation: Data | float | None,
+        plan: Plan,
+        world: World,
+        history: History,
+    ) -> None:
+        self._plan, self._warnings = plan, history.warnings
+        if validation is None and (plan.keep_best or plan.patience):
+            raise Error("--keep-best and --patience need --validation too.")
+        source = task.training(data, history)
+        sample = source if isinstance(source, Dataset) else source.sample()
+        self.names = sample.names
+        self._size = self._batch_size(task, sample.fixed_batch, world)
+        self.identity: dict[str, Any] = {"data": None, "validation": 0, "batch_size": self._size}
+        self.training: Batches
+        self.held_out: Batches | None = None
+        if isinstance(source, Iterated):
+            if plan.batch_size or isinstance(validation, int | float):
+                raise Error(
+                    "an iterable makes its own batches, so it takes no batch_size, and needs other "
+                    "data as its validation."
+                )
+            self.training = source
+        else:
+            self.training = self._draw(source, validation)
+        if validation is not None and not isinstance(validation, int | float):
+            apart = task.validation(validation, history)
+            self.identity["validation"] = None if isinstance(apart, Iterated) else apart.digest()
+            self.held_out = (
+                apart
+                if isinstance(apart, Iterated)
+                else Drawn(apart, np.arange(apart.rows), self._size, None)
+            )
+        self.steps = None if self.training.count is None else self.training.count * plan.epochs
+        self.updates = self._count_updates(task.options.accumulate)
+
+    def _batch_size(self, task: Task, fixed: int | None, world: World) -> int:
+        whole = fixed and fixed * world.size
+        if whole and self._plan.batch_size not in (None, whole):
+            raise Error(
+                f"the model takes batches of exactly {fixed}. Leave --batch-size out and use "
+                "--accumulate, or export the model with a dynamic first axis."
+            )
+        return int(whole or task.batch_size or _BATCH_SIZE)
+
+    def _draw(self, source: Rows, validation: object) -> Drawn:
+        rows, self.identity["data"] = np.arange(source.rows), source.digest()
+        if isinstance(validation, int | float):
+            count = round(validation * source.rows) if 0 < validation < 1 else 0
+            if not 0 < count < source.rows:
+                raise Error(
+                    f"--validation {validation} must be a fraction that leaves some of the "
+                    f"{source.rows} rows on either side."
+                )
+            rows, rest = randomness.split(self._plan.seed, source.rows, count)
+            self.held_out, self.identity["validation"] = (
+                Drawn(source, rest, self._size, None),
+                count,
+            )
+        if source.fixed_batch and (left := len(rows) % self._size):
+            self._warnings.append(
+                f"The model's batch size is fixed, so each epoch skips {left} rows."
+            )
+        return Drawn(source, rows, self._size, self._plan.seed)
+
+    def _count_updates(self, accumulate: int) -> int:
+        if self.steps is None:
+            if self._plan.schedule != "constant":
+                raise Error("a schedule needs the number of batches, and the data has no len().")
+            return 0
+        updates, unused = divmod(self.steps, accumulate)
+        if not updates:
+            given = (
+                f"{len(self.training.rows)} rows make"
+                if isinstance(self.training, Drawn)
+                else "the data has"
+            )
+            raise Error(
+                f"{given} {self.steps} batches of {self._size} in all, which is too few "
+                "for one update."
+            )
+        if unused:
+            self._warnings.append(f"The last {unused} batches are too few for an update.")
+        return updates

@@ -1,0 +1,48 @@
+"""Who follows a run: a file of JSON lines, and the caller's function."""
+
+import json
+import time
+from typing import Any
+
+from acdc.ir.errors import Error, in_file
+from acdc.runtime.replicas.world import World
+from acdc.runtime.training.plan import Plan
+
+
+class Watchers:
+    """Rank 0 tells them."""
+
+    def __init__(self, plan: Plan, world: World, done: int) -> None:
+        """The file keeps what it says of the `done` steps before a checkpoint."""
+        self._path = plan.metrics if world.rank == 0 else None
+        self._callback, self._world, self._start = plan.callback, world, time.monotonic()
+        if self._path is not None:
+            earlier = (
+                self._path.read_bytes().splitlines(True) if done and self._path.exists() else []
+            )
+            self._write(b"".join(line for line in earlier if _step_of(line) <= done), "wb")
+
+    def tell(self, **facts: Any) -> bool:
+        """Returns whether the caller wants the run to end."""
+        facts["seconds"] = round(time.monotonic() - self._start, 3)
+        self._write(json.dumps(facts).encode() + b"\n", "ab")
+        if self._callback is None:
+            return False
+        return self._world.from_first(self._world.rank == 0 and self._callback(facts) == "stop")
+
+    def _write(self, content: bytes, mode: str) -> None:
+        if self._path is None:
+            return
+        with in_file(self._path):
+            try:
+                with self._path.open(mode) as file:
+                    file.write(content)
+            except OSError as error:
+                raise Error(f"cannot write it: {error.strerror}.") from error
+
+
+def _step_of(line: bytes) -> float:
+    try:
+        return float(json.loads(line)["step"])
+    except (KeyError, TypeError, ValueError):  # the run was killed while it wrote this
+        return float("inf")
