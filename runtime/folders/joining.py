@@ -22,6 +22,10 @@ def join(encoder: ir.Model, decoder: ir.Model) -> ir.Model:
         for node in walk.nodes(model.graph):  # the two name their sizes alike
             for value in (value for value in node.outputs if not value.is_graph_output()):
                 value.shape = None
+    for value in (*graph.inputs, *graph.outputs):
+        sizes = list(value.shape or ())
+        named = (f"decoder.{n}" if (n := exporters.size_name(size)) else size for size in sizes[1:])
+        value.shape = ir.Shape([*sizes[:1], *named]) if sizes else value.shape
     decoder.opset_imports.update(encoder.opset_imports)
     for name in taken.keys() & {exporters.TOKENS, exporters.MASK}:
         taken[name].name = f"decoder_{name}"

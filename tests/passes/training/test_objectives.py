@@ -125,7 +125,8 @@ def test_scores_are_not_taken_for_features():
 )
 def test_a_host_finishes_with_the_inference_model_or_merges_its_state(flags, tmp_path):
     text = """g (float[n, 4] x) => (float[n, 3] y) { h = MatMul(x, target)
-        b, m2, v2 = BatchNormalization<training_mode = 1>(h, scale, bias, mean, var) y = MatMul(b, v) }"""
+        b, m2, v2 = BatchNormalization<training_mode = 1>(h, scale, bias, mean, var)
+        y = MatMul(b, v) }"""
     model = with_weights(
         kit.parse(text),
         target=(4, 5),

@@ -175,13 +175,15 @@ def test_a_head_learns_as_in_pytorch_and_its_classes_are_named(bert):
 
 
 def test_every_way_to_save_a_table_gives_the_same_run(bert):
-    semicolons = 'Review ; SENTIMENT\n\ngood, very good;Up\n"a ""bad"" one";down \n;\n"fine\nenough";UP\nnö;down'
+    semicolons = "Review ; SENTIMENT\n\ngood, very good;Up\n"
+    semicolons += '"a ""bad"" one";down \n;\n"fine\nenough";UP\nnö;down'
     saved = {
         "clean.csv": CLEAN.encode(),
         "excel.csv": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         "wide.tsv": semicolons.replace(";", "\t").encode("utf-16"),
         "semicolons.CSV": f"sep=;\n{semicolons}".encode(),
-        "pandas.csv": ',y,words\n0,up,"good, very good"\n1,down,a "bad" one\n2,up,"fine\nenough"\n3,down,nö'.encode(),
+        "pandas.csv": ',y,words\n0,up,"good, very good"\n1,down,a "bad" one\n'
+        '2,up,"fine\nenough"\n3,down,nö'.encode(),
         "list.json": json.dumps([{"text": t, "label": y} for t, y in REVIEWS], indent=2).encode(),
     }
     for name, content in saved.items():
