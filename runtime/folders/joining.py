@@ -68,6 +68,6 @@ def _tie_embeddings(model: ir.Model) -> None:
         for table, is_transposed in tables.find(tensor)[:1]:
             if table is not value:
                 tied = op.Transpose(table, perm=[1, 0]) if is_transposed else op(table)
-                op.insert_before(graph[0], tied)
+                op.prepend(graph, tied)
                 value.replace_all_uses_with(tied.value)
                 del graph.initializers[walk.name(value)]
