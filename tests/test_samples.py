@@ -1,5 +1,6 @@
 """Each sample, run as its reader would run it."""
 
+import json
 import re
 import subprocess
 import sys
@@ -18,6 +19,7 @@ def python(tmp_path):
             [sys.executable, *words], cwd=tmp_path, capture_output=True, text=True
         )
         assert finished.returncode == 0, finished.stderr
+        run.stderr = finished.stderr
         return finished.stdout
 
     return run
@@ -93,3 +95,33 @@ def test_lora_text(python, tmp_path):
     assert floats[1] < floats[0]
     assert int4[1] < int4[0]
     assert int4[2] < 0.75 * floats[2]
+
+
+@pytest.mark.thorough
+def test_tune_chat(python):
+    answers = python("samples/tune_chat.py").splitlines()
+    in_style = [line for line in answers if re.search(r"Captain's log: .* End of entry\.$", line)]
+    assert [line.partition(":")[0] for line in in_style] == ["tuned"] * 3
+
+
+@pytest.mark.thorough
+def test_tune_text(python):
+    before, after = map(int, re.findall(r"(\d+)%", python("samples/tune_text.py"))[-2:])
+    assert after > before + 10
+
+
+@pytest.mark.thorough
+def test_tune_images(python, tmp_path):
+    python("samples/tune_images.py")
+    config = json.loads((tmp_path / "tuned" / "config.json").read_text(encoding="utf-8"))
+    assert sorted(config["label2id"]) == ["four", "one", "three", "two", "zero"]
+    assert float(re.findall(r"accuracy ([\d.]+)%", python.stderr)[-1]) >= 80
+
+
+@pytest.mark.thorough
+def test_peft_adapter(python, tmp_path):
+    losses, logits = (float(x.split()[-1]) for x in python("samples/peft_adapter.py").splitlines())
+    for file in tmp_path.glob("*/*.data"):
+        file.unlink()
+    assert losses < 1e-3
+    assert logits < 1e-2
