@@ -135,9 +135,10 @@ def train(
         common.print_json(asdict(history))
         return
     resumed = f", {history.resumed_at} of them before" if history.resumed_at else ""
+    steps = len(history.losses)
     columns = ", ".join(f"{role}={name}" for role, name in history.columns.items())
     lines = [
-        f"Trained {history.parameters:,} parameters for {len(history.losses)} steps{resumed}.",
+        f"Trained {history.parameters:,} parameters for {steps} step{'s' * (steps != 1)}{resumed}.",
         *([f"Columns: {columns}."] if columns else []),
         *([f"Classes: {some(history.classes, 12)}."] if history.classes else []),
         *([f"Kept the weights of epoch {history.kept_epoch}."] if history.kept_epoch else []),

@@ -19,6 +19,7 @@ from acdc.passes.context import Context
 from acdc.passes.gradients.selection import Values, first_float_output
 from acdc.passes.training import lora
 from acdc.passes.training.pooling import pooled
+from acdc.passes.training.predictions import class_labels
 
 CLASSES = "acdc.classes"
 """The metadata that lists the names of a head's classes, as JSON."""
@@ -29,6 +30,7 @@ _AFTER_THE_LAYER = {
     *("Cast", "DequantizeLinear", "Flatten", "GlobalAveragePool", "Identity", "QuantizeLinear"),
     *("Reshape", "Squeeze"),
 }
+_INTEGER_LAYERS = {"ConvInteger": 1, "MatMulInteger": 0}  # the axis of the weight that is summed
 _NAMES_SCORES = re.compile("logit|prob|score", re.IGNORECASE)
 _DEVIATION = 0.01  # so that all classes start alike
 
@@ -54,6 +56,11 @@ def attach(model: ir.Model, options: Options) -> list[str]:
     named = [value for value in graph.outputs if value.name in options.grad[:1]]
     old = op(named[0] if named else Values(model).target(first_float_output(model)))
     name, classifier = walk.name(old.value), _classifier(old)
+    if class_labels(model) is not None:
+        raise Error(
+            "it picks its own labels from its scores, so it can take no new head. Train it "
+            "without --head, or fit it anew for other classes."
+        )
     if classifier is None and _NAMES_SCORES.search(name):
         raise Error(
             f"{name!r} seems to hold scores, but no layer with a stored matrix makes them. "
@@ -76,7 +83,7 @@ def attach(model: ir.Model, options: Options) -> list[str]:
     sizes = list(op.shapes.declaration(old.value) or [None] * old.rank)[: x.rank]
     sizes[axis] = options.head
     if classifier:
-        graph.outputs.remove(old.value)
+        graph.outputs[:] = [value for value in graph.outputs if value is not old.value]
         _remove_unused(old.value)
     scores = Interface(model).add_output(
         y.value, name if classifier else "logits", x.fact.type, ir.Shape(sizes)
@@ -98,6 +105,13 @@ def _classifier(y: Expr) -> _Classifier | None:
         if layer := lora.layer_of(node):
             is_plain = not walk.attribute(node, "transA", 0)
             return _Classifier(inputs[0], layer.inputs, squashing) if is_plain else None
+        if node.op_type in _INTEGER_LAYERS and (codes := inputs[1].const_value):
+            quantizer = inputs[0].producer()
+            if quantizer is None or quantizer.op_type != "DynamicQuantizeLinear":
+                return None
+            is_plain = set(codes.shape[2:]) <= {1} and walk.attribute(node, "group", 1) == 1
+            width = codes.shape.numpy()[_INTEGER_LAYERS[node.op_type]]
+            return _Classifier(walk.inputs(quantizer)[0], width, squashing) if is_plain else None
         if node.op_type == "Conv" and (kernel := inputs[1].const_value):
             is_pointwise = set(kernel.shape[2:]) == {1} and walk.attribute(node, "group", 1) == 1
             return (
@@ -105,10 +119,19 @@ def _classifier(y: Expr) -> _Classifier | None:
             )
         if node.op_type == "Add":
             inputs = [x for x in inputs if not _is_stored(x)]
-        if node.op_type not in _AFTER_THE_LAYER and (node.op_type, len(inputs)) != ("Add", 1):
+        if node.op_type == "Mul":  # by the scales
+            inputs = list(filter(_is_integer_product, inputs))
+        is_affine = node.op_type in ("Add", "Mul") and len(inputs) == 1
+        if node.op_type not in _AFTER_THE_LAYER and not is_affine:
             return None
         value, squashing = inputs[0], node.op_type if node.op_type in _SQUASHING else squashing
     return None
+
+
+def _is_integer_product(value: ir.Value) -> bool:
+    cast = value.producer()
+    layer = walk.inputs(cast)[0].producer() if cast and cast.op_type == "Cast" else None
+    return layer is not None and layer.op_type in _INTEGER_LAYERS
 
 
 def _is_stored(value: ir.Value) -> bool:

@@ -1,6 +1,7 @@
 """Finds the model in an exporter's folder, and what else belongs to it."""
 
 import json
+import re
 import shutil
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ _CONFIG, _GENAI_CONFIG = "config.json", "genai_config.json"
 _SETTINGS = (_CONFIG, _GENAI_CONFIG, "preprocessor_config.json", "tokenizer.json")
 _ENCODER = "encoder_model.onnx"
 _DECODERS = ("decoder_model.onnx", "decoder_model_merged.onnx", "decoder_with_past_model.onnx")
+_MODEL_FILE = re.compile(r"\.(onnx|ort$)")  # or its data file
 _OTHER_FRAMEWORKS = {".bin", ".gguf", ".h5", ".msgpack", ".ot", ".pt", ".safetensors", ".xml"}
 
 
@@ -29,6 +31,12 @@ class Folder:
     @classmethod
     def of(cls, path: Path) -> Self:
         """From the folder, or from a model in it."""
+        if not path.exists() and ".onnx" not in path.name:
+            with in_file(path):
+                raise Error(
+                    "there is no such file or folder. A model on the Hub must be exported first, "
+                    "as with `optimum-cli export onnx`."
+                )
         if not path.is_dir():
             is_nested = path.parent.name == "onnx" and not _has_settings(path.parent)
             return cls(path.parent.parent if is_nested else path.parent, (path,))
@@ -72,8 +80,9 @@ class Folder:
         if not _has_settings(self.root):
             return []  # it is just where the model lies
         files = [f for f in self._files() if not any(map(f.resolve().is_relative_to, spared))]
-        stems = tuple(model.stem for model in self.models)
-        stale = [f for f in files if f.suffix in _OTHER_FRAMEWORKS or _is_variant(f, stems)]
+        parts = set(map(_part, self.models))
+        variants = [f for f in files if _MODEL_FILE.search(f.name) and _part(f) in parts]
+        stale = [f for f in files if f.suffix in _OTHER_FRAMEWORKS or f in variants]
         for file in (f for f in files if f not in stale):
             (target := copy / file.relative_to(self.root)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, target)
@@ -98,6 +107,6 @@ def _genai_model(folder: Path) -> dict[str, Any]:
     return dict(texts.read_table(path).get("model", {})) if path.exists() else {}
 
 
-def _is_variant(file: Path, stems: tuple[str, ...]) -> bool:
-    """Such as `model_quantized.onnx`, or its data file."""
-    return file.name.startswith(stems) and ".onnx" in file.name
+def _part(file: Path) -> str:
+    """Variants of one part start with the same word, as `model` and `model_quantized` do."""
+    return re.split(r"[-_.]", file.name)[0]

@@ -11,6 +11,7 @@ import numpy as np
 from acdc.ir.errors import Error, some
 from acdc.ir.files.texts import is_hidden
 from acdc.passes.training.modes import is_training_switch
+from acdc.runtime.readers import records
 from acdc.runtime.readers.examples import Arrays, Examples, Kind
 from acdc.runtime.readers.request import Request, blamed, library
 
@@ -20,6 +21,12 @@ _FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 
 def read(folder: Path, request: Request) -> Examples:
     classes = [p for p in sorted(folder.iterdir()) if p.is_dir() and not is_hidden(Path(p.name))]
+    loose = [p for p in sorted(folder.iterdir()) if p.is_file() and not is_hidden(Path(p.name))]
+    tables = [path.name for path in loose if path.suffix.lower() in records.SUFFIXES]
+    if tables and (not classes or request.takes_tokens):
+        raise Error(
+            f"it holds {some(tables)}. Give one to --data, and perhaps one to --validation."
+        )
     if not classes:
         raise Error("it holds neither .npy files nor a folder of images for each class.")
     if {path.name.lower() for path in classes} <= _SPLITS:
@@ -33,6 +40,9 @@ def read(folder: Path, request: Request) -> Examples:
     formats = library("PIL.Image").registered_extensions().items()
     suffixes = {suffix for suffix, kind in formats if kind in _FORMATS}
     examples = Examples(Kind(), partial(_batch, request, names[0]))
+    examples.remarks["Skipped {} images that are in no class's folder."] = sum(
+        path.suffix.lower() in suffixes for path in loose
+    )
     for file in (file for path in classes for file in sorted(path.rglob("*"))):
         place = file.relative_to(folder)
         if is_hidden(place) or file.is_dir():

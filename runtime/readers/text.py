@@ -123,7 +123,7 @@ class _Reader:
         return self._examples
 
     def conversation(self, row: Row) -> Sequences:
-        said = chat.turns(row.cell(row.columns["messages"]))
+        said = _instructed(row, chat.turns(row.cell(row.columns["messages"])))
         return self._predicted(
             *chat.tokenized(self._tokenizer, said, row.record.cells.get("tools"))
         )
@@ -143,7 +143,7 @@ class _Reader:
             prompt = "\n\n".join(str(part) for part in parts if part)
         if row.columns["prompt"] in _CHAT_COLUMNS and tokenizer.chat_template:
             said = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
-            return self._predicted(*chat.tokenized(tokenizer, said))
+            return self._predicted(*chat.tokenized(tokenizer, _instructed(row, said)))
         prompt += "" if prompt[-1].isspace() or answer[0].isspace() or _is_raw(row) else " "
         found = tokenizer(prompt + answer, return_offsets_mapping=True, verbose=False)
         is_answer = [end > len(prompt) for _, end in found["offset_mapping"]]
@@ -154,11 +154,8 @@ class _Reader:
         return self._ended(ids, [True] * len(ids))
 
     def translation(self, row: Row) -> Sequences:
-        if (start := self._request.config().get("decoder_start_token_id")) is None:
-            raise Error("the model's config.json must give its decoder_start_token_id.")
         wanted = self._encoded(text_target=row.text("completion"))[TOKENS]
-        decoded = {DECODER_TOKENS: np.append(start, wanted[:-1]), TARGET: wanted}
-        return [self._encoded(row.text("prompt")) | decoded]
+        return [self._encoded(row.text("prompt")) | {TARGET: wanted}]
 
     def pair(self, row: Row) -> Sequences:
         roles = (role for role in ("anchor", "positive", "negative") if role in row.columns)
@@ -192,6 +189,14 @@ class _Reader:
             self._highest, self._examples.extremes = highest, [self._examples.rows]
         content = b"".join(x.tobytes() for x in arrays)
         self._examples.add(sequences, content, max(map(len, arrays)), row)
+
+
+def _instructed(row: Row, said: chat.Turns) -> chat.Turns:
+    """ShareGPT's form and Alpaca's keep the system's turn in a column of its own."""
+    text = next(filter(None, map(row.record.cells.get, ("system", "system_prompt"))), None)
+    if not isinstance(text, str) or any(turn["role"] == "system" for turn in said):
+        return said
+    return [{"role": "system", "content": text}, *said]
 
 
 def _is_raw(row: Row) -> bool:

@@ -58,6 +58,8 @@ class Collated:
         """The first rows, and those that are the likeliest not to fit."""
         first = np.arange(2) % self.rows
         self.fixed_batch = self._dataset(first).fixed_batch
+        if self.fixed_batch and self._dataset(first).rows > len(first):
+            raise Error("to learn from pairs, export the model with a dynamic first axis.")
         self._dataset(np.array(self._examples.extremes or [0]))
         return self._dataset(first)
 

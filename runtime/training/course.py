@@ -34,6 +34,11 @@ class Course:
         sample = source if isinstance(source, Dataset) else source.sample()
         self.names = sample.names
         self._size = self._batch_size(task, sample.fixed_batch, world)
+        if task.options.loss == "contrastive" and world.size > 1:
+            self._warnings.append(
+                "Each replica compares only the rows of its own slice, so the loss is lower than "
+                f"in one process. For as many negatives, multiply --batch-size by {world.size}."
+            )
         self.identity: dict[str, Any] = {"data": None, "validation": 0, "batch_size": self._size}
         self.training: Batches
         self.held_out: Batches | None = None

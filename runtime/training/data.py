@@ -18,6 +18,7 @@ from acdc.runtime.training.arrays import Arrays
 from acdc.runtime.training.signature import Signature, is_open
 
 _CHUNK_BYTES = 1 << 24
+_ENOUGH = 6  # equal tokens to rule out chance
 _THEIR_TARGET = "labels"  # in the batches of transformers' collators
 
 
@@ -30,6 +31,8 @@ class Dataset:
         """Batches may differ in their sizes, and may have arrays that are not one for each row."""
         self._signature, self._is_batch = signature, is_batch
         self._inputs, self._target = signature.inputs, signature.target
+        self._labels = None if _THEIR_TARGET in self._inputs else arrays.get(_THEIR_TARGET)
+        arrays = arrays | signature.for_decoder(arrays, self._labels)
         self._arrays = dict(arrays)
         if self._target and self._target not in arrays and _THEIR_TARGET not in self._inputs:
             self._arrays = {self._target if n == _THEIR_TARGET else n: x for n, x in arrays.items()}
@@ -63,6 +66,18 @@ class Dataset:
     @property
     def names(self) -> set[str]:
         return set(self._arrays)
+
+    @property
+    def repeats_tokens(self) -> bool:
+        """As the labels of a collator do, which transformers' language models shift themselves."""
+        tokens, labels = self._arrays.get(exporters.TOKENS), self._labels
+        if tokens is None or labels is None or exporters.DECODER_TOKENS in self._inputs:
+            return False
+        if labels.shape != tokens.shape or tokens.ndim != 2:
+            return False
+        tokens, labels = tokens[:_ENOUGH], labels[:_ENOUGH]
+        counted = labels != IGNORED  # masking leaves a few tokens as they were, too
+        return bool(counted.sum() >= _ENOUGH and (labels == tokens)[counted].all())
 
     @property
     def made_up(self) -> str:

@@ -1,6 +1,6 @@
 """What a step must be fed: the model's inputs, and what its loss reads."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from acdc.ir import exporters, walk
 from acdc.ir.constants import stored_tensor
+from acdc.ir.errors import Error
 from acdc.ir.names import Namer
 from acdc.ir.shapes import Shapes
 from acdc.ir.shapes.implied import implied_sizes
@@ -32,8 +33,10 @@ class Prediction(NamedTuple):
 class Signature:
     """A trial of the model on the first rows completes it."""
 
-    def __init__(self, model: ir.Model, options: Options) -> None:
-        self._model, graph = model, model.graph
+    def __init__(
+        self, model: ir.Model, options: Options, config: Callable[[], Mapping[str, Any]]
+    ) -> None:
+        self._model, self._config, graph = model, config, model.graph
         self.inputs = {walk.name(value): value for value in graph.inputs}
         self.loss, self.has_function = losses.chosen(options), options.traced_loss is not None
         taken = (value.name for value in (*graph.inputs, *graph.outputs))
@@ -77,6 +80,19 @@ class Signature:
             for name, x in found.items()
             if self.can_derive(name) and name not in arrays and (dtype := self.inputs[name].dtype)
         }
+
+    def for_decoder(
+        self, arrays: Mapping[str, NDArray[Any]], labels: NDArray[Any] | None
+    ) -> dict[str, NDArray[Any]]:
+        """A decoder reads the label before the one that it predicts."""
+        labels = arrays.get(self.target or "target", labels)
+        is_missing = exporters.DECODER_TOKENS in self.inputs.keys() - arrays.keys()
+        if not is_missing or labels is None or labels.ndim != 2:
+            return {}
+        if (start := self._config().get("decoder_start_token_id")) is None:
+            raise Error("the model's config.json must give its decoder_start_token_id.")
+        before = np.insert(labels[:, :-1], 0, start, axis=1)
+        return {exporters.DECODER_TOKENS: np.where(before == losses.IGNORED, start, before)}
 
     def can_derive(self, name: str) -> bool:
         if name not in (exporters.POSITIONS, exporters.TOKEN_TYPES) or name not in self.inputs:

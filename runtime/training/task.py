@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from acdc.ir import walk
+from acdc.ir import exporters, walk
 from acdc.ir.errors import Error, in_file
 from acdc.passes.config.options import Options
 from acdc.passes.gradients.selection import first_float_output, unzipped
@@ -78,7 +78,7 @@ class Task:
             self._choose_head(read)
         history.classes = list(self.options.classes)
         self._choose_prediction()
-        self._signature = Signature(self._original.model, self.options)
+        self._signature = Signature(self._original.model, self.options, self._request.config)
         with in_file(arrays.path_of(data)):
             source = self._source(read)
             self._try(source)
@@ -192,6 +192,8 @@ class Task:
             return np.array(labels.codes)
         own, y, kind = self._signature.labels, self._signature.prediction, self._signature.loss
         count = y.shape[kind.class_axis] if y and isinstance(kind, losses.OfClasses) else None
+        if count == 1:
+            raise Error("the model gives one number for each row. Give --loss mse, or bce.")
         numbers = labels.numbered(self._class_names(), count)
         return numbers if own is None else own[numbers]
 
@@ -212,6 +214,15 @@ class Task:
         forward = self._forward({}, with_loss=False)
         y = Evaluator(forward, self.options, self._engine).predict(sample)
         options, extras = self.options, sample.extras
+        has_labels = isinstance(source, Collated) and TARGET in source.beside
+        is_judged_whole = signature.loss and options.loss != "contrastive"
+        if has_labels and is_judged_whole and self._request.takes_tokens and len(y.shape) > 2:
+            raise Error(f"each row has one label, but {y.name!r} is for each token. Give --head.")
+        if options.loss == "cross-entropy" and not options.shift and sample.repeats_tokens:
+            raise Error(
+                f"its labels repeat {exporters.TOKENS!r}, so the model would learn to copy. Give "
+                "--shift, to predict the next token."
+            )
         if isinstance(signature.loss, losses.OfClasses):
             if sample.targets.shape[1:] == y.shape[1:] and max(y.shape[1:], default=1) > 1:
                 options = replace(options, soft_targets=True)

@@ -137,3 +137,10 @@ def test_a_launcher_never_makes_silent_copies(prelude, message):
     environment = os.environ | {"OMPI_COMM_WORLD_SIZE": "2"}
     ended = subprocess.run([sys.executable, "-c", code], capture_output=True, env=environment)
     assert message in ended.stderr.decode()
+
+
+def test_replicas_say_that_they_see_fewer_negatives(data):
+    np.savez("pairs.npz", x=np.load("data.npz")["x"][:8], target=np.arange(8) // 2)
+    words = ["-m", "acdc.cli", "train", MODEL, "--data", "pairs.npz", "-o", "out.onnx"]
+    finished = launch(2, *words, "--loss", "contrastive", "--optimizer", "sgd")
+    assert "compares only the rows of its own slice" in finished.stdout, finished.stderr

@@ -124,3 +124,13 @@ def test_a_folder_keeps_its_other_files_but_no_old_weights(llama, tmp_path):
     assert "Left out 'model.safetensors', 'onnx/model_q4.onnx'" in history.warnings[-1]
     with pytest.raises(acdc.Error, match="own folder"):
         acdc.train("hub", BATCHES, "hub/", **TUNE, **LORA)
+
+
+def test_the_plain_model_does_not_stay_beside_a_tuned_variant(llama):
+    Path("hub").mkdir()
+    (Path("hub/model_q4.onnx")).symlink_to(llama[0] / "model.onnx")
+    for name in ("model.onnx", "model.onnx_data", "vision_encoder.onnx", "config.json"):
+        Path("hub", name).write_text("{}")
+    acdc.train("hub/model_q4.onnx", BATCHES, "tuned/", **TUNE, **LORA)
+    found = sorted(path.name for path in Path("tuned").iterdir())
+    assert found == ["config.json", "model_q4.onnx", "vision_encoder.onnx"]

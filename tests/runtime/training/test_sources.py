@@ -7,10 +7,13 @@ import kit
 import numpy as np
 import onnx
 import pytest
+import skl2onnx
 import torch
 import transformers
 from equivalence import with_weights
+from onnxruntime.quantization import quantize_dynamic
 from PIL import Image
+from sklearn.neural_network import MLPClassifier
 
 import acdc
 
@@ -57,6 +60,8 @@ def test_a_number_is_predicted_with_mse():
     with pytest.raises(acdc.Error, match="give --loss mse"):
         on_file(table(labels=X[:, 0]))
     w = stored(model := linear(1))
+    with pytest.raises(acdc.Error, match="one number for each row"):
+        on_file(table(labels=LABELS * 70), model)
     loss = np.mean((X @ w["w"] + w["b"] - X[:, :1]) ** 2)
     assert on_file(table(labels=X[:, 0]), model, loss="mse").losses == pytest.approx([loss])
 
@@ -95,6 +100,20 @@ def test_weights_of_rows_and_balanced_classes():
     assert [history.losses[0], history.epochs[0].validation_loss] == pytest.approx([wanted] * 2)
 
 
+def test_a_model_that_picks_its_own_labels_takes_no_head():
+    fitted = MLPClassifier((2,), random_state=0).partial_fit(X, LABELS, classes=[0, 1])
+    with pytest.raises(acdc.Error, match="picks its own labels"):
+        on_file(table(), skl2onnx.to_onnx(fitted, X[:1]), head="auto")
+
+
+def test_a_head_replaces_a_layer_of_integers():
+    onnx.save(linear(5), "float.onnx")
+    quantize_dynamic("float.onnx", "int8.onnx")
+    assert on_file(table(), "int8.onnx", head=2).losses == on_file(table(), head=2).losses
+    on_file(table(), "int8.onnx", head=2)
+    assert set(stored("out.onnx")) == {"head.weight", "head.bias"}
+
+
 def image_model():
     Path("model").mkdir()
     transformers.ViTImageProcessorPil(size={"height": 4, "width": 4}).save_pretrained("model")
@@ -119,14 +138,17 @@ def test_images_count_as_a_viewer_shows_them():
     hidden = np.stack([grey[3], np.full((6, 4), 255, np.uint8)], -1)
     hidden[:2] = 0
     Image.fromarray(hidden).save(f"odd/{names[3]}")
-    for junk in (".DS_Store", "cat/._a.png", "dog/Thumbs.db", "dog/notes.txt"):
+    for junk in (".DS_Store", "cat/._a.png", "dog/Thumbs.db", "dog/notes.txt", "loose.jpg"):
         Path("odd", junk).write_text("junk")
     model = image_model()
     clean, odd = (
         acdc.train(model, d, "out/", head="auto", epochs=2, **SGD) for d in ("clean", "odd")
     )
     assert (odd.losses, odd.classes) == (clean.losses, ["cat", "dog"])
-    assert odd.warnings == ["odd: Skipped 1 files of the type '.txt'."]
+    assert odd.warnings == [
+        "odd: Skipped 1 images that are in no class's folder.",
+        "odd: Skipped 1 files of the type '.txt'.",
+    ]
     assert {n: x.shape for n, x in stored("out/model.onnx").items()} == {
         "head.weight": (2, 48),
         "head.bias": (2,),

@@ -12,6 +12,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
+import transformers
 from click.testing import CliRunner
 
 import acdc
@@ -62,6 +63,8 @@ HI = "<s>user\nHi</s>\n<s>assistant\n[Hé</s>]\n"
             [HI],
         ),
         ([{"Question": "Hi", "Answer": "Hé"}], [HI]),
+        ([chat("Hi", "Hé") | {"system": "Be"}], ["<s>system\nBe</s>\n" + HI]),
+        ([{"system": "Be", "query": "Hi", "answer": "Hé"}], ["<s>system\nBe</s>\n" + HI]),
         ([{"instruction": "H", "input": "i", "output": "Hé"}], [HI.replace("Hi", "H\n\ni")]),
         (
             [{"prompt": "1+1=", "completion": "2"}, {"prompt": "a", "completion": " bc"}],
@@ -245,3 +248,35 @@ def test_an_encoder_and_its_decoder_train_as_one_and_every_file_follows(t5, lora
         loss = torch.nn.functional.cross_entropy(torch.tensor(logits).mT, batch["labels"])
         assert loss.item() == pytest.approx(history.epochs[-1].validation_loss, rel=1e-4)
     assert history.epochs[-1].validation_loss < history.losses[0] - 0.01
+
+
+def test_a_collators_labels_give_the_decoder_its_tokens(t5):
+    rows = [TOKENIZER("one", text_target="eins"), TOKENIZER("eleven", text_target="elf")]
+    batch = transformers.DataCollatorForSeq2Seq(TOKENIZER)(rows)
+    history = acdc.train(t5[0], [batch], "out/", loss="cross-entropy", lora="*.q", **SGD)
+    assert history.losses == pytest.approx([t5[1](**batch).loss.item()], rel=1e-4)
+
+
+def test_a_collators_labels_do_not_teach_a_language_model_to_copy(llama):
+    collator = transformers.DataCollatorForLanguageModeling(TOKENIZER, mlm=False)
+    batch = collator([TOKENIZER("one"), TOKENIZER("eleven")])
+    with pytest.raises(acdc.Error, match="Give --shift"):
+        acdc.train(llama[0], [batch], "out/", loss="cross-entropy", **SGD)
+
+
+def test_a_first_try_is_told_what_it_lacks(bert):
+    data = lines([{"text": "one", "label": 0}, {"text": "two", "label": 1}])
+    for model, source, remedy in (
+        (bert[0], data, "Give --head"),
+        (bert[0], ".", "it holds 'data.jsonl'. Give one to --data"),
+        ("google-bert/bert-base-uncased", data, "must be exported first"),
+    ):
+        with pytest.raises(acdc.Error, match=remedy):
+            acdc.train(model, source, "out/", **SGD)
+
+
+def test_pairs_are_refused_for_a_fixed_batch(bert):
+    fixed = acdc.rewrite(bert[0] / "model.onnx", shape="batch=4").to_proto()
+    data = lines([{"query": "a" * n, "passage": "b" * n} for n in range(1, 5)])
+    with pytest.raises(acdc.Error, match="dynamic first axis"):
+        acdc.train(fixed, data, "out.onnx", processor=str(bert[0]), **SGD)
