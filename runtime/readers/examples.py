@@ -34,6 +34,8 @@ class Examples:
         self.weights = array("d")
         self.columns: dict[str, str] = {}
         """The column that was taken for each role."""
+        self.features: list[str] = []
+        """The columns of a table that fill a model's one input."""
         self.remarks: Counter[str] = Counter()
         """Sentences about rows, with `{}` for their number."""
         self.extremes: list[int] = []

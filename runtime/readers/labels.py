@@ -1,6 +1,7 @@
 """Labels as words or numbers, and the classes that they stand for."""
 
 import math
+import unicodedata
 from array import array
 from collections.abc import Sequence
 from typing import Any
@@ -77,6 +78,7 @@ class Labels:
 
 
 def _key(label: str) -> str | float:
+    label = unicodedata.normalize("NFKC", label)  # macOS keeps the accents of a name apart
     try:
         number = float(label)
     except ValueError:

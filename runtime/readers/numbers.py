@@ -22,19 +22,21 @@ def read(path: Path, request: Request) -> Examples:
     features = given.pop("features", None)
     table = Table(path, given)
     inputs = {name: v for name, v in request.inputs.items() if not is_training_switch(v)}
+    examples = Examples(Kind(), _stacked)
     table.take("label")
     table.take("weight", optional=True)
     if all(plain(name) in table.others() for name in inputs) and len(inputs) != 1:
         sources = {name: [plain(name)] for name in inputs}
     elif len(inputs) == 1:
         ((name, value),) = inputs.items()
-        listed = list(map(table.column, features.split(","))) if features else table.others()
+        named = features.split(",") if features else request.features
+        listed = list(map(table.column, named)) or table.others()
         sources = {name: [plain(name)] if _is_in_one_column(name, value, table) else listed}
+        examples.features = sources[name]
     else:
         raise Error(
             f"the model needs a column for each of {some(inputs)}. It has {some(table.first)}."
         )
-    examples = Examples(Kind(), _stacked)
     for row in table:
         with blamed(row.place):
             item = {name: _input(row, columns, inputs[name]) for name, columns in sources.items()}
@@ -52,9 +54,11 @@ def _is_in_one_column(name: str, value: ir.Value, table: Table) -> bool:
 
 def _input(row: Row, columns: Sequence[str], value: ir.Value) -> NDArray[Any]:
     cells = list(map(row.cell, columns))
+    is_list = len(cells) == 1 and isinstance(cells[0], list)
+    sizes = _sizes(value, columns, np.size(cells[0]) if is_list else len(cells))
     if value.dtype is not None and value.dtype.is_string():
         array = np.array(list(map(str, cells)))
-    elif len(cells) == 1 and isinstance(cells[0], list):
+    elif is_list:
         array = np.array(cells[0], np.float64)
     else:
         array = np.array(list(map(row.number, columns)))
@@ -63,15 +67,20 @@ def _input(row: Row, columns: Sequence[str], value: ir.Value) -> NDArray[Any]:
             exact, array = array, array.astype(value.dtype.numpy())
         if not (np.isfinite(array) if value.dtype.is_floating_point() else array == exact).all():
             raise Error(f"its numbers do not fit {value.name!r}, which is {array.dtype}.")
+    return array if sizes is None else array.reshape(sizes)
+
+
+def _sizes(value: ir.Value, columns: Sequence[str], count: int) -> list[int] | None:
+    """Those of one row, if the model fixes them."""
     sizes = [n for n in list(value.shape or ())[1:] if isinstance(n, int) and n > 0]
     if value.shape is None or len(sizes) != len(value.shape) - 1:
-        return array
-    if array.size != math.prod(sizes):
+        return None
+    if count != math.prod(sizes):
         raise Error(
             f"the input {value.name!r} takes {math.prod(sizes)} values, and {some(columns, 12)} "
-            f"hold {array.size}. Give --column features=A,B,C."
+            f"hold {count}. Give --column features=A,B,C."
         )
-    return array.reshape(sizes)
+    return sizes
 
 
 def _stacked(items: Sequence[Arrays]) -> Arrays:

@@ -1,7 +1,7 @@
 """What a reader is told of the model, and the libraries that prepare its inputs."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,6 +27,8 @@ class Request:
     max_length: int | None
     classifies: bool
     """Whether a new head is asked for."""
+    features: Sequence[str] = ()
+    """Those of the training data, whose order a file for validation need not have."""
 
     @property
     def takes_tokens(self) -> bool:

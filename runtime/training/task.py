@@ -70,6 +70,8 @@ class Task:
             read = self._read(data, history, repeats=self._plan.epochs > 1)
             if isinstance(read, Examples):
                 history.columns = read.columns
+                if read.features:
+                    self._request = replace(self._request, features=read.features)
             elif self._plan.processor or self._plan.columns or self._plan.max_length:
                 raise Error(
                     "--processor, --column and --max-length are for texts, tables and images."

@@ -56,6 +56,18 @@ def test_a_table_trains_as_its_arrays_do():
     assert swapped.columns["x"] == "c,b,a" and swapped.epochs != wanted
 
 
+def test_a_file_for_validation_may_order_its_columns_otherwise():
+    lines = (",".join(line.split(",")[::-1]) for line in table().splitlines())
+    Path("other.csv").write_text("\n".join(lines), encoding="utf-8")
+    same, other = (on_file(table(), validation=name) for name in ("data.csv", "other.csv"))
+    assert other.epochs == same.epochs
+
+
+def test_a_label_is_one_class_however_its_accent_is_stored():
+    labels = ["caf\xe9", "cafe\u0301", "tea"] * 4
+    assert on_file(table(labels=labels), head="auto").classes == ["caf\xe9", "tea"]
+
+
 def test_a_number_is_predicted_with_mse():
     with pytest.raises(acdc.Error, match="give --loss mse"):
         on_file(table(labels=X[:, 0]))
@@ -77,7 +89,7 @@ def test_a_number_is_predicted_with_mse():
         ("a,b,c,label\n1,2,3,0\n1,2,3,2", "line 3: the label '2' is none of the model's"),
         ("a,b,c,label\n1,2,3,cat", "line 2: the label 'cat' .* `--head auto`"),
         ('a,b,c,label\n1,2,3,0\n"1,2,3,0\n1,2,3,0', "line 3: its quotes"),
-        ("a,b,c,d,label\n1,2,3,4,0", "--column features="),
+        ("a,b,c,note,label\n1,2,3,fine,0", "--column features="),
         ("1,2,3,0\n4,5,6,1", "no column seems to be the label"),
         ("a,b,class,target\n1,2,1,0", "could each be the label"),
         ("a,b,c,label\n", "it has no rows"),
