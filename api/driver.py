@@ -1,5 +1,6 @@
 """`acdc.rewrite` and `acdc.train`: from arguments and the config file to a result."""
 
+import gc
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
@@ -21,7 +22,7 @@ from acdc.passes.pipeline import Pipeline
 from acdc.passes.result import Result, compile_loaded, compile_model
 from acdc.passes.training import optimizers
 from acdc.passes.training.step import FED
-from acdc.runtime import verification
+from acdc.runtime import calibration, verification
 from acdc.runtime.engine import Engine
 from acdc.runtime.fitting import runners, search
 from acdc.runtime.fitting.trials import TIME_LIMIT, Trials
@@ -124,6 +125,12 @@ def rewrite(
     engine = Engine(custom_ops=custom_ops)
     dumps = None if dump_dir is None else Path(dump_dir)
     pipeline, result = pipeline or default_pipeline(), None
+    narrowing = None
+    if options.precision == "int8":
+        with in_file(path_of(model)):
+            compile = partial(compile_model, model, pipeline=pipeline)
+            options, narrowing = calibration.calibrated(compile, options, inputs or {}, engine)
+        gc.collect()  # graphs are cycles, and these hold all weights
     if on is not None or runner is not None:
         with runners.chosen(on, runner) as other, in_file(path_of(model)):
             trials = Trials(other, time_limit, progress)
@@ -131,6 +138,7 @@ def rewrite(
     if result is None or dumps is not None:
         compiled = compile_model(model, options, pipeline, dumps)
         result = result or compiled
+    result.report.narrowing = narrowing
     if inference:
         result.inference = _for_inference(model, result, options, pipeline)
     with in_file(path_of(model)):

@@ -68,9 +68,9 @@ def _repeatable(flag: str, metavar: str, help: str) -> Callable[[Command], Comma
 @click.option("--accumulate", type=int, default=1, help="Update once in this many runs.")
 @click.option(
     "--precision",
-    type=click.Choice(["float32", "float16"]),
+    type=click.Choice(["float32", "float16", "int8"]),
     default="float32",
-    help="Of a step's products. float16 is for GPUs, and scales the loss.",
+    help="Of a step's products. float16 is for GPUs, and int8 for frozen layers.",
 )
 @_repeatable("--lora", "GLOB", "Add adapters to these layers, and differentiate only those.")
 @click.option("--rank", type=int, default=8, show_default=True, help="The rank of each adapter.")
@@ -116,7 +116,9 @@ def rewrite(
     """
     from acdc.passes.config.file import find_config
 
-    if inputs and not (flags["verify"] or flags["on"] or flags["runner"]):
+    if inputs and not (
+        flags["verify"] or flags["on"] or flags["runner"] or flags["precision"] == "int8"
+    ):
         raise Error("--input gives --verify its data. Add --verify or --on, or use `acdc run`.")
     flags = {name: value for name, value in flags.items() if value is not None}
     flags |= {"config": config or find_config(Path()), "progress": output_format == "text"}

@@ -128,6 +128,8 @@ def _changes(report: Report) -> Iterator[str]:
         yield f"Added the {{kind}} loss {{output!r}}{against}.".format(**report.loss)
     if report.class_axis not in (None, -1):
         yield f"Its classes lie along axis {report.class_axis}."
+    if report.narrowing:
+        yield str(report.narrowing)
     if report.trained:
         yield f"Each run updates {_count(len(report.trained), 'weight')}."
     if report.derivatives:

@@ -142,6 +142,7 @@ def train(
         *([f"Columns: {columns}."] if columns else []),
         *([f"Classes: {some(history.classes, 12)}."] if history.classes else []),
         *([f"Kept the weights of epoch {history.kept_epoch}."] if history.kept_epoch else []),
+        *([str(history.narrowing)] if history.narrowing else []),
         *(f"warning: {warning}" for warning in history.warnings),
         *(f"Wrote {file}" for file in history.files),
     ]

@@ -92,7 +92,7 @@ class Optimizer:
 
             def update(op: Builder, given: list[Any] = given) -> list[Expr]:
                 rate, step, w, gradient, *kept = map(op, given)
-                return self._formula.step(op, rate, step, w, gradient, kept)
+                return self._formula.step(op, rate, optimizers.Count(op, step), w, gradient, kept)
 
             for target, value in zip((variable, *slots), scope.build(update), strict=True):
                 target.assign(value)

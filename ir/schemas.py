@@ -39,6 +39,11 @@ GRADIENT = (ACDC, "Gradient")
 """Takes targets, a seed or nothing for each, and sources. Only a trace holds it."""
 CUSTOM_GRADIENT = (ACDC, "CustomGradient")
 """Takes a call's arguments and results, and passes the results on. It lives between two passes."""
+ATTEND = (ACDC, "Attend")
+"""Takes queries, keys, values, a bias, and how many keys each query needs. One pass has it."""
+ROW_LOSSES = (ACDC, "RowLosses")
+"""Takes an output layer's input, its scores, each row's class, and whether it is ignored.
+Gives the cross-entropy of each row, and its slope for that input. It is as short-lived."""
 
 
 @dataclass(frozen=True)
@@ -201,6 +206,8 @@ _OWN = {
     (ACDC, "ScatterAdd"): [_SCATTER],
     (ACDC, "StopGradient"): [Schema(1, (_VALUE,), (_VALUE,))],
     ALL_REDUCE: [Schema(1, (_VALUE,), (_VALUE,))],
+    ATTEND: [Schema(1, (_ANY,), (_VALUE,))],
+    ROW_LOSSES: [Schema(1, (_ANY,), (_ANY,))],
     CUSTOM_GRADIENT: [
         Schema(1, (_ANY,), (_ANY,), {"acdc.gradient": Attribute(ir.AttributeType.GRAPH)})
     ],

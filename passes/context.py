@@ -68,6 +68,8 @@ class Context:
     """The adapters of `--load` that go on training, by the name of their weight."""
     scales: list[ir.Value] = field(default_factory=list)
     """Those of the adapters. A step carries them, so that a saved state explains itself."""
+    wants_loss_alone: bool = False
+    """As the only output, apart from state. It does not exist yet when `--outputs` names it."""
     loss: AddedLoss | None = None
     seeds: dict[str, str] = field(default_factory=dict)
     """From each target to the input that this rewrite added for it."""

@@ -18,6 +18,7 @@ from acdc.passes.state.control_dependencies import control_dependencies
 from acdc.passes.state.hidden_state import hidden_state
 from acdc.passes.state.resource_serialization import resource_serialization
 from acdc.passes.training.collectives import collectives
+from acdc.passes.training.eight_bits import eight_bits
 from acdc.passes.training.head import head
 from acdc.passes.training.loading import load
 from acdc.passes.training.lora import lora
@@ -38,6 +39,7 @@ _PASSES = (
     Pass(lora, serves=("lora", "load"), idles=True, poses=True),
     Pass(loss, serves=("loss",), idles=True, poses=True),
     Pass(gradients, serves=("grad",)),
+    Pass(eight_bits, serves=("narrow_products",), idles=True),
     Pass(collectives, serves=("replicated",), idles=True),
     Pass(optimizer, serves=("optimizer",)),
     Pass(resource_serialization, serves=("state", "embed_state")),

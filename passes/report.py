@@ -19,6 +19,23 @@ class Fit:
 
 
 @dataclass
+class Narrowing:
+    """What `--precision int8` did."""
+
+    products: int
+    candidates: int
+    """All products with a frozen matrix, forward and backward."""
+    cosine: float
+    """Between the gradient and that of float32, on the data that it was measured on."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.products} of {self.candidates} products are in 8 bits. "
+            f"The gradient's cosine with float32's is {self.cosine:.4f}."
+        )
+
+
+@dataclass
 class Report:
     nodes: tuple[int, int] = (0, 0)
     """Before and after, as is `opset`."""
@@ -76,3 +93,4 @@ class Report:
     """The weights that --load changed or adapted."""
     batch_inputs: dict[str, str] = field(default_factory=dict)
     """From each further array that the loss reads to its input."""
+    narrowing: Narrowing | None = None

@@ -17,6 +17,8 @@ from acdc.ir.runtime_facts import RUNTIME_ERRORS
 from acdc.runtime import providers
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+_USES_BUFFERS = "session.use_external_initializer_file_buffers_directly"
+_LARGE_BYTES = 1 << 27
 _FATAL = 4  # the log level; every error also arrives as an exception
 
 
@@ -31,6 +33,8 @@ class Engine:
     """Off for sessions of a single node, which then keep no arena either: there are thousands."""
     takes_turns: bool = False
     """With other sessions, whose cores its threads must not take by spinning after a run."""
+    trains: bool = False
+    """Then batches are large, and memory counts for more than weights that are packed ahead."""
 
     def __post_init__(self) -> None:
         providers.require(self.provider)
@@ -41,6 +45,11 @@ class Engine:
     def open(self, model: ir.Model | onnx.ModelProto) -> ort.InferenceSession:
         if isinstance(model, onnx.ModelProto):
             return self._open(model.SerializeToString())
+        if self.provider == "cpu" and self.trains and _has_large_frozen_layers(model):
+            with save.lending(model) as lent:
+                found = save.referring(model)
+            if found:
+                return self._open(*found, lent)
         if found := save.referring(model):
             return self._open(*found)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -48,13 +57,27 @@ class Engine:
             save.save({path: model})
             return self._open(path)
 
-    def _open(self, model: bytes | Path, data: Path | None = None) -> ort.InferenceSession:
+    def _open(
+        self,
+        model: bytes | Path,
+        data: Path | None = None,
+        lent: dict[str, memoryview] | None = None,
+    ) -> ort.InferenceSession:
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL
         options.intra_op_num_threads = self.threads or 0
         options.enable_mem_pattern = False  # it would allocate the first run's memory a second time
+        options.enable_mem_reuse = not self.trains  # it would keep a buffer until its shape recurs
         if data is not None:
             options.add_session_config_entry(_DATA_FOLDER, os.fspath(data))
+        if lent is not None:
+            # Else it keeps a packed copy of each matrix for each direction.
+            options.add_session_config_entry("session.disable_prepacking", "1")
+            options.add_session_config_entry(_USES_BUFFERS, "1")
+            sizes = [len(buffer) for buffer in lent.values()]
+            options.add_external_initializers_from_files_in_memory(
+                list(lent), list(lent.values()), sizes
+            )
         if self.takes_turns:
             options.add_session_config_entry("session.force_spinning_stop", "1")
         if not self.optimize:
@@ -63,7 +86,18 @@ class Engine:
         with failures("onnxruntime cannot load the model"):
             for library in self.custom_ops:
                 options.register_custom_ops_library(os.fspath(Path(library).resolve()))
-            return providers.start(self.provider, model, options)
+            session = providers.start(self.provider, model, options)
+        session.lent = lent  # it must outlive the session
+        return session
+
+
+def _has_large_frozen_layers(model: ir.Model) -> bool:
+    """Of floats. The kernel for 4-bit weights is fast only with its own packed copy."""
+    if any(node.op_type == "MatMulNBits" for node in model.graph):
+        return False
+    frozen = (v for v in model.graph.initializers.values() if not v.is_graph_input())
+    matrices = (t for v in frozen if (t := v.const_value) is not None and len(t.shape) == 2)
+    return sum(tensor.nbytes for tensor in matrices) > _LARGE_BYTES
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,7 @@ class Session:
                 if isinstance(model, Result)
                 else init_model.read_beside(step, self._path)
             )
-            self._session, safe = self._open(engine, step)
+            self._session, safe = self._open(replace(engine, trains=self._trains(step)), step)
         self._device = provider
         self._inputs = {walk.name(v): _declaration(v) for v in step.graph.inputs}
         self._required = [walk.name(v) for v in step.graph.inputs if not v.is_initializer()]
@@ -128,6 +129,12 @@ class Session:
             if missing := [name for name in self._next if name not in saved]:
                 raise Error(f"it holds no value for {some(missing)}. Is it another model's state?")
             self.set_state(saved)
+
+    def _trains(self, step: ir.Model) -> bool:
+        state, gradients = (
+            interface.read_table(step.metadata_props, t) for t in ("state", "gradients")
+        )
+        return "step_count" in state or bool(gradients)
 
     def _open(self, engine: Engine, step: ir.Model) -> tuple[ort.InferenceSession, set[str]]:
         """The session that updates the state, and the variables that it may write over."""

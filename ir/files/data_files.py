@@ -2,6 +2,7 @@
 
 import mmap
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -194,3 +195,16 @@ def in_memory(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
     loaded = ir.TensorProtoTensor(proto)
     loaded.metadata_props.clear()  # its proto has them, and both would be written
     return loaded
+
+
+def reinterpreted(
+    tensor: ir.TensorProtocol, dtype: ir.DataType, shape: Sequence[int]
+) -> ir.TensorProtocol:
+    """A tensor's bytes as integers of a few bits. They stay where they are."""
+    if isinstance(tensor, ir.ExternalTensor):
+        return _InFile(
+            tensor.path, tensor.offset, tensor.nbytes, dtype, shape=ir.Shape(shape), name=""
+        )
+    return ir.LazyTensor(
+        lambda: ir.PackedTensor(tensor.numpy().ravel(), dtype, shape=shape), dtype, ir.Shape(shape)
+    )

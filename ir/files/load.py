@@ -85,7 +85,7 @@ def _read(path: Path, weights: bool) -> tuple[onnx.ModelProto, splice.Contents]:
                 return splice.cut_out(file.read())
             if not weights:
                 return skim(file), {}
-        return splice.cut_out(path.read_bytes())  # after a peek, `read` would copy all of it twice
+            return splice.read(file, os.fstat(file.fileno()).st_size)
     except OSError as error:
         neighbours = (str(other) for other in path.parent.glob("*.onnx*") if other != path)
         hint = did_you_mean(str(path), neighbours) if isinstance(error, FileNotFoundError) else ""

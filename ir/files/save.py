@@ -7,6 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import EncodeError
@@ -18,6 +19,7 @@ from acdc.ir.files.atomic import check_writable, staging
 from acdc.ir.files.data_files import Tensors, in_memory
 
 _PROTOBUF_LIMIT = 2**31 - 2**27  # leaves room for the graph
+_LENT_BYTES = 1 << 16
 _ALIGNMENT = 4096  # lets onnxruntime map a weight in place of copying it
 
 
@@ -62,6 +64,38 @@ def referring(model: ir.Model) -> tuple[bytes, Path | None] | None:
     }
     with _holding(placed, weights):
         return b"".join(_serialized(model)), folder
+
+
+@contextmanager
+def lending(model: ir.Model) -> Iterator[dict[str, memoryview]]:
+    """The weights that are in memory, each as the contents of a file that the model now names."""
+    own: Tensors = {
+        holder: tensor
+        for holder, tensor in data_files.large_tensors(model).items()
+        if isinstance(holder, ir.Value)
+        and holder.graph is model.graph
+        and not holder.is_graph_input()
+        if tensor.nbytes > _LENT_BYTES and tensor.dtype.bitwidth >= 8
+        if not isinstance(tensor, ir.ExternalTensor)
+    }
+    files = {f"acdc.lent.{number}": holder for number, holder in enumerate(own)}
+    arrays = {
+        name: np.require(own[holder].numpy(), requirements=["C", "A"])
+        for name, holder in files.items()
+    }
+    with _holding({holder: _Lent(own[holder], name) for name, holder in files.items()}, own):
+        yield {name: array.reshape(-1).view(np.uint8).data for name, array in arrays.items()}
+
+
+class _Lent(ir.TensorProtoTensor):
+    def __init__(self, tensor: ir.TensorProtocol, file: str) -> None:
+        proto = onnx.TensorProto(
+            name=tensor.name, dims=tensor.shape.numpy(), data_type=tensor.dtype.value
+        )
+        proto.data_location = onnx.TensorProto.EXTERNAL
+        for key, value in (("location", file), ("length", str(tensor.nbytes))):
+            proto.external_data.add(key=key, value=value)
+        super().__init__(proto)
 
 
 def check_destination(path: Path) -> None:

@@ -5,6 +5,7 @@ and take the stand-in's place again on the way out. The result is what protobuf 
 """
 
 import io
+import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from uuid import uuid4
@@ -17,6 +18,7 @@ from google.protobuf.message import DecodeError
 from acdc.ir.files.wire import DELIMITED, FIXED_BYTES, VARINT, read_varint, varint
 
 _WORTH_BYTES = 1 << 16
+_ALIGNMENT = 8  # the two headers before such contents take as many bytes
 _TO_CONTENTS = (
     onnx.ModelProto.GRAPH_FIELD_NUMBER,
     onnx.GraphProto.INITIALIZER_FIELD_NUMBER,
@@ -50,7 +52,27 @@ class _Spliced(ir.TensorProtoTensor):
         return flat.reshape(self.shape.numpy())
 
 
-def cut_out(serialized: bytes) -> tuple[onnx.ModelProto, Contents]:
+def read(file: io.BufferedReader, size: int) -> tuple[onnx.ModelProto, Contents]:
+    """Each weight moves back over its header to an aligned place, where a runtime can use it."""
+    if size <= _WORTH_BYTES:
+        return cut_out(file.read())
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    if file.readinto(memory) != size:
+        raise DecodeError("the file shrank")
+    proto, contents = cut_out(memory)
+    aligned, origin = {}, _address(memory)
+    for key, field in contents.items():
+        start = _address(field) - origin
+        memory.move(place := start - start % _ALIGNMENT, start, len(field))
+        aligned[key] = memoryview(memory)[place : place + len(field)].toreadonly()
+    return proto, aligned
+
+
+def _address(buffer: mmap.mmap | memoryview) -> int:
+    return np.frombuffer(buffer, np.uint8).ctypes.data
+
+
+def cut_out(serialized: bytes | mmap.mmap) -> tuple[onnx.ModelProto, Contents]:
     contents = {}
 
     def stand_in(field: memoryview) -> Piece:
@@ -59,7 +81,9 @@ def cut_out(serialized: bytes) -> tuple[onnx.ModelProto, Contents]:
         contents[key := uuid4().bytes] = field
         return key
 
-    pieces = _edited(serialized, stand_in) if len(serialized) > _WORTH_BYTES else [serialized]
+    pieces = (
+        _edited(serialized, stand_in) if len(serialized) > _WORTH_BYTES else [bytes(serialized)]
+    )
     return onnx.ModelProto.FromString(b"".join(pieces)), contents
 
 
@@ -86,9 +110,10 @@ def put_back(serialized: bytes, contents: Contents) -> list[Piece]:
     return _edited(serialized, lambda field: contents.get(bytes(field), field))
 
 
-def _edited(serialized: bytes, edit: Callable[[memoryview], Piece]) -> list[Piece]:
+def _edited(serialized: bytes | mmap.mmap, edit: Callable[[memoryview], Piece]) -> list[Piece]:
     """A model, with other contents for the initializers of its main graph."""
-    stream, view = io.BytesIO(serialized), memoryview(serialized)
+    stream: Any = io.BytesIO(serialized) if isinstance(serialized, bytes) else serialized
+    view = memoryview(serialized)
 
     def message(end: int, path: Sequence[int]) -> list[Piece]:
         done = stream.tell()

@@ -176,3 +176,15 @@ def _group_query_attention(
         width = product([_part(symbols, width, heads + 2 * shared), heads])
     caches = [_of_rank(symbols, past or q, 4) for past in others[:2]]
     return [Fact(q.type, (batch, length, width)), *caches, _of_rank(symbols, q, 4)]
+
+
+@_rule("acdc::Attend")
+def _attend(
+    symbols: Symbols, node: ir.Node, q: Fact, k: Fact, v: Fact, *others: Fact
+) -> list[Fact]:
+    return [Fact(q.type, (*_shape(q)[:-1], _shape(v)[-1]))]
+
+
+@_rule("acdc::RowLosses")
+def _row_losses(symbols: Symbols, node: ir.Node, x: Fact, *others: Fact) -> list[Fact]:
+    return [Fact(x.type, (*_shape(x)[:-1], 1)), Fact(x.type, x.shape)]

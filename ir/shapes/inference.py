@@ -174,7 +174,7 @@ class Shapes:
             return [replace(fact or Fact(), contents=None) for fact in inputs[-len(node.outputs) :]]
         if schema is None or walk.bodies(node):
             return [self._declared(value) for value in node.outputs]
-        if node.domain == schemas.ACDC:
+        if node.domain == schemas.ACDC and (node.domain, node.op_type) not in FUSED_RULES:
             return [self._state_op(node, inputs[0] or Fact()) for _ in node.outputs]
         typed = [Fact(_type_by_constraint(schema, i, inputs)) for i in range(len(node.outputs))]
         if (rule := FUSED_RULES.get((node.domain, node.op_type))) and not audited.novelty(node):

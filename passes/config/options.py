@@ -16,7 +16,7 @@ from acdc.passes.config.waivers import Waiver
 
 SEEDS = ("input", "ones", "argmax")
 DERIVATIVES = ("gradient", "jvp", "hvp", "jacobian", "hessian")
-PRECISIONS = ("float32", "float16")
+PRECISIONS = ("float32", "float16", "int8")
 _CHOICES = {"seed": SEEDS, "derivative": DERIVATIVES, "precision": PRECISIONS}
 _OF_THE_LOSS = (
     "shift",
@@ -44,7 +44,7 @@ _NEEDED_BY = {
     "lora": ("rank",),
     "head": ("classes",),
     "loss": _OF_THE_LOSS,
-    "optimizer": ("lr", "clip_norm", "accumulate", "precision", "lr_for"),
+    "optimizer": ("lr", "clip_norm", "accumulate", "precision", "lr_for", "narrow_products"),
 }
 
 Batch = Mapping[str, tuple[ir.DataType, ir.Shape]]
@@ -108,6 +108,10 @@ class Options(PolicyKeys):
     lora_alpha: float | None = None
     load: str | None = None
     lr_for: tuple[str, ...] = ()
+    narrow_products: frozenset[tuple[str, bool]] = frozenset()
+    """For int8, as measured: each weight, and whether it is transposed in that product."""
+    loss_alone: bool = False
+    """As with `--outputs loss`, whatever the model names so. `acdc train` sets it."""
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -153,6 +157,10 @@ class Options(PolicyKeys):
         """The policy alone, for a model that has its head and its adapters already."""
         return self._without("grad", "head", "lora_alpha", "load", "cut", "outputs", "cache_length")
 
+    def posed(self) -> Self:
+        """For a model that has its head, and has taken in what `load` holds."""
+        return self._without("head", "load")
+
     def _without(self, *names: str) -> Self:
         dropped = list(names)
         for name in dropped:
@@ -165,6 +173,13 @@ class Options(PolicyKeys):
         if not with_loss:
             return forward
         return replace(forward, **{name: getattr(self, name) for name in ("loss", *_OF_THE_LOSS)})
+
+    @property
+    def is_for_cpu(self) -> bool:
+        """Whether the result may use all that onnxruntime's CPU provider runs."""
+        limits = self.deny, self.allow, self.allow_lists, self.types, self.max_rank, self.attributes
+        is_free = not (any(limits) or self.static_shapes or self.precision == "float16")
+        return is_free and all(runtime.name == "cpu" for runtime in self.runtimes)
 
     @property
     def opset_limit(self) -> int | None:

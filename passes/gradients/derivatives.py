@@ -8,7 +8,7 @@ from acdc.ir import walk
 from acdc.ir.build import idioms, regions
 from acdc.ir.build.expr import Expr
 from acdc.ir.errors import Error
-from acdc.passes.gradients import containers, precision, terminals
+from acdc.passes.gradients import containers, lean, precision, terminals
 from acdc.passes.gradients.problem import Problem
 from acdc.passes.gradients.recomputation import recompute
 from acdc.passes.gradients.terminals import Terminal
@@ -30,8 +30,10 @@ def gradient(problem: Problem) -> list[ir.Value]:
         for g, source in zip(found, problem.sources, strict=True)
     ]
     placed = op.append(graph, *results)
-    if problem.context.options.recompute:
+    if problem.context.options.recompute or problem.is_lean:
         recompute(problem, placed, [seed.value for seed in seeds])
+    if problem.is_lean:
+        lean.spell_out(op)
     outputs = terminals.add_outputs(problem, "grad", sources, results)
     _schedule_early(graph, [node for node in placed if _is_last(node)])
     return outputs

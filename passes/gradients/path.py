@@ -10,7 +10,7 @@ from acdc.ir.effects.resources import ANYTHING, SHARED, Resource
 from acdc.ir.effects.table import Effects, Kind
 from acdc.ir.errors import Error
 from acdc.ir.ops import describe, key_of
-from acdc.ir.schemas import ACDC, CUSTOM_GRADIENT, OpKey
+from acdc.ir.schemas import ACDC, CUSTOM_GRADIENT, ROW_LOSSES, OpKey
 from acdc.ir.shapes import Shapes
 from acdc.passes.gradients.codes import Codes
 from acdc.passes.gradients.registry import PIECEWISE_CONSTANT
@@ -22,6 +22,7 @@ IGNORED_INPUTS: dict[OpKey, Container[int]] = {
     ("", "RandomNormalLike"): {0},
     ("", "RandomUniformLike"): {0},
     (ACDC, "StopGradient"): {0},
+    ROW_LOSSES: {1},
 }
 
 

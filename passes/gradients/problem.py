@@ -12,12 +12,14 @@ from acdc.ir.control_flow import is_if
 from acdc.ir.errors import Error
 from acdc.passes.context import Context
 from acdc.passes.decompositions import decompose
+from acdc.passes.gradients import lean
 from acdc.passes.gradients.backward import pull_back
 from acdc.passes.gradients.control_flow import REGION_RULES
 from acdc.passes.gradients.path import Flow, Path
 from acdc.passes.gradients.precision import narrow_products
 from acdc.passes.gradients.registry import PIECEWISE_CONSTANT, RULES
 from acdc.passes.optimize.fusion import fuse
+from acdc.passes.optimize.simplify import tidy
 from acdc.passes.policy import Policy
 
 _HANDLED = (RULES, REGION_RULES, PIECEWISE_CONSTANT)
@@ -42,12 +44,15 @@ class Problem:
         self._counts = len(outputs), len(targets), len(sources)
         # Every edit hands a graph output's place to its successor.
         outputs.extend([*targets, *sources, *stops])
-        self._survey()
+        self.is_lean = body is None and bool(context.loss) and lean.suits(model, context.options)
+        self._survey(tidies=self.is_lean)
         if self._fuse_spelled_out_ops():
             self._survey()
         while self._decompose_ops_without_rule():
-            self._survey()
+            self._survey(tidies=self.is_lean)
         if context.options.precision == "float16" and narrow_products(self.op):
+            self._survey()
+        if self.is_lean and lean.fuse(self.op, self.path, {*self.sources, *self.stops}):
             self._survey()
         while len(outputs) > self._counts[0]:
             outputs.pop()
@@ -60,7 +65,10 @@ class Problem:
         nodes, seeded = self.path.nodes(self.graph), zip(self.targets, seeds, strict=True)
         return pull_back(self.op, self.path, self._effects, nodes, seeded, self.sources)
 
-    def _survey(self) -> None:
+    def _survey(self, tidies: bool = False) -> None:
+        if tidies:  # so that all layers share one mask, and later passes have less to read
+            opsets.harmonize(self.model)
+            tidy(self.model, self.context)
         opsets.harmonize(self.model)
         names.settle(self.model)
         start, targets, sources = self._counts

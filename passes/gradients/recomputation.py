@@ -7,51 +7,55 @@ copy back until the gradient reaches it, and keeps onnxruntime from merging it w
 import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 
 import onnx_ir as ir
 
-from acdc.ir import cloning, walk
+from acdc.ir import cloning, schemas, walk
 from acdc.ir.build.builder import scope_of
 from acdc.ir.edges import Edges
+from acdc.ir.ops import key_of
 from acdc.ir.shapes import Fact
 from acdc.passes.gradients.problem import Problem
 
 _OPEN_SIZE = 64  # stands for a size that is not known; only proportions matter here
+_CHEAP = {("", name) for name in ("Gelu", "Mul", "Sigmoid")}
+_COSTLY = {schemas.ATTEND, schemas.ROW_LOSSES}
+
+_Groups = dict[ir.Node | None, list[ir.Node]]
+"""For each node that is computed again, those that are with it."""
 
 
 def recompute(problem: Problem, backward: Sequence[ir.Node], seeds: Sequence[ir.Value]) -> None:
+    """Without `--recompute`, only what takes a pass or two over values that are kept anyway."""
     graph, behind = problem.model.graph, set(backward)
     forward = [node for node in problem.path.nodes(graph) if node not in behind]
-    needed = {value for node in backward for value in walk.operands(node)}
-    cuts = _cuts(problem, forward, needed)
-    segment = {node: bisect_right(cuts, index) for index, node in enumerate(forward)}
-    effects = problem.context.effects(problem.model)
-    members, compared = defaultdict(list), _compared(problem, behind)
-    for node, number in segment.items():
-        is_kept = any(
-            value.is_graph_output()
-            or value in compared
-            or any(segment.get(u, number) > number for u in value.consumers())
-            for value in node.outputs
-        )
-        # The last segment's values are needed at once.
-        if number < len(cuts) and not (is_kept or effects.of(node) or walk.bodies(node)):
-            members[number].append(node)
+    needed = {value for node in backward for value in _read_by(node)}
+    effects, compared = problem.context.effects(problem.model), _compared(problem, behind)
+
+    def is_fixed(node: ir.Node) -> bool:
+        is_seen = any(value.is_graph_output() or value in compared for value in node.outputs)
+        return is_seen or bool(effects.of(node) or walk.bodies(node)) or key_of(node) in _COSTLY
+
+    if problem.context.options.recompute:
+        groups = _segments(forward, _cuts(problem, forward, needed), is_fixed)
+    else:
+        groups = _cheap_groups([node for node in forward if not is_fixed(node)], needed)
 
     copies: cloning.Substitution = {}
     waits = []
     flowing, latest = set(seeds), None
     for node in backward:
+        # It depends on constants alone, so onnxruntime would expand every matrix at the start.
+        if latest and problem.is_lean and node.op_type == "DequantizeLinear":
+            waits.append((latest, node))
         for user in walk.nodes([node]):
             for index, value in enumerate(user.inputs):
-                maker = value and value.producer()
-                if maker in segment and latest and segment[maker] in members:
-                    again = [
-                        cloning.clone(n, copies, f"{scope_of(n)}/again", {})
-                        for n in members.pop(segment[maker])
-                    ]
+                is_read = user.op_type != "Shape" or problem.context.options.recompute
+                if value and is_read and latest and (group := groups.get(value.producer())):
+                    again = [cloning.clone(n, copies, f"{scope_of(n)}/again", {}) for n in group]
+                    group.clear()
                     graph.insert_before(node, again)
                     waits += [(latest, first) for first in _sources(again)]
                 if value in copies:
@@ -63,6 +67,37 @@ def recompute(problem: Problem, backward: Sequence[ir.Node], seeds: Sequence[ir.
     edges = Edges(graph)
     for earlier, later in waits:
         edges.add([earlier], later)
+
+
+def _read_by(node: ir.Node) -> Iterable[ir.Value]:
+    return () if node.op_type == "Shape" else walk.operands(node)
+
+
+def _segments(
+    forward: Sequence[ir.Node], cuts: Sequence[int], is_fixed: Callable[[ir.Node], bool]
+) -> _Groups:
+    segment = {node: bisect_right(cuts, index) for index, node in enumerate(forward)}
+    members: dict[int, list[ir.Node]] = defaultdict(list)
+    for node, number in segment.items():
+        is_passed_on = any(segment.get(user, number) > number for user in node.successors())
+        # The last segment's values are needed at once.
+        if number < len(cuts) and not (is_passed_on or is_fixed(node)):
+            members[number].append(node)
+    return {node: group for group in members.values() for node in group}
+
+
+def _cheap_groups(forward: Sequence[ir.Node], needed: set[ir.Value]) -> _Groups:
+    """Such as the gate of a SwiGLU, or a norm's result."""
+    groups: _Groups = {}
+    for node in (node for node in forward if key_of(node) in _CHEAP):
+        makers = [
+            v.producer() for v in walk.inputs(node) if v not in needed or v.producer() in groups
+        ]
+        if all(maker is None or maker in groups or maker.op_type == "Constant" for maker in makers):
+            joined = list(dict.fromkeys(n for maker in makers for n in groups.get(maker, ())))
+            joined.append(node)
+            groups |= dict.fromkeys(joined, joined)
+    return groups
 
 
 def _compared(problem: Problem, backward: set[ir.Node]) -> set[ir.Value]:

@@ -27,7 +27,7 @@ def simplify(model: ir.Model, context: Context) -> None:
     if context.awaits_optimizer:
         optimize(model, context)
     elif context.is_edited:
-        _tidy(model, context)
+        tidy(model, context)
 
 
 def optimize(model: ir.Model, context: Context) -> bool:
@@ -81,7 +81,7 @@ def _shapes_a_stack(op: Builder, node: ir.Node) -> bool:
     return is_stack and op(node.inputs[0]).fact.static_shape is None
 
 
-def _tidy(model: ir.Model, context: Context) -> None:
+def tidy(model: ir.Model, context: Context) -> None:
     """What gradients need. It leaves the forward pass as it is, and is quick."""
     effects = context.effects(model)
     pinned = partial(is_pinned, effects=effects)

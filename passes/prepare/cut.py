@@ -14,13 +14,19 @@ from acdc.passes.prepare.specialize import fix_sizes, is_for_a_cut
 def cut(model: ir.Model, context: Context) -> None:
     graph, options, shapes, values = model.graph, context.options, Shapes(model), Values(model)
     known = {value.name for value in walk.values(graph)}
+    context.wants_loss_alone = (
+        options.loss is not None and options.outputs == ("loss",) and "loss" not in known
+    )
+    if context.wants_loss_alone and not options.cut:
+        return
 
     def chosen(entries: tuple[str, ...], flag: str) -> list[ir.Value]:
         """A name may hold a comma itself."""
         listed = (n.strip() for e in entries for n in ([e] if e in known else e.split(",")))
         return list(dict.fromkeys(values.named(name, flag) for name in listed if name))
 
-    inputs, outputs = chosen(options.cut, "--cut"), chosen(options.outputs, "--outputs")
+    inputs = chosen(options.cut, "--cut")
+    outputs = [] if context.wants_loss_alone else chosen(options.outputs, "--outputs")
     for value in (*inputs, *outputs):
         if not value.is_graph_input() and (value in inputs or not value.is_graph_output()):
             _declare(value, shapes)

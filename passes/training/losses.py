@@ -167,7 +167,8 @@ class CrossEntropy(OfClasses):
         if not self.shift:
             return target
         later = op.Slice(target, [1], [idioms.END], [-1])
-        return op.Pad(later, [*[0] * (2 * target.rank - 1), 1], IGNORED)
+        padded = op.Pad(later, [*[0] * (2 * target.rank - 1), 1], IGNORED)
+        return idioms.reshape(op, padded, idioms.extents(op, target))  # which proves its sizes
 
     def labels(self, target: NDArray[Any]) -> NDArray[Any]:
         """Those that count."""

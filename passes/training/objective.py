@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from acdc.ir import functions, opsets, walk
+from acdc.ir import functions, interface, opsets, walk
 from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
@@ -31,6 +31,9 @@ def loss(model: ir.Model, context: Context) -> None:
     if not (options.evaluated or options.replicated):
         terms = None
     op.append(model.graph, mean, *([] if terms is None else [terms]))
+    if context.wants_loss_alone or options.loss_alone:
+        model.graph.outputs[:] = [following for _, following in interface.state_pairs(model)]
+        context.original_outputs = list(map(walk.name, model.graph.outputs))
     boundary = Interface(model)
     output = boundary.add_output(mean.value, "loss", mean.fact.type, ir.Shape([]))
     report.loss["output"] = walk.name(output)

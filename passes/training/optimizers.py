@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cache, partial
 from typing import ClassVar
 
 import onnx_ir as ir
@@ -26,6 +27,29 @@ its last bit. The two add up to the weight in float32."""
 def may_be_absent(variable: str) -> bool:
     """From a saved state, since acdc did not always keep this slot. It is then zero."""
     return variable.endswith(f".{REMAINDER}")
+
+
+class Count:
+    """The number of the step, from 1 on. What follows from it is built once for all weights."""
+
+    def __init__(self, op: Builder, value: Expr) -> None:
+        self.value = value
+        self.terms = cache(partial(_terms, op, count=value))
+        self._of_type = cache(lambda dtype: Count(op, idioms.cast(op, value, dtype)))
+
+    def like(self, x: Expr) -> "Count":
+        return self._of_type(x.dtype or x)
+
+
+def _terms(op: Builder, beta: float, count: Expr) -> Expr:
+    """The total weight in a decaying sum: dividing by it gives the unbiased average."""
+    if count.dtype == DOUBLE or not beta:
+        return (1 - op.Pow(op(beta, count), count)) / (1 - beta)
+    # In float32 that difference would lose half its digits. A series gives the first tenth.
+    exponent = count * -math.log(beta)
+    x = op.Min(exponent, 0.1)
+    first = x * (1 - x / 2 * (1 - x / 3 * (1 - x / 4 * (1 - x / 5))))
+    return (first + (1 - first) * (1 - op.Exp(x - exponent))) / (1 - beta)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,12 +72,12 @@ class SGD:
         return (*self.slots, REMAINDER) if itemsize < 4 else self.slots
 
     def step(
-        self, op: Builder, lr: Expr, count: Expr, w: Expr, g: Expr, slots: Sequence[Expr]
+        self, op: Builder, lr: Expr, count: Count, w: Expr, g: Expr, slots: Sequence[Expr]
     ) -> list[Expr]:
-        """The next weight and slots. `count` is 1 in the first step."""
+        """The next weight and slots."""
         own, remainder = slots[: len(self.slots)], slots[len(self.slots) :]
         wide = sum(remainder, idioms.widened(op, w))
-        lr, count = (idioms.cast(op, scalar, wide) for scalar in (lr, count))
+        lr, count = idioms.cast(op, lr, wide), count.like(wide)
         wide, g = self._decayed(op, lr, wide, idioms.widened(op, g))
         size, direction, *kept = self._move(op, count, g, *own)
         wide = wide - direction * (lr * size)
@@ -63,9 +87,9 @@ class SGD:
     def _decayed(self, op: Builder, lr: Expr, w: Expr, g: Expr) -> tuple[Expr, Expr]:
         return w, g + w * self.weight_decay if self.weight_decay else g
 
-    def _move(self, op: Builder, count: Expr, g: Expr, *slots: Expr) -> Sequence[Expr]:
+    def _move(self, op: Builder, count: Count, g: Expr, *slots: Expr) -> Sequence[Expr]:
         """A scalar factor of the learning rate, the direction, and the next slots."""
-        return op(1, count), g
+        return op(1, g), g
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,9 +99,9 @@ class Momentum(SGD):
 
     slots = ("velocity",)
 
-    def _move(self, op: Builder, count: Expr, g: Expr, *slots: Expr) -> Sequence[Expr]:
+    def _move(self, op: Builder, count: Count, g: Expr, *slots: Expr) -> Sequence[Expr]:
         velocity = slots[0] * self.momentum + g
-        return op(1, count), g + velocity * self.momentum if self.nesterov else velocity, velocity
+        return op(1, g), g + velocity * self.momentum if self.nesterov else velocity, velocity
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,9 +112,13 @@ class Adagrad(SGD):
 
     slots = ("squares",)
 
-    def _move(self, op: Builder, count: Expr, g: Expr, *slots: Expr) -> Sequence[Expr]:
+    def _move(self, op: Builder, count: Count, g: Expr, *slots: Expr) -> Sequence[Expr]:
         squares = slots[0] + g * g
-        return 1 / (1 + (count - 1) * self.lr_decay), g / (op.Sqrt(squares) + self.eps), squares
+        return (
+            1 / (1 + (count.value - 1) * self.lr_decay),
+            g / (op.Sqrt(squares) + self.eps),
+            squares,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,11 +129,11 @@ class Adam(SGD):
 
     slots: ClassVar[tuple[str, ...]] = ("velocity", "squares")
 
-    def _move(self, op: Builder, count: Expr, g: Expr, *slots: Expr) -> Sequence[Expr]:
+    def _move(self, op: Builder, count: Count, g: Expr, *slots: Expr) -> Sequence[Expr]:
         velocity, squares = slots[0] * self.beta1 + g, slots[1] * self.beta2 + g * g
-        root = op.Sqrt(_terms(op, self.beta2, count))
+        root = op.Sqrt(count.terms(self.beta2))
         direction = velocity / (op.Sqrt(squares) + root * self.eps)
-        return root / _terms(op, self.beta1, count), direction, velocity, squares
+        return root / count.terms(self.beta1), direction, velocity, squares
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,21 +150,10 @@ class Adamax(Adam):
 
     slots = ("velocity", "peak")
 
-    def _move(self, op: Builder, count: Expr, g: Expr, *slots: Expr) -> Sequence[Expr]:
+    def _move(self, op: Builder, count: Count, g: Expr, *slots: Expr) -> Sequence[Expr]:
         velocity = slots[0] * self.beta1 + g
         peak = op.Max(slots[1] * self.beta2, op.Abs(g) + self.eps)
-        return 1 / _terms(op, self.beta1, count), velocity / peak, velocity, peak
-
-
-def _terms(op: Builder, beta: float, count: Expr) -> Expr:
-    """The total weight in a decaying sum: dividing by it gives the unbiased average."""
-    if count.dtype == DOUBLE or not beta:
-        return (1 - op.Pow(op(beta, count), count)) / (1 - beta)
-    # In float32 that difference would lose half its digits. A series gives the first tenth.
-    exponent = count * -math.log(beta)
-    x = op.Min(exponent, 0.1)
-    first = x * (1 - x / 2 * (1 - x / 3 * (1 - x / 4 * (1 - x / 5))))
-    return (first + (1 - first) * (1 - op.Exp(x - exponent))) / (1 - beta)
+        return 1 / count.terms(self.beta1), velocity / peak, velocity, peak
 
 
 def scalar_type(types: Iterable[ir.DataType | None]) -> ir.DataType:

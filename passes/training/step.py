@@ -134,12 +134,13 @@ class _Step:
     def _move_weights(self, lr: Expr, gradients: Sequence[Expr]) -> Expr:
         op, limit = self._op, self._options.clip_norm
         count = self._assign(self._count, op(self._count) + 1)
+        shared = optimizers.Count(op, count)
         if limit is not None:
             gradients = optimizers.clipped(op, gradients, limit)
         for weight, g, slots in zip(self._weights, gradients, self._slots, strict=True):
             op.scope = f"{weight.name}/update"
             rate = idioms.scaled(lr, self._factors.get(weight, 1))
-            updated = self._formula.step(op, rate, count, op(weight), g, list(map(op, slots)))
+            updated = self._formula.step(op, rate, shared, op(weight), g, list(map(op, slots)))
             for variable, value in zip((weight, *slots), updated, strict=True):
                 self._assign(variable, value)
         return count

@@ -7,7 +7,7 @@ import numpy as np
 from acdc.ir.errors import Error
 from acdc.runtime.replicas.world import World
 from acdc.runtime.training import randomness
-from acdc.runtime.training.arrays import Data
+from acdc.runtime.training.arrays import Arrays, Data
 from acdc.runtime.training.batches import Batches, Drawn, Iterated, Rows
 from acdc.runtime.training.data import Dataset
 from acdc.runtime.training.history import History
@@ -32,8 +32,10 @@ class Course:
             raise Error("--keep-best and --patience need --validation too.")
         source = task.training(data, history)
         sample = source if isinstance(source, Dataset) else source.sample()
-        self.names = sample.names
+        self.names, self._sample = sample.names, sample
         self._size = self._batch_size(task, sample.fixed_batch, world)
+        # A language model's scores for a single row take hundreds of megabytes.
+        self._judged = world.size if task.options.shift and not sample.fixed_batch else self._size
         if task.options.loss == "contrastive" and world.size > 1:
             self._warnings.append(
                 "Each replica compares only the rows of its own slice, so the loss is lower than "
@@ -57,10 +59,22 @@ class Course:
             self.held_out = (
                 apart
                 if isinstance(apart, Iterated)
-                else Drawn(apart, np.arange(apart.rows), self._size, None)
+                else Drawn(apart, np.arange(apart.rows), self._judged, None)
             )
         self.steps = None if self.training.count is None else self.training.count * plan.epochs
         self.updates = self._count_updates(task.options.accumulate)
+
+    @property
+    def drawn(self) -> list[Drawn]:
+        """Both kinds of batches, if all their rows are known ahead."""
+        both = list(filter(None, (self.training, self.held_out)))
+        found = [one for one in both if isinstance(one, Drawn)]
+        return found if len(found) == len(both) else []
+
+    def first_rows(self) -> Arrays:
+        """A small batch, the same in every run."""
+        data = self.training.data if isinstance(self.training, Drawn) else self._sample
+        return data.batch(np.arange(data.fixed_batch or 2) % data.rows, training=False)
 
     def _batch_size(self, task: Task, fixed: int | None, world: World) -> int:
         whole = fixed and fixed * world.size
@@ -82,7 +96,7 @@ class Course:
                 )
             rows, rest = randomness.split(self._plan.seed, source.rows, count)
             self.held_out, self.identity["validation"] = (
-                Drawn(source, rest, self._size, None),
+                Drawn(source, rest, self._judged, None),
                 count,
             )
         if source.fixed_batch and (left := len(rows) % self._size):

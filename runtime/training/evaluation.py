@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 
 from acdc.ir import walk
@@ -18,13 +19,18 @@ from acdc.runtime.training.data import Dataset
 from acdc.runtime.training.signature import Prediction
 
 
+class _BesideTheStep(Session):
+    def _trains(self, step: ir.Model) -> bool:
+        return True
+
+
 class Evaluator:
     """`forward` is compiled with `options.for_evaluation`. Only `sums` needs its loss."""
 
     def __init__(self, forward: Result, options: Options, engine: Engine) -> None:
         self._kind, self._names = losses.chosen(options), forward.report.loss
         self._y = walk.name(Values(forward.model).target(options.grad[0]))
-        self._session = Session(
+        self._session = _BesideTheStep(
             forward, provider=engine.provider, threads=engine.threads, custom_ops=engine.custom_ops
         )
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from acdc.passes.report import Narrowing
+
 
 @dataclass(frozen=True)
 class Epoch:
@@ -30,6 +32,9 @@ class History:
     """Those of a new head, in the order of its outputs."""
     columns: dict[str, str] = field(default_factory=dict, repr=False)
     """The column of the data that was taken for each role."""
+    features: list[str] = field(default_factory=list, repr=False)
+    """The values that were computed once, and kept for all epochs."""
+    narrowing: Narrowing | None = None
     kept_epoch: int | None = None
     """The one whose weights were written, if that is not the last."""
 

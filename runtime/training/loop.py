@@ -15,7 +15,9 @@ from acdc.ir.files import load
 from acdc.ir.files.atomic import remove_leftovers
 from acdc.passes.config.options import Options
 from acdc.passes.result import Result, compile_loaded, stages_of
+from acdc.passes.training import frozen
 from acdc.passes.training.optimizers import is_bookkeeping, may_be_absent
+from acdc.runtime.calibration import calibrated
 from acdc.runtime.engine import Engine
 from acdc.runtime.replicas.session import ReplicaSession
 from acdc.runtime.replicas.world import World
@@ -26,6 +28,7 @@ from acdc.runtime.training.batches import Batch
 from acdc.runtime.training.checkpoints import Checkpoints
 from acdc.runtime.training.course import Course
 from acdc.runtime.training.delivery import Delivery
+from acdc.runtime.training.features import Extractor, Features
 from acdc.runtime.training.history import Epoch, History
 from acdc.runtime.training.original import Original
 from acdc.runtime.training.plan import Plan
@@ -117,10 +120,20 @@ class _Run:
 
     def _compile(self, resumed: frozenset[str] | None) -> Result:
         original, history = self._original, self._history
-        options = replace(self._options, replicated=self._world.size > 1, resumed=resumed)
+        options = replace(
+            self._options, replicated=self._world.size > 1, resumed=resumed, loss_alone=True
+        )
+
+        def compile(options: Options) -> Result:
+            return compile_loaded(original.given.clone(), None, options, self._plan.pipeline)
+
         with in_file(original.path):
-            step = compile_loaded(original.given.clone(), None, options, self._plan.pipeline)
+            if options.precision == "int8":
+                measured = calibrated(compile, options, self._course.first_rows(), self._engine)
+                options, history.narrowing = measured
+            step = compile(options)
         original.locate(step)
+        step = self._after_frozen_part(step, options) or step
         self._report, history.trained = step.report, step.report.trained
         history.warnings += step.report.warnings
         if shared := step.report.shared_weights:
@@ -145,6 +158,39 @@ class _Run:
         if resumed:
             self._check_resumed(resumed, unrepeatable)
         randomness.seed_draws(self._plan.seed, len(history.losses), self._world.rank)
+        return step
+
+    def _after_frozen_part(self, whole: Result, options: Options) -> Result | None:
+        """The step from the features on, if the course can feed it those."""
+        model, plan, sources = self._original.model, self._plan, self._course.drawn
+        is_plain = options.loss in ("bce", "cross-entropy", "mse") and not whole.report.adapters
+        is_plain &= options.precision != "int8"
+        if plan.epochs <= self._world.size or not sources or not is_plain:
+            return None
+        if not (names := frozen.features(model, options.grad[0], self._original.variables)):
+            return None
+        first = Options(effects=options.effects, strip=options.strip, outputs=tuple(names))
+        rest = replace(
+            options.posed(), cut=tuple(names), outputs=options.grad, wrt=tuple(whole.report.trained)
+        )
+        step = compile_loaded(model.clone(), None, rest, plan.pipeline)
+        if step.report.state != whole.report.state or step.report.loss != whole.report.loss:
+            return None
+        of_the_loss = [step.report.loss["target"], *step.report.batch_inputs.values()]
+        extractor = Extractor(
+            compile_loaded(model.clone(), None, first, plan.pipeline), of_the_loss, self._engine
+        )
+        if not all(extractor.suits(one.data) for one in sources):
+            return None
+        data = dict.fromkeys(one.data for one in sources)
+        with Display(
+            0, sum(rows.rows for rows in data), plan.progress and not self._world.rank
+        ) as display:
+            kept = {rows: Features(rows, extractor, display.advance) for rows in data}
+        for one in sources:
+            one.data = kept[one.data]
+        self._task.cut_at(names)
+        step.report.warnings, self._history.features = whole.report.warnings, names
         return step
 
     def _open(self, step: Result) -> Session:

@@ -68,11 +68,15 @@ class Original:
                     )
 
     @property
+    def variables(self) -> set[str]:
+        """The stores that the step updates."""
+        every = [store.name for store in stores.stores(self.model)]
+        return {every[place] for place in self._places.values()}
+
+    @property
     def changing(self) -> set[str]:
         """The stores of `given` that the result may hold otherwise."""
-        every = [store.name for store in stores.stores(self.model)]
-        trained = (every[place] for place in self._places.values())
-        return {*trained, *self.loaded, *(adapter.weight for adapter in self._starts)}
+        return {*self.variables, *self.loaded, *(adapter.weight for adapter in self._starts)}
 
     def adapters(self, state: State | None = None) -> dict[lora.Adapter, Factors]:
         """Those that differ from nothing in that state. Without one, all."""

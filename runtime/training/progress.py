@@ -30,6 +30,9 @@ class Display:
         if not self._bar.disable:
             self._bar.stop()
 
+    def advance(self, rows: int) -> None:
+        self._bar.update(self._task, advance=rows, description="rows through the frozen layers")
+
     def step(self, loss: float) -> None:
         self._bar.update(self._task, advance=1, description=f"loss {loss:.4g}")
 

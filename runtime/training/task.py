@@ -1,7 +1,7 @@
 """What is to be learnt: the data, read and checked, and the options that it settles."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -51,6 +51,7 @@ class Task:
     ) -> None:
         self._original, self._plan, self._engine, self._world = original, plan, engine, world
         self.options, self.batch_size = options, plan.batch_size
+        self._cut: tuple[str, ...] = ()
         self._inputs = original.given.graph.inputs
         outputs = map(unzipped, original.given.graph.outputs)
         folder = original.folder
@@ -95,6 +96,10 @@ class Task:
             self._check(read, source)
         return source
 
+    def cut_at(self, names: Sequence[str]) -> None:
+        """From now on, validation is fed these values."""
+        self._cut = tuple(names)
+
     def evaluator(self, state: State) -> Evaluator:
         return Evaluator(self._forward(state, with_loss=True), self.options, self._engine)
 
@@ -103,6 +108,7 @@ class Task:
         model = self._original.with_state(state, merge=False)
         with in_file(self._original.path):
             options = self.options.for_evaluation(with_loss)
+            options = replace(options, cut=self._cut, outputs=options.grad if self._cut else ())
             return compile_loaded(model, None, options, self._plan.pipeline)
 
     def _read(self, data: Data, history: History, repeats: bool) -> _Read:

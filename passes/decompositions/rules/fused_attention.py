@@ -180,12 +180,18 @@ def group_query_attention(
         k, v = op.Where(is_padding, 0, k), op.Where(is_padding, 0, v)
     present_key = _cached(op, past_key, k, first_place(k), longest)
     present_value = _cached(op, past_value, v, first_place(v), longest)
-    k, v = (op.Slice(x, [0], longest, [POSITIONS]) for x in (present_key, present_value))
-
     last_seen = op.Unsqueeze(op.Min(places, totals - 1) if causal else totals - 1, [HEADS, -1])
-    hidden = heads.places(op, k) > last_seen
+    if past_key is None or past_value is None or score_bias is not None or qk_output:
+        k, v = (op.Slice(x, [0], longest, [POSITIONS]) for x in (present_key, present_value))
+        key_places = heads.places(op, k)
+    else:  # the keys need not stand in their places, so no gradient goes through the cache
+        kept = first_place(k)
+        (k, key_places), (v, _) = (
+            _joined(op, *pair, kept) for pair in ((past_key, k), (past_value, v))
+        )
+    hidden = key_places > last_seen
     if local_window_size >= 0:
-        hidden = op.Or(hidden, heads.places(op, k) < last_seen - (local_window_size - 1))
+        hidden = op.Or(hidden, key_places < last_seen - (local_window_size - 1))
     if query_counts is not None:
         hidden = op.Or(hidden, is_padding)
     bias = heads.hiding(op, hidden, q)
@@ -196,6 +202,22 @@ def group_query_attention(
     found = heads.attend(op, q, k, v, bias, scale, softcap, sinks)
     shown = op.Where(hidden, 0, found.biased) if qk_output == 1 else found.weights
     return heads.merge_heads(op, found.y), present_key, present_value, idioms.cast(op, shown, q)
+
+
+def _joined(op: Builder, past: Expr, new: Expr, kept: Expr) -> tuple[Expr, Expr]:
+    """The past and then the new ones, with the place of each. Those after the `kept` come never."""
+    batch, groups, count, width = idioms.extents(op, new)
+    stored = op.ReduceMax(kept, [0, 1], keepdims=0)
+    earlier = op.Range(0, stored, 1)
+    places = op.Concat(
+        op.Where(earlier < kept, earlier, idioms.END), kept + heads.places(op, new), axis=1
+    )
+    length = op.Reshape(stored, [1])
+    past = op.Slice(past, [0], length, [POSITIONS])
+    past = op.Where(op.Unsqueeze(earlier < kept, [HEADS, -1]), past, 0)
+    # The Reshapes tell later passes the sizes.
+    joined = idioms.reshape(op, heads.after(op, past, new), [batch, groups, length + count, width])
+    return joined, idioms.reshape(op, places, [batch, 1, 1, length + count])
 
 
 def _cached(op: Builder, past: Expr | None, new: Expr, kept: Expr, longest: Expr) -> Expr:

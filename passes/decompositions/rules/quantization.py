@@ -13,6 +13,7 @@ from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr, Results
 from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error
+from acdc.ir.files import data_files
 from acdc.passes.decompositions.registry import fallback
 from acdc.passes.decompositions.registry import register_decomposition as decomposition
 
@@ -123,9 +124,7 @@ def _retyped(op: Builder, packed: Expr, bits: int, shape: tuple[int, int]) -> Ex
         raise Error(f"its weights {packed.value.name!r} are fed, computed or empty.")
     graph, dtype = op.model.graph, _CODE_TYPES[bits]
     name = names.Namer(graph.initializers).fresh(f"{packed.value.name}/codes")
-    tensor = ir.LazyTensor(
-        lambda: ir.PackedTensor(stored.numpy().ravel(), dtype, shape=shape), dtype, ir.Shape(shape)
-    )
+    tensor = data_files.reinterpreted(stored, dtype, shape)
     graph.register_initializer(value := ir.val(name, dtype, shape, const_value=tensor))
     return op(value)
 

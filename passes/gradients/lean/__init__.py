@@ -1,0 +1,45 @@
+"""Forms in which the step of a language model keeps little, on onnxruntime's CPU provider.
+
+Attention and the output layer with its loss each become one op before they are differentiated, and
+a Loop over blocks afterwards. Neither then holds more than one block's scores.
+"""
+
+from collections.abc import Container
+
+import onnx_ir as ir
+
+from acdc.ir import exporters, ops, schemas, walk
+from acdc.ir.build.builder import Builder, scope_of
+from acdc.passes.config.options import Options
+from acdc.passes.gradients.lean import attention, scores
+from acdc.passes.gradients.path import Path
+
+_SPELLINGS = {schemas.ATTEND: attention.spelled, schemas.ROW_LOSSES: scores.spelled}
+
+
+def suits(model: ir.Model, options: Options) -> bool:
+    """Short sequences are faster whole. A decoder's are long, and half of its scores are hidden."""
+    is_decoder = options.shift or any(
+        exporters.names_cache(walk.name(v)) for v in model.graph.inputs
+    )
+    is_step = options.loss is not None and options.derivative == "gradient" and not options.split
+    return is_step and options.is_for_cpu and (is_decoder or options.recompute)
+
+
+def fuse(op: Builder, path: Path, pinned: Container[ir.Value]) -> bool:
+    """Returns whether the graph changed."""
+    changed = False
+    for node in path.nodes(op.model.graph):
+        if find := {"Softmax": attention.fuse, "LogSoftmax": scores.fuse}.get(node.op_type):
+            op.scope = scope_of(node)
+            changed |= find(op, node, path, pinned)
+            op.take(())
+    if changed:
+        op.model.opset_imports[schemas.ACDC] = 1
+    return changed
+
+
+def spell_out(op: Builder) -> None:
+    for node in [node for node in op.model.graph if ops.key_of(node) in _SPELLINGS]:
+        op.scope = scope_of(node)
+        op.replace(node, *_SPELLINGS[ops.key_of(node)](op, node))

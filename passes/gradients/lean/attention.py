@@ -1,0 +1,233 @@
+"""Attention for a block of queries at a time, without the keys that the whole block cannot see.
+
+The backward pass computes each block's weights again. The bias decides at run time which keys are
+hidden, so any mask is right. A query that sees no key at all gets zeros.
+"""
+
+import math
+from collections.abc import Container
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from acdc.ir import walk
+from acdc.ir.build import idioms, regions
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr
+from acdc.ir.shapes import Fact, Size
+from acdc.passes.decompositions.rules.heads import FEATURES, HEADS, POSITIONS
+from acdc.passes.gradients.lean.chains import Chain
+from acdc.passes.gradients.path import Path
+from acdc.passes.gradients.registry import Gradients
+from acdc.passes.gradients.registry import register_gradient as vjp
+
+BLOCK = 128
+_HIDDEN = -1e30
+"""Beside a key that is visible, one with such a bias has a weight of exactly zero."""
+
+
+def fuse(op: Builder, softmax: ir.Node, path: Path, pinned: Container[ir.Value]) -> bool:
+    chain, scores = Chain(op, pinned), op(softmax.inputs[0])
+    is_last_axis = walk.attribute(softmax, "axis", -1) in (-1, FEATURES)
+    if not is_last_axis or scores.dtype != ir.DataType.FLOAT or len(scores.fact.shape or ()) != 4:
+        return False
+    terms = sorted(chain.maker(scores, "Add"), key=lambda x: x.value not in path)
+    if not terms or terms[1].value in path or terms[1].fact.shape is None:
+        return False
+    (products, scale), bias = chain.unscaled(terms[0]), terms[1]
+    (stacked, *_) = chain.maker(products, "Reshape") or [products]
+    mixing = _after_weights(op, chain, softmax.outputs[0], is_stacked=stacked is not products)
+    if not (factors := chain.maker(stacked, "MatMul")) or mixing is None:
+        return False
+    (q, *_) = chain.maker(factors[0], "Reshape") or [None] if stacked is not products else factors
+    last, v = mixing
+    if q is None or not _fit(q, factors[1], v, scores, op(last.outputs[0])):
+        return False
+    (q, to_q), (keys, to_k) = chain.unscaled(q), chain.unscaled(factors[1])
+    k = _transposed(op, keys)
+    shared = [_before_repeating(chain, x) for x in (k, v)]
+    if shared[0].shape[HEADS] == shared[1].shape[HEADS]:
+        k, v = shared
+    bias, spared, sees = _surveyed(op, bias)
+    queries, keys = (op([idioms.extent(op, x, POSITIONS)]) for x in (q, k))
+    reach = op.Expand(keys - spared, queries)
+    y = op["acdc::Attend"](idioms.scaled(q, scale * to_q * to_k), k, v, bias, reach)
+    op.replace(last, y * sees)
+    return True
+
+
+def _surveyed(op: Builder, bias: Expr) -> tuple[Expr, Expr, Expr]:
+    """The bias without blind rows, how many last keys each query spares, and whether it sees any.
+
+    They depend on nothing but the bias, so all layers come to share them.
+    """
+    bias = op.Unsqueeze(bias, list(range(4 - bias.rank))) if bias.rank < 4 else bias
+    peaks = op.ReduceMax(bias, [FEATURES])
+    sees = peaks > -math.inf
+    # Where a query has only hidden keys, each of them may count.
+    is_needed = idioms.cast(op, op.Or(bias > _HIDDEN, peaks < _HIDDEN / 2), bias)
+    from_the_end = idioms.flip(op, op.ReduceMax(is_needed, [0, HEADS], keepdims=0), 1)
+    mended = op.Max(bias, op.Where(sees, op(-math.inf, bias), 0))
+    return mended, op.ArgMax(from_the_end, axis=1, keepdims=0), idioms.cast(op, sees, bias)
+
+
+def _after_weights(
+    op: Builder, chain: Chain, weights: ir.Value, is_stacked: bool
+) -> tuple[ir.Node, Expr] | None:
+    """The last node of the attention, and its values."""
+    users = {node.op_type: node for node in chain.users(weights)}
+    if users.keys() == {"IsNaN", "Where"} and len(weights.uses()) == 2:
+        condition, fill, _ = map(op, walk.inputs(users["Where"]))
+        if (
+            condition.value.producer() is not users["IsNaN"]
+            or fill.constant is None
+            or fill.constant.any()
+        ):
+            return None
+        weights = users["Where"].outputs[0]
+    while (cast := chain.user(weights, "Cast", "Identity")) and op(cast.outputs[0]).dtype == op(
+        weights
+    ).dtype:
+        weights = cast.outputs[0]
+    if is_stacked:
+        if (stacking := chain.user(weights, "Reshape")) is None:
+            return None
+        weights = stacking.outputs[0]
+    if (product := chain.user(weights, "MatMul")) is None or product.inputs[0] is not weights:
+        return None
+    last = chain.user(product.outputs[0], "Reshape") if is_stacked else product
+    return None if last is None else (last, op(product.inputs[1]))
+
+
+def _fit(q: Expr, keys: Expr, v: Expr, scores: Expr, y: Expr) -> bool:
+    """Adjacent heads of the queries may share one of the keys. Nothing else may be broadcast."""
+    if any(len(x.fact.shape or ()) != 4 for x in (q, keys, v, y)):
+        return False
+    heads, groups = q.shape[HEADS], keys.shape[HEADS]
+    if not (isinstance(heads, int) and isinstance(groups, int) and groups and not heads % groups):
+        return False
+    has_features = all(isinstance(x.shape[FEATURES], int) for x in (q, v))
+    are_alike = keys.shape[:2] == v.shape[:2] == (q.shape[0], groups)
+    return has_features and are_alike and scores.shape[HEADS] == y.shape[HEADS] == heads
+
+
+def _transposed(op: Builder, keys: Expr) -> Expr:
+    node = keys.value.producer()
+    if (
+        node
+        and node.op_type == "Transpose"
+        and list(walk.attribute(node, "perm", ())) == [0, 1, 3, 2]
+    ):
+        return op(node.inputs[0])
+    return idioms.swap_axes(op, keys, POSITIONS, FEATURES)
+
+
+def _before_repeating(chain: Chain, x: Expr) -> Expr:
+    """Exporters spell out that each head of the keys serves several of the queries."""
+    (spread, *_) = chain.maker(x, "Reshape") or [x]
+    (wide, *_) = chain.maker(spread, "Expand") or [x]
+    (own, *_) = chain.maker(wide, "Unsqueeze") or [x]
+    if None in (own.fact.shape, wide.fact.shape, spread.fact.shape) or (own.rank, spread.rank) != (
+        4,
+        5,
+    ):
+        return x
+    batch, groups, length, width = own.shape
+    is_repeated = wide.shape == (batch, groups, 1, length, width) and spread.shape[HEADS] == groups
+    is_kept = (x.shape[0], *x.shape[POSITIONS:]) == (batch, length, width)
+    return own if is_repeated and is_kept and isinstance(groups, int) else x
+
+
+class _Block:
+    """Its queries are stacked, so that each head of the keys has one product."""
+
+    def __init__(
+        self, op: Builder, number: Expr, q: Expr, k: Expr, bias: Expr, reach: Expr
+    ) -> None:
+        self._op, self._heads, self._groups = op, q.shape[HEADS], k.shape[HEADS]
+        self._start = number * op([BLOCK])
+        self._end = self._start + BLOCK
+        last_row = op([idioms.extent(op, bias, POSITIONS)]) - 1  # one row may serve all queries
+        # With the blocks before it, so that the gradient of the keys only grows.
+        self.length = op.ReduceMax(op.Slice(reach, [0], self._end))
+        first = op.Min(self._start, last_row)
+        self._bias = op.Slice(bias, [first, 0], [self._end, self.length], [POSITIONS, FEATURES])
+
+    def rows(self, x: Expr) -> Expr:
+        return self._regrouped(self._op.Slice(x, self._start, self._end, [POSITIONS]), self._groups)
+
+    def keys(self, x: Expr) -> Expr:
+        return self._op.Slice(x, [0], self.length, [POSITIONS])
+
+    def after(self, done: Expr, rows: Expr) -> Expr:
+        return self._op.Concat(done, self._regrouped(rows, self._heads), axis=POSITIONS)
+
+    def weights(self, queries: Expr, keys: Expr) -> Expr:
+        scores = self._regrouped(queries @ _flipped(self._op, keys), self._heads)
+        return self._regrouped(self._op.Softmax(scores + self._bias), self._groups)
+
+    def _regrouped(self, x: Expr, heads: Size) -> Expr:
+        return x if self._heads == self._groups else self._op.Reshape(x, [0, heads, -1, 0])
+
+
+def spelled(op: Builder, node: ir.Node) -> list[Expr]:
+    q, k, v, bias, reach = map(op, walk.inputs(node))
+
+    def step(number: Expr, done: Expr) -> list[Expr]:
+        block = _Block(op, number, q, k, bias, reach)
+        return [block.after(done, block.weights(block.rows(q), block.keys(k)) @ block.keys(v))]
+
+    *outer, length, _ = idioms.extents(op, q)
+    width = idioms.extent(op, v, FEATURES)
+    empty = idioms.filled(op, [*outer, 0, width], 0, q)
+    (y,) = regions.repeat(
+        op, _blocks(op, reach), step, [empty], [_growing(op, op(node.outputs[0]))]
+    )
+    return [idioms.reshape(op, y, [*outer, length, width])]
+
+
+@vjp("acdc::Attend")
+def attend(
+    op: Builder, g: Expr, y: Expr, q: Expr, k: Expr, v: Expr, bias: Expr, reach: Expr
+) -> Gradients:
+    along = op.ReduceSum(g * y, [FEATURES])
+
+    def step(number: Expr, to_q: Expr, to_k: Expr, to_v: Expr) -> list[Expr]:
+        block = _Block(op, number, q, k, bias, reach)
+        queries, keys, to_y = block.rows(q), block.keys(k), block.rows(g)
+        weights = block.weights(queries, keys)
+        to_scores = weights * (to_y @ _flipped(op, block.keys(v)) - block.rows(along))
+        to_k, to_v = _padded(op, block.length, to_k, to_v)
+        return [
+            block.after(to_q, to_scores @ keys),
+            to_k + _flipped(op, to_scores) @ queries,
+            to_v + _flipped(op, weights) @ to_y,
+        ]
+
+    empty = [op.Slice(x, [0], [0], [POSITIONS]) for x in (q, k, v)]
+    facts = [_growing(op, x) for x in (q, k, v)]
+    to_q, *others = regions.repeat(op, _blocks(op, reach), step, empty, facts)
+    found = to_q, *_padded(op, idioms.extent(op, k, POSITIONS), *others)
+    # So that later passes know the sizes.
+    return tuple(
+        idioms.reshape(op, part, op.Shape(x)) for part, x in zip(found, (q, k, v), strict=True)
+    )
+
+
+def _blocks(op: Builder, reach: Expr) -> Expr:
+    return (op.Size(reach) + (BLOCK - 1)) / BLOCK
+
+
+def _growing(op: Builder, x: Expr) -> Fact:
+    batch, heads, _, width = x.shape
+    return replace(x.fact, shape=(batch, heads, op.shapes.symbols.fresh(), width))
+
+
+def _padded(op: Builder, length: idioms.Extent, *parts: Expr) -> list[Expr]:
+    missing = length - op.Slice(op.Shape(parts[0]), [POSITIONS], [FEATURES])
+    pads = op.Concat([0] * 6, missing, [0], axis=0)
+    return [op.Pad(x, pads) for x in parts]
+
+
+def _flipped(op: Builder, x: Expr) -> Expr:
+    return op.Transpose(x, perm=[0, 1, 3, 2])

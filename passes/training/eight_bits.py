@@ -1,0 +1,109 @@
+"""`--precision int8`: products with frozen matrices, in integers.
+
+Each row of the other operand gets a scale at run time, and each column of the matrix has its own.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from acdc.ir import names, walk
+from acdc.ir.build import idioms
+from acdc.ir.build.builder import Builder, scope_of
+from acdc.ir.build.expr import Expr
+from acdc.ir.ops import key_of
+from acdc.passes.context import Context
+
+_ROW_STEPS = 127
+_COLUMN_STEPS = 63
+"""Without VNNI, a CPU adds two products in 16 bits, which larger weights would saturate."""
+_MIDDLE = 128
+_SMALLEST = 1 << 12
+_TINY = 1e-30
+
+
+class Use(NamedTuple):
+    """A frozen matrix, one way round. The backward pass takes it the other way."""
+
+    weight: str
+    is_transposed: bool
+
+
+def eight_bits(model: ir.Model, context: Context) -> None:
+    narrow(model, context.options.narrow_products)
+    context.is_edited = True
+
+
+def products(model: ir.Model) -> Iterator[tuple[ir.Node, Use]]:
+    for node in model.graph:
+        if key_of(node) not in (("", "Gemm"), ("", "MatMul")):
+            continue
+        weight = walk.inputs(node)[1]
+        tensor = None if weight.is_graph_input() else weight.const_value
+        is_matrix = tensor is not None and len(tensor.shape) == 2 and tensor.size >= _SMALLEST
+        settings = (
+            walk.attribute(node, name, usual) == usual
+            for name, usual in (("transA", 0), ("alpha", 1), ("beta", 1))
+        )
+        if tensor is not None and is_matrix and tensor.dtype == ir.DataType.FLOAT and all(settings):
+            yield node, Use(walk.name(weight), bool(walk.attribute(node, "transB", 0)))
+
+
+def error(model: ir.Model, use: Use, x: NDArray[Any]) -> float:
+    """How far off the product would be for these rows, as a share of its size."""
+    matrix, rows = _matrix(model, use), x.reshape(-1, x.shape[-1])
+    (a, a_steps), (b, b_steps) = _coded(rows, 1, _ROW_STEPS), _coded(matrix, 0, _COLUMN_STEPS)
+    exact = rows @ matrix
+    # Row by row, since the first token of a text can be a thousand times the others.
+    norms = (np.linalg.norm(y, axis=1) for y in ((a * a_steps) @ (b * b_steps) - exact, exact))
+    shares = next(norms) / np.maximum(next(norms), _TINY)
+    return float(np.sqrt(np.mean(shares**2)))
+
+
+def narrow(model: ir.Model, chosen: Collection[tuple[str, bool]]) -> None:
+    op, stored = Builder(model), {}
+    namer = names.Namer(value.name for value in walk.values(model.graph))
+    for node, use in [found for found in products(model) if found[1] in chosen]:
+        op.scope = f"{scope_of(node)}/int8"
+        if use not in stored:
+            codes, steps = _coded(_matrix(model, use), 0, _COLUMN_STEPS)
+            parts = {"codes": codes.astype(np.int8, order="C"), "steps": steps.ravel()}
+            stored[use] = [
+                _store(op, namer.fresh(f"{use.weight}/{n}"), x) for n, x in parts.items()
+            ]
+        x, _, *bias = map(op, walk.inputs(node))
+        op.replace(node, sum(bias, _product(op, x, *stored[use])))
+    initializers = model.graph.initializers
+    for name in {use.weight for use in stored}:
+        if not walk.is_used(initializers[name]):
+            del initializers[name]
+
+
+def _product(op: Builder, x: Expr, codes: Expr, steps: Expr) -> Expr:
+    peaks = op.Max(op.ReduceMax(x, [-1]), -op.ReduceMin(x, [-1]))
+    row_steps = op.Max(peaks / _ROW_STEPS, _TINY)
+    middle = op(np.uint8(_MIDDLE))
+    rows = op.QuantizeLinear(x * (1 / row_steps), op(np.float32(1)), middle)
+    return idioms.cast(op, op.MatMulInteger(rows, codes, middle), x) * steps * row_steps
+
+
+def _matrix(model: ir.Model, use: Use) -> NDArray[Any]:
+    tensor = model.graph.initializers[use.weight].const_value
+    assert tensor is not None
+    return tensor.numpy().T if use.is_transposed else tensor.numpy()
+
+
+def _coded(x: NDArray[Any], axis: int, limit: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    steps = np.maximum(np.abs(x).max(axis, keepdims=True) / limit, _TINY)
+    return np.rint(x / steps), steps
+
+
+def _store(op: Builder, name: str, array: NDArray[Any]) -> Expr:
+    tensor = ir.Tensor(array, name=name)
+    op.model.graph.register_initializer(
+        value := ir.val(name, tensor.dtype, array.shape, const_value=tensor)
+    )
+    return op(value)

@@ -1,0 +1,188 @@
+"""A language model's step in blocks, beside PyTorch and beside the same step without them."""
+
+import copy
+
+import kit
+import language
+import numpy as np
+import onnx
+import pytest
+import torch
+from equivalence import with_weights
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+import acdc
+from acdc.passes.gradients.lean import attention, scores
+from acdc.runtime import engine
+
+RANDOM = np.random.default_rng(0)
+WHOLE = {"deny": "Loop"}
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(attention, "BLOCK", 4)
+    monkeypatch.setattr(scores, "BLOCK", 3)
+    monkeypatch.setattr(scores, "MANY_CLASSES", 32)
+
+
+def draw(*shape):
+    return RANDOM.normal(size=shape).astype(np.float32)
+
+
+def agree(model, feeds, loops, **flags):
+    lean, whole = (acdc.rewrite(model, grad="y", **flags, **more) for more in ({}, WHOLE))
+    assert kit.op_types(lean).count("Loop") == loops and "Loop" not in kit.op_types(whole)
+    kit.check_model(lean)
+    for batch in feeds:
+        found, wanted = kit.run(lean, **batch), kit.run(whole, **batch)
+        assert found.keys() == wanted.keys()
+        for name in wanted:
+            np.testing.assert_allclose(found[name], wanted[name], 1e-4, 1e-5, False, name)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_llama_with_padding_on_either_side_has_pytorchs_gradients(tmp_path, recompute):
+    network = copy.deepcopy(language.llama(tmp_path))
+    flags = {"loss": "cross-entropy", "shift": True, "wrt": "model.layers.*", "outputs": "loss"}
+    result = acdc.rewrite(tmp_path / "model.onnx", grad="logits", recompute=recompute, **flags)
+    assert kit.op_types(result).count("Loop") == 5
+    ids, mask = torch.randint(3, 259, (2, 11)), torch.ones(2, 11, dtype=torch.int64)
+    mask[0, :5], mask[1, 9:] = 0, 0
+    labels, places = (
+        ids.masked_fill(mask * mask.roll(1, 1) == 0, -100),
+        torch.arange(11).repeat(2, 1),
+    )
+    feeds = {"input_ids": ids, "attention_mask": mask, "position_ids": places}
+    (loss := network(**feeds, labels=labels).loss).backward()
+    found = kit.run(result, target=labels.numpy(), **{n: x.numpy() for n, x in feeds.items()})
+    assert found["loss"] == pytest.approx(loss.item(), rel=1e-5) and "logits" not in found
+    norms = {n: p.grad for n, p in network.named_parameters() if f"{n}_grad" in found}
+    assert len(norms) == 4
+    for name, wanted in norms.items():
+        np.testing.assert_allclose(found[f"{name}_grad"], wanted, 1e-3, 1e-6)
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min, -1e4, -3.0])
+def test_any_bias_is_right(hidden):
+    cleaned = "n = IsNaN(p) c = Where(n, zero, p)" if hidden == -np.inf else "c = Identity(p)"
+    model = kit.parse(
+        f"""g (float[B, 2, T, 3] q, float[B, 2, 3, S] k, float[B, 2, S, 5] v,
+        float[B, 1, t, s] bias) => (float[B, 2, T, 5] y) <float zero = {{0}}, float two = {{2}}> {{
+        m = MatMul(q, k) d = Div(m, two) a = Add(d, bias) p = Softmax(a)
+        {cleaned} y = MatMul(c, v) }}"""
+    )
+
+    def batch(is_hidden):
+        bias = np.where(is_hidden, hidden, 0).astype(np.float32) + np.zeros(
+            (2, 1, 1, 1), np.float32
+        )
+        given = {"q": draw(2, 2, 9, 3), "k": draw(2, 2, 3, 10), "v": draw(2, 2, 10, 5)}
+        return given | {"bias": bias, "target": draw(2, 2, 9, 5)}
+
+    rows, keys = np.arange(9)[:, None], np.arange(10)
+    masks = [
+        keys > rows + 1,
+        keys > rows - 2,
+        keys < rows,
+        keys > 6,
+        RANDOM.random((2, 1, 9, 10)) < 0.8,
+    ]
+    agree(model, map(batch, masks), 2, loss="mse", wrt=["q", "k", "v"], recompute=True)
+
+
+@pytest.mark.parametrize("window", [-1, 3])
+def test_onnxruntimes_fused_attention_with_and_without_a_past(window):
+    model = kit.parse(
+        f"""g (float[B, T, 32] q, float[B, T, 16] k, float[B, T, 16] v, float[B, 2, P, 8] past_k,
+        float[B, 2, P, 8] past_v, int32[B] last, int32 longest) => (float[B, T, 32] y) {{
+        y, a, b = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2,
+            local_window_size = {window}>(q, k, v, past_k, past_v, last, longest) }}"""
+    )
+
+    def batch(new, stored, totals):
+        given = {
+            name: draw(len(totals), new, width) for name, width in (("q", 32), ("k", 16), ("v", 16))
+        }
+        given |= {name: draw(len(totals), 2, stored, 8) for name in ("past_k", "past_v")}
+        return given | {"last": np.int32(totals) - 1, "longest": np.array(max(totals), np.int32)}
+
+    batches = [batch(9, 0, [9, 9]), batch(6, 3, [9]), batch(1, 7, [3, 8])]
+    flags = {"loss": "mse", "wrt": ["q", "k", "v", "past_v"]}
+    agree(model, [x | {"target": draw(*x["q"].shape)} for x in batches], 2, **flags)
+    lean = acdc.rewrite(model, grad="y", **flags)
+    for x in batches:
+        found = kit.run(lean, **x, target=x["q"])["y"]
+        np.testing.assert_allclose(found, kit.run(model, **x)["y"], atol=1e-5)
+
+
+@pytest.mark.parametrize("outputs", [(), "loss"])
+@pytest.mark.parametrize("layer", ["plain", "tied", "packed"])
+def test_the_output_layer_takes_only_the_rows_that_have_a_label(layer, outputs):
+    body = "t = Transpose(w) y = MatMul(x, t)" if layer == "tied" else "[head] y = MatMul(x, w)"
+    model = kit.parse(f"g (float[B, T, 32] x) => (float[B, T, 40] y) {{ {body} }}", 21)
+    model = with_weights(model, w=(40, 32) if layer == "tied" else (32, 40))
+    if layer == "packed":
+        (quantizer := MatMulNBitsQuantizer(model, block_size=32)).process()
+        model = quantizer.model.model
+    labels = RANDOM.integers(0, 40, (2, 7))
+    targets = [labels, np.where(labels % 3, labels, -100), labels * 0 - 100]
+    feeds = [{"x": draw(2, 7, 32) * size, "target": t} for t in targets for size in (1, 30)]
+    agree(model, feeds, 1, loss="cross-entropy", shift=True, wrt="x", outputs=outputs)
+
+
+def test_a_trained_output_layer_keeps_its_plain_form():
+    model = kit.parse("g (float[B, T, 4] x) => (float[B, T, 40] y) { y = MatMul(x, w) }")
+    result = acdc.rewrite(
+        with_weights(model, w=(4, 40)), grad="y", loss="cross-entropy", shift=True
+    )
+    assert "Loop" not in kit.op_types(result)
+
+
+def deep(width=128):
+    text = f"""g (float[n, {width}] x) => (float[n, {width}] y) {{
+        [first] a = MatMul(x, u) b = Tanh(a) c = MatMul(b, v) d = Tanh(c)
+        y = Gemm<transB = 1>(d, w, bias) }}"""
+    return with_weights(
+        kit.parse(text), bias=width, **{name: draw(width, width) / 12 for name in "uvw"}
+    )
+
+
+def test_a_session_that_borrows_its_weights_outlives_their_model_and_file(tmp_path, monkeypatch):
+    onnx.save(deep(256), path := tmp_path / "model.onnx")
+    flags = {"grad": "y", "loss": "mse", "optimizer": "adam", "lora": "first"}
+    batch = {"x": draw(3, 256), "target": draw(3, 256)}
+    plain = acdc.Session(acdc.rewrite(path, **flags))
+    monkeypatch.setattr(engine, "_LARGE_BYTES", 0)
+    borrowing = acdc.Session(acdc.rewrite(path, **flags))
+    assert len(borrowing._session.lent) == 3
+    path.write_bytes(b"")
+    for _ in range(3):
+        assert borrowing.run(batch)["loss"] == pytest.approx(plain.run(batch)["loss"], rel=1e-5)
+
+
+def test_eight_bits_keep_the_gradient_and_spare_a_layer_with_outliers(tmp_path):
+    model, data = deep(), {"x": draw(64, 128), "target": draw(64, 128) / 2}
+    (first,) = (tensor for tensor in model.graph.initializer if tensor.name == "u")
+    data["x"][:, 0] *= 1e4
+    first.CopyFrom(
+        onnx.numpy_helper.from_array(draw(128, 128) / 12 * (np.arange(128) > 0)[:, None], "u")
+    )
+    flags = {"loss": "mse", "optimizer": "momentum", "lora": "first", "lr": 0}
+    exact = acdc.rewrite(model, grad="y", **flags)
+    narrow = acdc.rewrite(model, grad="y", precision="int8", inputs=data, **flags)
+    assert (narrow.report.narrowing.products, narrow.report.narrowing.candidates) == (4, 5)
+    assert kit.op_types(narrow).count("MatMulInteger") == 4
+    a, b = (
+        acdc.Session(s).run(data, "u.lora_B.velocity.next").popitem()[1].ravel()
+        for s in (exact, narrow)
+    )
+    cosine = a @ b / np.linalg.norm(a) / np.linalg.norm(b)
+    assert 0.99 < cosine < 1 - 1e-5 and narrow.report.narrowing.cosine == pytest.approx(
+        cosine, abs=1e-5
+    )
+    assert np.linalg.norm(b) == pytest.approx(np.linalg.norm(a), rel=0.02)
+    history = acdc.train(model, data, tmp_path / "out.onnx", precision="int8", **flags)
+    assert history.narrowing.products == 4
+    with pytest.raises(acdc.Error, match="Give --input"):
+        acdc.rewrite(model, grad="y", precision="int8", **flags)
