@@ -10,7 +10,12 @@ from acdc.ir import ops, schemas
 from acdc.ir.errors import Error, did_you_mean
 from acdc.passes.config.values import TYPES
 
-WORDS = ("broadcast", "dynamic", "empty", "negative-axis", "uneven-pads")
+WORDS = (
+    *("backwards", "broadcast", "dynamic", "empty", "inferred-size", "leading-ones", "mixed-ranks"),
+    *("negative-axis", "per-channel", "several-axes", "small-table", "strided", "uneven-pads"),
+)
+AFTER = "after"
+"""It takes the name of an op."""
 COUNTED = ("opset", "outputs", "rank")
 """These take a number."""
 OF_INPUTS = ("computed", "constant", "scalar", "with")
@@ -53,12 +58,14 @@ def _checked(op: str, trait: str, entry: str) -> str:
         return TYPES[trait].name.lower()
     if trait in WORDS or (name in COUNTED and value.isdigit()):
         return f"{name}={value}".rstrip("=")
+    if name == AFTER and not _schemas(value):
+        raise Error(f"{value!r} in {entry!r} is no known op.")
     known = _schemas(op)
     inputs = {parameter.name for schema in known for parameter in schema.inputs}
     attributes = {attribute for schema in known for attribute in schema.attributes}
-    if not known or name in attributes or (name in OF_INPUTS and value in inputs):
+    if not known or name in (AFTER, *attributes) or (name in OF_INPUTS and value in inputs):
         return f"{name}={value}".rstrip("=")
     if name in OF_INPUTS:
         raise Error(f"{op} has no input {value!r}, in {entry!r}. It has {sorted(inputs)}.")
-    hint = did_you_mean(name, [*TYPES, *WORDS, *COUNTED, *OF_INPUTS, *attributes])
+    hint = did_you_mean(name, [*TYPES, *WORDS, *COUNTED, *OF_INPUTS, AFTER, *attributes])
     raise Error(f"{trait!r} in {entry!r} is no element type, attribute or other trait.{hint}")

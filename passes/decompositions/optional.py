@@ -1,5 +1,6 @@
 """Decompositions that only some policies permit, and that those then prefer."""
 
+import math
 from collections import defaultdict
 from functools import cache
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from acdc.ir import families, ops, schemas
+from acdc.ir import families, ops, schemas, walk
 from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr, Results
@@ -18,6 +19,7 @@ from acdc.ir.schemas import OpKey
 from acdc.passes.decompositions.registry import Decomposition
 from acdc.passes.decompositions.rules.elements import is_float
 from acdc.passes.decompositions.rules.quantization import unpacked_by_arithmetic
+from acdc.passes.decompositions.rules.transcendental import erf_by_tanh
 
 _T = ir.DataType
 _NARROW_TYPES_SINCE = 21
@@ -36,11 +38,18 @@ _WRAP_AROUND = {
     "Sub",
 }
 """They give the same in a wider integer, once their result is cast back."""
+_SINGULAR = ("Div", "Exp", "Log", "Pow", "Reciprocal", "Sqrt")
+_ARITHMETIC = ("Abs", "Add", "Cast", "Mul", "Neg", "Sub")
+_LONGEST_FORMULA = 6
 
 
-def permitted(assume_finite: bool, opset: int | None) -> dict[OpKey, list[Decomposition]]:
+def permitted(
+    assume_finite: bool, opset: int | None, has_runtime: bool
+) -> dict[OpKey, list[Decomposition]]:
     """`opset` is the latest allowed."""
     rules: dict[OpKey, list[Decomposition]] = defaultdict(list)
+    for domain in ("", "com.microsoft") if has_runtime else ():
+        rules[domain, "Gelu"].append(Decomposition(closest_gelu, True, max_error=2e-6))
     if assume_finite:
         rules["", "Where"].append(Decomposition(where_by_arithmetic))
         rules["", "IsNaN"].append(Decomposition(never))
@@ -91,10 +100,34 @@ def _in_type(key: OpKey, denied: ir.DataType, other: ir.DataType) -> Decompositi
     return Decomposition(rule)
 
 
+def closest_gelu(op: Builder, x: Expr, *, approximate: str = "none") -> Expr:
+    """A table promises the model's own numbers, and the tanh form's error adds up over layers."""
+    if approximate != "none":
+        raise Error("that is for the form with Erf")
+    return x * 0.5 * (erf_by_tanh(op, x * math.sqrt(0.5)) + 1)
+
+
 def where_by_arithmetic(op: Builder, condition: Expr, a: Expr, b: Expr) -> Results:
     if not is_float(a):
         raise Error("that is for floats")
+    if needs_guard(a.value) or needs_guard(b.value):
+        raise Error("it may be what keeps an infinity or a NaN out")
     return blend(op, idioms.cast(op, condition, a), a, b)
+
+
+def needs_guard(side: ir.Value, steps: int = _LONGEST_FORMULA) -> bool:
+    """Whether its formula may leave the finite numbers, as Log(x) does beside a Where on x > 0.
+
+    Decompositions and gradients write such guards too, and no user has promised anything of those.
+    """
+    node = side.producer()
+    if node is None or not steps or node.op_type not in (*_SINGULAR, *_ARITHMETIC):
+        return False
+    operands = walk.inputs(node)
+    is_scaling = node.op_type == "Div" and stored_tensor(operands[1]) is not None
+    if node.op_type in _SINGULAR and not is_scaling:
+        return True
+    return any(needs_guard(x, steps - 1) for x in operands)
 
 
 def blend(op: Builder, mask: Expr, a: Expr, b: Expr) -> Expr:

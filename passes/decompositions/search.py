@@ -1,17 +1,15 @@
 """Finds a decomposition whose ops are wanted, or can be decomposed in turn. It edits nothing."""
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from acdc.ir import audited, edits, evaluation, ops, schemas, walk
+from acdc.ir import edits, ops, walk
 from acdc.ir.build import calls
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
 from acdc.ir.constants import stored_tensor
-from acdc.ir.effects.table import is_random
 from acdc.ir.errors import Error
 from acdc.ir.shapes import Size
 from acdc.passes.decompositions import registry
@@ -23,8 +21,6 @@ Rules = Callable[[ir.Node], Sequence[Decomposition]]
 """Those to try on a node before the registered ones."""
 
 _IDENTITY = ("", "Identity")
-_LARGEST_STORED = 2**17
-"""The elements of a constant that may stand for the node that computes it."""
 _UNKNOWN, _CIRCLE = "no decomposition is known", "that leads in a circle"
 
 
@@ -165,27 +161,14 @@ def _fit(op: Builder, node: ir.Node, old: ir.Value, new: Expr) -> Expr:
 
 
 def known_value(op: Builder, node: ir.Node) -> Expr:
-    """Arithmetic on static shapes and small constants needs no op at all."""
-    return op(_value_of(op, node))
-
-
-def _value_of(op: Builder, node: ir.Node) -> evaluation.Array | None:
-    if (fact := op.shapes[node.outputs[0]]).constant is not None:
-        return fact.constant
-    schema = schemas.of(node, op.model.opset_imports)
-    if fact.static_shape is None or math.prod(fact.static_shape) > _LARGEST_STORED:
-        return None
-    if not (schema and schema.is_plain) or is_random(node) or audited.novelty(node):
-        return None
-    if any(op(value).constant is None for value in walk.inputs(node)):
-        return None
-    arrays = [None if value is None else op(value).constant for value in node.inputs]
-    return next(iter(evaluation.evaluate(node, schema, arrays) or ()), None)
+    """Arithmetic on static shapes needs no op at all."""
+    return op(op.shapes[node.outputs[0]].constant)
 
 
 def _candidates(op: Builder, node: ir.Node, preferred: Rules) -> list[Decomposition]:
     is_plain = len(node.outputs) == 1 and not node.domain and not walk.bodies(node)
-    is_known = is_plain and node.op_type != "Constant" and _value_of(op, node) is not None
+    is_known = is_plain and node.op_type != "Constant"
+    is_known = is_known and op.shapes[node.outputs[0]].constant is not None
     return [
         *[Decomposition(known_value)] * is_known,
         *preferred(node),

@@ -15,7 +15,7 @@ from acdc.passes.context import Context
 from acdc.passes.decompositions import decompose, qdq
 from acdc.passes.decompositions.registry import DECOMPOSITIONS
 from acdc.passes.decompositions.search import IsUnwanted
-from acdc.passes.optimize.folding import will_fold
+from acdc.passes.optimize.folding import sparing_constants
 from acdc.passes.policy import Policy, Unwanted, findings
 from acdc.passes.policy.preferences import preferences
 
@@ -38,33 +38,15 @@ class Replacer:
         def has_bools(node: ir.Node) -> bool:
             return any(shapes[v].dtype == _BOOL for v in (*walk.inputs(node), *node.outputs))
 
-        if options.types and _BOOL not in options.types and not has_bools(node):
-            with suppress(Error):
-                return self._replace(node, lambda n: has_bools(n) or is_unwanted(n), False)
-        return self._replace_or_fold(node, is_unwanted)
-
-    def _replace_or_fold(self, node: ir.Node, is_unwanted: IsUnwanted) -> None:
-        """Failing all else, arithmetic on constants is left to the optimizer, which comes next."""
-        options = self._context.options
-        met: list[ir.Node] = []
-
-        def folds(inner: ir.Node) -> bool:
-            return will_fold(self._op, inner, options.unpack_weights)
-
-        def noting(inner: ir.Node) -> bool:
-            if (verdict := is_unwanted(inner)) and not met and folds(inner):
-                met.append(inner)
-            return verdict
-
-        try:
-            self._replace(node, noting, options.approximate)
-        except Error as error:
-            if not met or folds(node):
-                raise
-            try:
-                self._replace(node, lambda n: is_unwanted(n) and not folds(n), options.approximate)
-            except Error:
-                raise error from None
+        must_go = sparing_constants(self._op, node, is_unwanted, options.unpack_weights)
+        if not options.types or _BOOL in options.types or has_bools(node):
+            return self._replace(node, must_go, options.approximate)
+        with suppress(Error):
+            return self._replace(node, lambda n: has_bools(n) or must_go(n), False)
+        with suppress(Error):
+            return self._replace(node, must_go, options.approximate)
+        # The ops on bools need no decomposition, since they all become masks.
+        return self._replace(node, lambda n: not has_bools(n) and must_go(n), options.approximate)
 
     def _replace(self, node: ir.Node, is_unwanted: IsUnwanted, approximate: bool) -> None:
         context, name = self._context, ops.name_of(node)

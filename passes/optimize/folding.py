@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,8 @@ _PACKED = 1024
 """From this number of elements on, a stored tensor is kept in its narrow type."""
 _WIDENING = 16
 """From 2-bit codes to floats."""
+_LONGEST = 200
+"""The nodes that are looked at to foresee a fold."""
 _SIZED_BY_INPUTS = {"Compress", "NonZero", "Reshape", "Slice", "Split", "TopK", "Unique"}
 """Where no size is proven, only these are tried: they cannot make much of little."""
 
@@ -52,26 +55,49 @@ def fold(op: Builder, is_pinned: Callable[[ir.Node], bool], context: Context) ->
     return bool(stored or decided)
 
 
-def will_fold(op: Builder, node: ir.Node, unpacks: bool) -> bool:
-    """Whether it depends on constants alone. It may still stay, if its result is large."""
-    seen, pending = {node}, [node]
-    while pending:
-        if not _is_computable(op, node := pending.pop(), unpacks) or is_random(node):
+def sparing_constants(
+    op: Builder, node: ir.Node, is_unwanted: Callable[[ir.Node], bool], unpacks: bool
+) -> Callable[[ir.Node], bool]:
+    """What must not replace `node`. Arithmetic on constants may, since it is folded next.
+
+    If the node is such arithmetic itself, the optimizer has left it, and would leave that too.
+    """
+    folds = partial(_will_fold, op, unpacks=unpacks)
+    was_left = cache(partial(folds, node))
+    return lambda inner: is_unwanted(inner) and (not folds(inner) or was_left())
+
+
+def _will_fold(op: Builder, node: ir.Node, unpacks: bool) -> bool:
+    """Whether it depends on constants alone, and its results are small enough to be stored."""
+    seen, pending, given = {node}, [node], 0
+    for maker in pending:  # the nearest first, so that a fed input ends the walk soon
+        if len(seen) > _LONGEST or _schema_to_compute(op, maker, unpacks) is None:
             return False
-        for value in walk.inputs(node):
-            if constants.readable(value) is None and op(value).constant is None:
-                if (maker := value.producer()) is None:
+        for value in walk.inputs(maker):
+            if (tensor := constants.readable(value)) is not None:
+                given += tensor.nbytes
+            elif op(value).constant is None:
+                if (earlier := value.producer()) is None:
                     return False
-                pending += {maker} - seen
-                seen.add(maker)
-    return True
+                pending += {earlier} - seen
+                seen.add(earlier)
+    made = [_bytes(op, value) for value in node.outputs if value.name]
+    limit = GROWTH + given * (_WIDENING if unpacks else 1)
+    return not any(map(is_random, seen)) and sum(size or 0 for size in made) <= limit
 
 
-def _is_computable(op: Builder, node: ir.Node, unpacks: bool) -> bool:
+def _schema_to_compute(op: Builder, node: ir.Node, unpacks: bool) -> schemas.Schema | None:
     schema = schemas.of(node, op.model.opset_imports)
     if node.domain or node.op_type == "Constant" or not (schema and schema.is_plain):
-        return False
-    return (unpacks or not _unpacks(op, node)) and not audited.novelty(node)
+        return None
+    return schema if (unpacks or not _unpacks(op, node)) and not audited.novelty(node) else None
+
+
+def _bytes(op: Builder, value: ir.Value) -> int | None:
+    fact = op.shapes[value]
+    if fact.static_shape is None or fact.dtype is None or fact.dtype.is_string():
+        return None
+    return math.prod(fact.static_shape) * fact.dtype.numpy().itemsize
 
 
 def _bodies_first(graph: ir.Graph) -> Iterator[ir.Node]:
@@ -88,8 +114,7 @@ class _Folder:
         self._known: dict[ir.Value, _Known] = {}
 
     def compute(self, node: ir.Node) -> bool:
-        schema = schemas.of(node, self._op.model.opset_imports)
-        if schema is None or not _is_computable(self._op, node, self._unpacks):
+        if (schema := _schema_to_compute(self._op, node, self._unpacks)) is None:
             return False
         inputs = walk.inputs(node)
         results = [self._op.shapes[value].constant for value in node.outputs]
@@ -98,8 +123,7 @@ class _Folder:
                 return False
             arrays = [None if value is None else self._array(value) for value in node.inputs]
             results = evaluation.evaluate(node, schema, arrays) or []
-        own = {value for value in inputs if len(value.consumers()) == 1}
-        frees = sum(self._frees(v) for v in own if self._is_known(v) and not v.is_graph_output())
+        frees = sum(map(self._share, set(inputs)))
         weights = (
             self._known[v].weight if v in self._known else constants.origin([v]) for v in inputs
         )
@@ -133,24 +157,25 @@ class _Folder:
         tensor = constants.readable(value)
         return self._known[value].array if tensor is None else np.asarray(tensor.numpy())
 
-    def _frees(self, value: ir.Value) -> int:
-        tensor = constants.readable(value)
-        return self._known[value].frees if tensor is None else tensor.nbytes
+    def _share(self, value: ir.Value) -> int:
+        """The bytes that one of its users frees. To unpack, each may take a part of a weight."""
+        users, tensor = len(value.consumers()), constants.readable(value)
+        if (
+            not self._is_known(value)
+            or value.is_graph_output()
+            or (users > 1 and not self._unpacks)
+        ):
+            return 0
+        return (self._known[value].frees if tensor is None else tensor.nbytes) // users
 
     def _is_small(self, node: ir.Node) -> bool:
-        made = [self._bytes(value) for value in node.outputs if value.name]
+        made = [_bytes(self._op, value) for value in node.outputs if value.name]
         if None in made:
             return node.op_type in _SIZED_BY_INPUTS
         inputs = walk.inputs(node)
         # A large tensor that others use too would be stored twice, so it is not even read.
-        given = (self._bytes(v) for v in inputs if v in self._known or len(v.consumers()) == 1)
+        given = (_bytes(self._op, v) for v in inputs if v in self._known or len(v.consumers()) == 1)
         return sum(filter(None, made)) <= sum(filter(None, given)) * self._widening + _SCRATCH
-
-    def _bytes(self, value: ir.Value) -> int | None:
-        fact = self._op.shapes[value]
-        if fact.static_shape is None or fact.dtype is None or fact.dtype.is_string():
-            return None
-        return math.prod(fact.static_shape) * fact.dtype.numpy().itemsize
 
 
 def _unpacks(op: Builder, node: ir.Node) -> bool:

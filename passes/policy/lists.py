@@ -11,7 +11,7 @@ from acdc.ir.shapes import Shapes
 from acdc.passes.config import forms
 from acdc.passes.config.forms import Form
 from acdc.passes.config.options import Options
-from acdc.passes.policy.traits import traits
+from acdc.passes.policy.traits import surroundings, traits
 
 
 class Lists:
@@ -42,7 +42,7 @@ class Lists:
 
     def denied_forms(self, node: ir.Node, shapes: Shapes) -> list[Form]:
         candidates = self.forms(ops.key_of(node))
-        own = traits(node, shapes) if candidates else frozenset()
+        own = traits(node, shapes) | surroundings(node) if candidates else frozenset()
         return [Form(ops.name_of(node), form.traits) for form in candidates if form.traits <= own]
 
     def objection_to_form(self, node: ir.Node, shapes: Shapes) -> str | None:

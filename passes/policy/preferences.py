@@ -13,7 +13,8 @@ from acdc.passes.policy.lists import Policy
 
 
 def preferences(options: Options, shapes: Shapes) -> Rules:
-    by_op, policy = permitted(options.assume_finite, options.opset_limit), Policy(options)
+    by_op = permitted(options.assume_finite, options.opset_limit, bool(options.runtimes))
+    policy = Policy(options)
 
     def preferred(node: ir.Node) -> list[Decomposition]:
         key, denied = ops.key_of(node), list(policy.denied_forms(node, shapes))

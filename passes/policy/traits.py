@@ -1,12 +1,14 @@
 """What tells one node from others of its op. `config/forms.py` reads the same words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
 from acdc.ir import families, schemas, walk
 from acdc.ir.constants import stored_tensor
 from acdc.ir.shapes import Shapes
+from acdc.passes.decompositions.rules.same_op import SMALL_TABLE, has_leading_ones
 
 _NEUTRAL = {"dilations": 1, "strides": 1, "pads": 0, "output_padding": 0}
 _NAME_A_TYPE = ("to", "dtype", "output_dtype")
@@ -17,7 +19,13 @@ def traits(node: ir.Node, shapes: Shapes) -> frozenset[str]:
     schema = schemas.of(node, shapes.model.opset_imports)
     found = (*_of_inputs(node, schema, shapes), *_of_attributes(node, schema))
     version = [f"opset={schema.since}"] if schema else []
-    return frozenset((*found, *_of_shapes(node, shapes), *version))
+    return frozenset((*found, *_of_shapes(node, shapes), *_of_constants(node, shapes), *version))
+
+
+def surroundings(node: ir.Node) -> frozenset[str]:
+    """These are no traits of the node itself, which would be the same in a model of its own."""
+    makers = filter(None, (value.producer() for value in walk.inputs(node)))
+    return frozenset(f"after={maker.op_type}" for maker in makers)
 
 
 def _of_inputs(node: ir.Node, schema: schemas.Schema | None, shapes: Shapes) -> Iterator[str]:
@@ -33,8 +41,19 @@ def _of_inputs(node: ir.Node, schema: schemas.Schema | None, shapes: Shapes) -> 
             yield f"{'constant' if is_stored else 'computed'}={parameter.name}"
             yield from [f"with={parameter.name}"] * parameter.optional
             yield from [f"scalar={parameter.name}"] * (fact.shape == ())
-            if parameter.name in ("axes", "axis") and min(fact.integers or [0]) < 0:
-                yield "negative-axis"
+            if parameter.name in ("axes", "axis"):
+                yield from _of_axes(fact.integers or [])
+            if parameter.name == "steps":
+                yield from {
+                    "strided" if n > 0 else "backwards" for n in fact.integers or () if n != 1
+                }
+            if parameter.name.endswith("_scale") and set(fact.shape or ()) - {1}:
+                yield "per-channel"
+
+
+def _of_axes(axes: Sequence[Any]) -> Iterator[str]:
+    yield from ["negative-axis"] * (min(axes, default=0) < 0)
+    yield from ["several-axes"] * (len(axes) > 1)
 
 
 def _of_attributes(node: ir.Node, schema: schemas.Schema | None) -> Iterator[str]:
@@ -43,8 +62,8 @@ def _of_attributes(node: ir.Node, schema: schemas.Schema | None) -> Iterator[str
         items = list(value) if isinstance(value, list | tuple) else [value]
         if value is None or not all(isinstance(item, int | float | str) for item in items):
             continue
-        if name in ("axes", "axis") and min(items, default=0) < 0:
-            yield "negative-axis"
+        if name in ("axes", "axis"):
+            yield from _of_axes(items)
         if name == "pads" and items[: len(items) // 2] != items[len(items) // 2 :]:
             yield "uneven-pads"
         if value != defaults.get(name) and set(items) != {_NEUTRAL.get(name)}:
@@ -63,9 +82,34 @@ def _of_shapes(node: ir.Node, shapes: Shapes) -> Iterator[str]:
         yield f"rank={max(ranks)}"
     if len(made) > 1:
         yield f"outputs={len(made)}"
-    if any(0 in shape for shape in known):
+    # The target of a Reshape to a scalar is empty, but its data is not.
+    if any(0 in shape for shape in known if node.op_type != "Reshape" or made != [()]):
         yield "empty"
     if any(not isinstance(size, int) for shape in known for size in shape):
         yield "dynamic"
     if not node.domain and node.op_type in _BROADCASTING and made:
         yield from {"broadcast" for shape in given if shape != made[0] and set(shape or ()) - {1}}
+        computed = (shapes[x].shape for x in walk.inputs(node) if stored_tensor(x) is None)
+        yield from {"mixed-ranks" for one in computed if one and len(one) < len(made[0] or ())}
+
+
+def _of_constants(node: ir.Node, shapes: Shapes) -> Iterator[str]:
+    """Spellings that say no more than a plainer one, but lead converters astray."""
+    inputs = walk.inputs(node)
+    if node.domain or len(inputs) < 2:
+        return
+    first, second, result = inputs[0], inputs[1], shapes[node.outputs[0]]
+    if node.op_type == "Reshape" and -1 in (shapes[second].integers or ()):
+        yield from ["inferred-size"] * (0 not in (result.static_shape or [0]))
+    if (
+        node.op_type == "Gather"
+        and stored_tensor(second) is None
+        and (table := stored_tensor(first))
+    ):
+        rows = table.shape.numpy()[walk.attribute(node, "axis", 0)]
+        yield from ["small-table"] * (rows < SMALL_TABLE)
+    if node.op_type in _BROADCASTING:
+        ranks = [len(shapes[x].shape or ()) for x in inputs if not has_leading_ones(x)]
+        yield from ["leading-ones"] * (
+            len(inputs) > len(ranks) and len(result.shape or ()) in ranks
+        )

@@ -11,6 +11,7 @@ Traits = frozenset[str]
 
 _COMMON = ("float", "opset=")
 """Most nodes have these, so they explain little."""
+_UNUSUAL = frozenset(WORDS) - {"broadcast", "negative-axis", "several-axes"}
 
 
 def weakness(trait: str) -> int:
@@ -34,14 +35,28 @@ def distinctions(failing: Traits, passing: Collection[Traits]) -> Iterator[Trait
 
 def explanations(failing: Collection[Traits], passing: Collection[Traits]) -> list[Traits]:
     """Few sets of traits that cover the failures. A weak trait needs several to be blamed."""
-    left, found = {one for one in failing if not any(one <= other for other in passing)}, []
+    left = {one for one in failing if not any(one <= other for other in passing)}
+    # Nothing sets the others apart. What is unusual in them is right only at times, and so goes.
+    found = sorted(
+        {one & _UNUSUAL for one in failing if one not in left} - {frozenset()}, key=_order
+    )
+    left = {one for one in left if not any(some <= one for some in found)}
+    support = Counter(subset for traits in left for subset in distinctions(traits, passing))
     while left:
         counts = Counter(subset for traits in left for subset in distinctions(traits, passing))
-        trusted = [subset for subset, count in counts.items() if count >= _order(subset)[0] - 1]
+        trusted = [subset for subset in counts if support[subset] >= _order(subset)[0] - 1]
         best = min(trusted, key=lambda s: (_order(s)[0] > 2, -counts[s], _order(s)), default=None)
+        if best and all(trait.startswith("rank=") for trait in best):
+            best |= _modes(frozenset.intersection(*(traits for traits in left if best <= traits)))
         found.append(best or _particular(min(left, key=sorted), passing))
         left = {traits for traits in left if not found[-1] <= traits}
     return found
+
+
+def _modes(traits: Traits) -> Traits:
+    """Those that were set, and are not the default. A rank alone is seldom the whole cause."""
+    named = (one for one in traits if "=" in one and one.partition("=")[0] in traits)
+    return frozenset(one for one in named if weakness(one) == 1) | traits & _UNUSUAL
 
 
 def _particular(failing: Traits, passing: Collection[Traits]) -> Traits:

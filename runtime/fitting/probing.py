@@ -21,11 +21,11 @@ from acdc.passes.config.options import Options
 from acdc.passes.default_pipeline import default_pipeline
 from acdc.passes.policy.traits import traits
 from acdc.passes.result import compile_model
-from acdc.runtime.fitting import specimens
+from acdc.runtime.fitting import phrases, specimens
 from acdc.runtime.fitting.cases import TOLERANCE, Case, fed
 from acdc.runtime.fitting.generalize import Traits, explanations
 from acdc.runtime.fitting.remedies import USUAL_TYPES
-from acdc.runtime.fitting.runners import DIFFERS, Runner
+from acdc.runtime.fitting.runners import Runner
 from acdc.runtime.fitting.specimens import Specimen
 from acdc.runtime.fitting.trials import TIME_LIMIT, Trials
 from acdc.runtime.verification.differences import ROUGH
@@ -38,7 +38,6 @@ _FLOAT = ir.DataType.FLOAT
 _RETYPED_PER_OP = 3
 _HOPELESS = 6
 """An op whose first forms all fail is given up. The usual ones come first."""
-_ROUNDING = 1e-4
 _SELDOM = 0.25
 """A type or a rank whose models pass less often than this is ruled out altogether."""
 
@@ -86,8 +85,9 @@ def probe(runner: Runner, only: Sequence[str] = (), progress: bool = False) -> T
         raise Error(f"{runner.name} ran none of {len(found)} small models.")
     summary = f"{sum(f.passed for f in found):,} of {len(found):,} small models "
     summary += "gave the right outputs." if runner.compares else "ran. No numbers were compared."
-    misfused = {one.op for one in written if one.phrase and _is_misfused(trials, one, opset)}
-    document = _document(runner, opset, found, misfused)
+    document = _document(runner, opset, found)
+    for specimen in (one for one in written if one.phrase):
+        document = phrases.mended_for(specimen, document, trials)
     if (strict := runner.on_the_device()) is not None:
         trials.say("Looking for what falls back to the CPU")
         with strict:
@@ -116,15 +116,6 @@ def _avoided(trials: Trials, found: Iterable[Finding], opset: int) -> list[str]:
             explanations(own[False], own[True] | integral[op]) if own[True] else [frozenset()]
         )
     )
-
-
-def _is_misfused(trials: Trials, specimen: Specimen, opset: int) -> bool:
-    """A converter may put an approximation in a phrase's place, whose error adds up over layers."""
-    if (model := _in_opset(specimen, opset)) is None:
-        return False
-    case = Case(model, {name: specimen.arrays[name] for name in specimen.fed})
-    fault = trials.fault(model, case, _ROUNDING)
-    return fault is not None and fault.kind == DIFFERS
 
 
 def _latest_opset(trials: Trials, usual: Sequence[Specimen]) -> int:
@@ -206,9 +197,7 @@ def _in_floats(model: ir.Model) -> bool:
     return bool(inputs or outputs)
 
 
-def _document(
-    runner: Runner, opset: int, found: list[Finding], misfused: set[str]
-) -> dict[str, Any]:
+def _document(runner: Runner, opset: int, found: list[Finding]) -> dict[str, Any]:
     measured = {finding.op for finding in found}
     allowed = sorted({finding.op for finding in found if finding.passed})
     found = [finding for finding in found if finding.op in allowed]
@@ -229,7 +218,7 @@ def _document(
     if (rank := next((n for n in _RANKS if is_seldom(f"rank={n + 1}")), None)) is not None:
         policy["max_rank"] = rank
         lacking += (f"rank={n}" for n in range(rank + 1, 10))
-    denied = list(misfused)
+    denied: list[str] = []
     for op in allowed:
         own = [f for f in found if f.op == op and (f.passed or f.traits.isdisjoint(lacking))]
         failing, passing = ({f.traits for f in own if f.passed == side} for side in (False, True))

@@ -25,6 +25,8 @@ class Specimen(NamedTuple):
     """The other arrays are stored."""
     phrase: tuple[onnx.NodeProto, ...] = ()
     """All the nodes, if it has others around it."""
+    remedy: str = ""
+    """For a phrase: a form to deny, or a key of [policy] to set."""
 
     @property
     def op(self) -> str:
@@ -49,10 +51,10 @@ class Specimen(NamedTuple):
 
 def usual() -> Iterator[Specimen]:
     """From `forms.txt`."""
-    random = np.random.default_rng(0)
     for line in files(__package__).joinpath("forms.txt").read_text(encoding="utf-8").splitlines():
         if line and not line.startswith("#"):
-            given, _, call = line.partition(" | ")
+            given, call, *remedy = line.split(" | ")
+            random = np.random.default_rng(0)  # so that a new line changes no other
             graph = onnx.parser.parse_graph(f"g () => () <{given}> {{ {call} }}")
             arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
             arrays |= {
@@ -63,8 +65,8 @@ def usual() -> Iterator[Specimen]:
             ordered = {name: arrays[name] for name in (*graph.node[0].input, *arrays) if name}
             fed = tuple(name for name in ordered if name.startswith("x"))
             own = next(node for node in graph.node if "y" in node.output)
-            phrase = tuple(graph.node) if len(graph.node) > 1 else ()
-            yield Specimen(own, USUAL_OPSET, ordered, fed, phrase)
+            phrase = tuple(graph.node) if remedy else ()
+            yield Specimen(own, USUAL_OPSET, ordered, fed, phrase, *remedy)
 
 
 def _drawn(info: onnx.ValueInfoProto, random: np.random.Generator) -> Any:

@@ -49,9 +49,13 @@ def log1p(op: Builder, x: Expr) -> Expr:
 @decomposition("Expm1")
 @in_float32
 def expm1(op: Builder, x: Expr) -> Expr:
-    """Near 0, one Newton step on log1p gives back what the exponential rounded away."""
-    grown = op.Exp(x)
-    return op.Where(op.Abs(x) < 0.5, grown - 1 + (x - op.Log(grown)) * grown, grown - 1)
+    """Near 0, one Newton step on log1p gives back what the exponential rounded away.
+
+    Further out, the step stays what it was at the bound, which is less than a last bit.
+    """
+    near = op.Clip(x, -0.5, 0.5)
+    grown = op.Exp(near)
+    return op.Exp(x) - 1 + (near - op.Log(grown)) * grown
 
 
 @decomposition("Sigmoid", approximate=True, max_error=3e-7)

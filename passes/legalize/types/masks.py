@@ -4,6 +4,7 @@ Arithmetic spreads a NaN, where a comparison gives false. ThresholdedRelu gives 
 stands for Relu wherever a value is neither proven nor assumed to be finite.
 """
 
+import copy
 import math
 from collections.abc import Sequence
 
@@ -14,7 +15,7 @@ from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
 from acdc.ir.errors import Error
 from acdc.passes.config.options import Options
-from acdc.passes.decompositions.optional import blend
+from acdc.passes.decompositions.optional import blend, needs_guard
 from acdc.passes.decompositions.rules.elements import element_type, is_float
 from acdc.passes.legalize.types.bounds import Bounds
 from acdc.passes.legalize.types.stand_ins import StandIns
@@ -28,6 +29,7 @@ class Masks:
     def __init__(self, op: Builder, options: Options) -> None:
         self._op, self._options = op, options
         self._types, self._bounds = StandIns(options), Bounds(op.shapes)
+        self._assumes_finite = options.assume_finite
         self.was_careful = False
         """Whether `--assume-finite` would have given fewer nodes."""
 
@@ -51,13 +53,21 @@ class Masks:
             case "IsNaN", [x]:
                 return 1 - self._is_number(x)
             case "Where", [mask, a, b]:
-                return self._choose(mask, a, b)
+                is_guard = needs_guard(a.value) or needs_guard(b.value)
+                return (self._assuming_nothing() if is_guard else self)._choose(mask, a, b)
         return None
 
     def nonzero(self, x: Expr) -> Expr:
         if self._is_finite(x):
             return self._as_mask(x, is_signed=True)
         return 1 - self._for_numbers(1 - self._differ(x, self._op(0, x)), x)
+
+    def _assuming_nothing(self) -> "Masks":
+        if not self._assumes_finite:
+            return self
+        careful = copy.copy(self)
+        careful._assumes_finite = False
+        return careful
 
     def _as_mask(self, x: Expr, is_signed: bool = False) -> Expr:
         op, dtype = self._op, self._types[_T.BOOL]
@@ -93,7 +103,8 @@ class Masks:
 
     def _positive_part(self, x: Expr) -> Expr:
         if x.dtype == _T.DOUBLE or Policy(self._options).denies(("", "ThresholdedRelu")):
-            raise Error("it may meet a NaN or an infinity: pass --assume-finite to accept that")
+            advice = ": pass --assume-finite to accept that" * (not self._options.assume_finite)
+            raise Error(f"it may meet a NaN or an infinity{advice}")
         self.was_careful = True
         return self._op.ThresholdedRelu(x, alpha=0.0)
 
@@ -119,7 +130,7 @@ class Masks:
     def _is_finite(self, *operands: Expr) -> bool:
         if any(element_type(x).is_string() for x in operands):
             raise Error("it works on strings")
-        assumed = self._options.assume_finite
+        assumed = self._assumes_finite
         checked = (
             x for x in operands if is_float(x) and not (assumed and readable(x.value) is None)
         )

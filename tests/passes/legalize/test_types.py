@@ -161,3 +161,11 @@ def test_repairs_that_would_undo_each_other_find_a_way_or_end():
     rewritten(model, {"a": EXTREMES}, types="float,int32", deny="Sign")
     with pytest.raises(acdc.PolicyError):
         acdc.rewrite(model, types="float,int32", deny=["Sign", "Floor", "Ceil", "Round", "Cast"])
+
+
+@pytest.mark.parametrize("flags", [{"deny": ["Where"]}, {"types": ["float"], "deny": []}])
+@pytest.mark.parametrize("op_type", ["Tanh", "Elu", "Asinh"])
+def test_assuming_finite_values_spares_the_guards_in_a_decomposition(op_type, flags):
+    model = kit.parse(f"g (float[5] x) => (float[] y) {{ y = {op_type}(x) }}")
+    flags = flags | {"deny": [op_type, *flags["deny"]], "assume_finite": True}
+    rewritten(model, {"x": kit.floats(-200, -1e-3, 0, 0.7, 200)}, **flags)

@@ -101,3 +101,53 @@ def test_many_copies_take_few_small_concats():
     model = kit.parse("g (float[2] x) => (float[] y) <int64[1] n = {5377}> { y = Tile(x, n) }")
     nodes = rewritten(model, deny=["Tile", "Expand"]).to_proto().graph.node
     assert sum(len(node.input) for node in nodes) < 40
+
+
+@pytest.mark.parametrize(
+    ("form", "nodes"),
+    [
+        ("Unsqueeze:several-axes", "y = Unsqueeze(x, open)"),
+        ("Reshape:inferred-size", "y = Reshape(x, open)"),
+        ("Add:leading-ones", "y = Add(x, row)"),
+        ("Mul:leading-ones", "y = Mul(c, x)"),
+        ("Sub:mixed-ranks", "v = ReduceMax<axes = [0], keepdims = 0>(x) y = Sub(x, v)"),
+        ("Slice:backwards", "y = Slice(x, last, far, last, last)"),
+        ("Slice:strided", "y = Slice(x, far, last, last, two)"),
+        ("Tanh:after=Mul", "a = Tanh(x) b = Mul(a, c) y = Tanh(b)"),
+    ],
+)
+def test_a_spelling_gives_way_to_a_plainer_one(form, nodes):
+    stored = """int64[2] open = {-1, 2}, float[1, 3] row = {1, 2, 3}, float[1, 1] c = {3},
+        int64[1] last = {-1}, int64[1] far = {-9}, int64[1] two = {2}"""
+    model = kit.parse(f"g (float[2, 3] x) => (float[] y) <{stored}> {{ {nodes} }}", 17)
+    assert rewritten(model, deny=form).report.decomposed == {form.partition(":")[0]: 1}
+
+
+def test_a_longer_table_keeps_the_rows_from_the_end():
+    model = kit.parse("g (int64[4] i) => (float[] y) { y = Gather(w, i) }")
+    feeds = {"i": np.int64([0, 2, -1, -3])}
+    result = rewritten(with_weights(model, w=(3, 40)), feeds, deny="Gather:small-table")
+    (table,) = result.to_proto().graph.initializer
+    assert kit.op_types(result) == ["Gather"] and table.dims == [18, 40]
+
+
+def test_a_scalar_is_not_empty():
+    model = kit.parse("g (float[1] x) => (float y) <int64[0] s = {}> { y = Reshape(x, s) }")
+    assert not rewritten(model, deny="Reshape:empty").report.decomposed
+
+
+def test_a_table_takes_the_closest_gelu():
+    model = kit.parse("g (float[1, 1, 4001] x) => (float[] y) { y = Gelu(x) }", 20)
+    x = np.linspace(-20, 20, 4001, dtype=np.float32)[None, None]
+    result = acdc.rewrite(model, target="mnn", approximate=True)
+    error = np.abs(kit.run(result, x=x)["y"] - kit.run(model, x=x)["y"]).max()
+    assert error <= result.report.approximated["Gelu"] < 1e-5
+
+
+def test_each_user_of_an_unpacked_weight_gets_its_part():
+    model = kit.parse(
+        """g (float[600] x) => (float[] y) <int64 a = {0}, int64 b = {1}> {
+        u = Gather(w, a) v = Gather(w, b) h = MatMul(x, u) y = MatMul(h, v) }"""
+    )
+    result = rewritten(with_weights(model, w=(2, 600, 600)), simplify=True, unpack_weights=True)
+    assert kit.op_types(result) == ["MatMul", "MatMul"]

@@ -1,0 +1,50 @@
+"""Nodes that a runtime gets right alone, and wrong together, since its converter fuses them."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from acdc.ir.errors import Error
+from acdc.passes.config.file import Config, read_policy
+from acdc.passes.config.keys import KEYS
+from acdc.passes.config.layers import options_for
+from acdc.passes.config.runtime import Runtime
+from acdc.passes.default_pipeline import default_pipeline
+from acdc.passes.result import compile_model
+from acdc.runtime.fitting.cases import Case
+from acdc.runtime.fitting.specimens import Specimen
+from acdc.runtime.fitting.trials import Trials
+
+Document = dict[str, Any]
+"""What a target's file holds."""
+
+_ROUNDING = 1e-4
+"""A converter may put an approximation in a phrase's place, whose error adds up over layers."""
+_PERMITTED = {"approximate": True, "break_qdq": True}
+
+
+def mended_for(phrase: Specimen, table: Document, trials: Trials) -> Document:
+    """With the phrase's remedy, if the phrase is wrong by this table, and right with that."""
+    mended = copy.deepcopy(table)
+    if phrase.remedy in KEYS:
+        mended["policy"][phrase.remedy] = True
+    else:
+        mended["runtime"]["deny"] = sorted({*table["runtime"]["deny"], phrase.remedy})
+    is_cured = _is_right(phrase, table, trials) is False and _is_right(phrase, mended, trials)
+    return mended if is_cured else table
+
+
+def _is_right(phrase: Specimen, table: Document, trials: Trials) -> bool | None:
+    """None if the table cannot be met."""
+    runtime = Runtime.read(table["runtime"] | {"allow": []}, Path())  # --op measures only some
+    config = Config(policy=read_policy(table["policy"], "[policy]"), runtime=runtime)
+    proto = onnx.shape_inference.infer_shapes(phrase.model())
+    try:
+        result = compile_model(proto, options_for(config, None, _PERMITTED), default_pipeline())
+    except Error:
+        return None
+    case = Case(ir.from_proto(proto), {name: phrase.arrays[name] for name in phrase.fed})
+    return trials.fault(result.model, case, _ROUNDING) is None
