@@ -11,14 +11,23 @@ from acdc.ir.errors import Error, did_you_mean
 from acdc.passes.config.values import TYPES
 
 WORDS = (
-    *("backwards", "broadcast", "dynamic", "empty", "inferred-size", "leading-ones", "mixed-ranks"),
+    *(
+        "backwards",
+        "broadcast",
+        "dynamic",
+        "empty",
+        "index-list",
+        "inferred-size",
+        "leading-ones",
+        "mixed-ranks",
+    ),
     *("negative-axis", "per-channel", "several-axes", "small-table", "strided", "uneven-pads"),
 )
 AFTER = "after"
 """It takes the name of an op."""
 COUNTED = ("opset", "outputs", "rank")
 """These take a number."""
-OF_INPUTS = ("computed", "constant", "scalar", "with")
+OF_INPUTS = ("computed", "constant", "scalar", "with", "without")
 """These take the name of an input."""
 
 

@@ -17,7 +17,7 @@ from acdc.ir.element_types import holds_all, narrowed
 from acdc.ir.errors import Error
 from acdc.ir.schemas import OpKey
 from acdc.passes.decompositions.registry import Decomposition
-from acdc.passes.decompositions.rules.elements import is_float
+from acdc.passes.decompositions.rules.elements import element_type, is_float
 from acdc.passes.decompositions.rules.quantization import unpacked_by_arithmetic
 from acdc.passes.decompositions.rules.transcendental import erf_by_tanh
 
@@ -133,16 +133,17 @@ def needs_guard(side: ir.Value, steps: int = _LONGEST_FORMULA) -> bool:
 def blend(op: Builder, mask: Expr, a: Expr, b: Expr) -> Expr:
     """`a` where the mask is 1, and `b` where it is 0. Each is finite, or a constant infinity."""
 
-    def part(x: Expr, own: Expr, others: Expr) -> Expr:
+    def part(x: Expr, own: Expr) -> Expr:
         tensor = stored_tensor(x.value)
         if tensor is None or isinstance(tensor, Unread) or np.isfinite(tensor.numpy()).all():
             return x * own
         if x.constant is None or not np.isinf(x.constant).all():
             raise Error(f"a mask would let the infinities or NaNs of {x.value.name!r} through")
-        return op(np.sign(x.constant)) * own / others
+        # By overflow, since some runtimes divide by way of an estimate, and make NaN of 1 / 0.
+        largest = op(np.sign(x.constant) * element_type(x).max, x) * own
+        return largest + largest
 
-    rest = 1 - mask
-    return part(a, mask, rest) + part(b, rest, mask)
+    return part(a, mask) + part(b, 1 - mask)
 
 
 def never(op: Builder, x: Expr) -> Results:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from acdc.ir import functions, names, ops, opsets, origins, schemas, walk
+from acdc.ir import families, functions, names, ops, opsets, origins, schemas, walk
 from acdc.ir.build.builder import Builder
 from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error
@@ -20,6 +20,8 @@ from acdc.passes.policy import Policy, Unwanted, findings
 from acdc.passes.policy.preferences import preferences
 
 _BOOL = ir.DataType.BOOL
+_RETYPED = families.MOVING | families.CHOOSING | families.ELEMENTWISE
+"""These can take other types themselves, so no decomposition is needed on the way there."""
 
 
 class Replacer:
@@ -35,18 +37,23 @@ class Replacer:
         """Where bools are forbidden, a way without them comes first: masks may need this op."""
         options, shapes = self._context.options, self._op.shapes
 
-        def has_bools(node: ir.Node) -> bool:
-            return any(shapes[v].dtype == _BOOL for v in (*walk.inputs(node), *node.outputs))
+        def forbidden(node: ir.Node) -> set[ir.DataType | None]:
+            held = {shapes[v].dtype for v in (*walk.inputs(node), *node.outputs)}
+            return held - {None, *options.types} if options.types else set()
 
         must_go = sparing_constants(self._op, node, is_unwanted, options.unpack_weights)
-        if not options.types or _BOOL in options.types or has_bools(node):
+        if options.types and _BOOL not in {*options.types, *forbidden(node)}:
+            with suppress(Error):
+                return self._replace(node, lambda n: _BOOL in forbidden(n) or must_go(n), False)
+        try:
             return self._replace(node, must_go, options.approximate)
-        with suppress(Error):
-            return self._replace(node, lambda n: has_bools(n) or must_go(n), False)
-        with suppress(Error):
-            return self._replace(node, must_go, options.approximate)
-        # The ops on bools need no decomposition, since they all become masks.
-        return self._replace(node, lambda n: not has_bools(n) and must_go(n), options.approximate)
+        except Error as error:
+            if not options.types or (forbidden(node) and node.op_type in _RETYPED):
+                raise
+            try:  # a node on a forbidden type is judged once it has another
+                self._replace(node, lambda n: not forbidden(n) and must_go(n), options.approximate)
+            except Error:
+                raise error from None
 
     def _replace(self, node: ir.Node, is_unwanted: IsUnwanted, approximate: bool) -> None:
         context, name = self._context, ops.name_of(node)

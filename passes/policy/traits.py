@@ -30,6 +30,8 @@ def surroundings(node: ir.Node) -> frozenset[str]:
 
 def _of_inputs(node: ir.Node, schema: schemas.Schema | None, shapes: Shapes) -> Iterator[str]:
     """An input that can have only one type, such as the condition of Where, gives none."""
+    for index, formal in enumerate(schema.inputs if schema else ()):
+        yield from [f"without={formal.name}"] * (formal.optional and not walk.input_at(node, index))
     for index, value in enumerate(node.inputs):
         if value is None:
             continue
@@ -108,6 +110,10 @@ def _of_constants(node: ir.Node, shapes: Shapes) -> Iterator[str]:
     ):
         rows = table.shape.numpy()[walk.attribute(node, "axis", 0)]
         yield from ["small-table"] * (rows < SMALL_TABLE)
+    if node.op_type == "Gather" and stored_tensor(second) is not None:
+        yield from ["index-list"] * (shapes[second].shape != ())
+    if node.op_type == "Gemm":
+        yield from ["leading-ones"] * any(map(has_leading_ones, inputs[2:]))
     if node.op_type in _BROADCASTING:
         ranks = [len(shapes[x].shape or ()) for x in inputs if not has_leading_ones(x)]
         yield from ["leading-ones"] * (

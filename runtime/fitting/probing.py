@@ -206,6 +206,11 @@ def _document(runner: Runner, opset: int, found: list[Finding]) -> dict[str, Any
         verdicts = [finding.passed for finding in found if trait in finding.traits]
         return len(verdicts) > 2 and sum(verdicts) < _SELDOM * len(verdicts)
 
+    def is_lacking_rank(rank: int) -> bool:
+        """Nothing can replace a Reshape, so without it only a limit on ranks is of use."""
+        views = [f.passed for f in found if f.op == "Reshape" and f"rank={rank}" in f.traits]
+        return is_seldom(f"rank={rank}") or (bool(views) and not any(views))
+
     policy: dict[str, Any] = {"simplify": True, "max_opset": opset}
     indices = {t for f in found if f.passed and {"computed=indices"} < f.traits for t in f.traits}
     lacking = [name for name in USUAL_TYPES if is_seldom(name) and name not in indices]
@@ -215,7 +220,7 @@ def _document(runner: Runner, opset: int, found: list[Finding]) -> dict[str, Any
         policy["types"] = [name for name in USUAL_TYPES if name not in lacking]
     if {"int8", "uint8"} <= set(lacking):
         policy["unpack_weights"] = True
-    if (rank := next((n for n in _RANKS if is_seldom(f"rank={n + 1}")), None)) is not None:
+    if (rank := next((n for n in _RANKS if is_lacking_rank(n + 1)), None)) is not None:
         policy["max_rank"] = rank
         lacking += (f"rank={n}" for n in range(rank + 1, 10))
     denied: list[str] = []

@@ -38,6 +38,56 @@ def has_leading_ones(value: ir.Value) -> bool:
     return tensor is not None and set(tensor.shape.numpy()[:-1]) == {1}
 
 
+def _without_leading_ones(op: Builder, x: Expr) -> Expr:
+    if not has_leading_ones(x.value):
+        return x
+    return op.Reshape(x, op([n for n in x.shape[-1:] if n != 1], idioms.INT64))
+
+
+@without("Gemm", "leading-ones")
+def with_a_vector_as_bias(op: Builder, a: Expr, b: Expr, c: Expr, **settings: Any) -> Expr:
+    return op(op.Gemm(a, b, _without_leading_ones(op, c), **settings))
+
+
+@without("Slice", "strided")
+def by_unit_steps(
+    op: Builder, x: Expr, starts: Expr, ends: Expr, axes: Expr | None, steps: Expr
+) -> Expr:
+    """Each step becomes a row, of which the first elements are kept."""
+    if x.fact.static_shape is None or 0 in (sizes := list(x.fact.static_shape)):
+        raise Error("its sizes are open, or 0")
+    bounds = [idioms.integers(one, "bounds") for one in (starts, ends, steps)]
+    named = range(len(bounds[0])) if axes is None else idioms.integers(axes, "axes")
+    for axis, *bound in zip((axis % x.rank for axis in named), *bounds, strict=True):
+        picked = range(sizes[axis])[slice(*bound)]
+        if picked.step < 0 or not picked:
+            raise Error("it runs backwards, or picks nothing")
+        step = picked.step if len(picked) > 1 else 1
+        span = len(picked) * step
+        if span > sizes[axis]:  # the last row is short
+            x = op.Concat(x, op.Slice(x, [0], [span - sizes[axis]], [axis]), axis=axis)
+        start = min(picked.start, max(sizes[axis] - span, 0))
+        x = op.Slice(x, [start], [start + span], [axis])
+        sizes[axis], after = len(picked), math.prod(sizes[axis + 1 :])
+        if step > 1:
+            rows = op.Reshape(x, [math.prod(sizes[:axis]), len(picked), step * after])
+            first = (picked.start - start) * after
+            x = op.Reshape(op.Slice(rows, [first], [first + after], [2]), sizes)
+    return x
+
+
+def _register_reduction(op_type: str) -> None:
+    @without(op_type, "several-axes")
+    def axis_by_axis(op: Builder, x: Expr, axes: Expr, *, keepdims: int, **_: Any) -> Expr:
+        for axis in sorted({axis % x.rank for axis in idioms.integers(axes, "axes")}, reverse=True):
+            x = op(op[op_type](x, [axis], keepdims=keepdims))
+        return x
+
+
+for _op_type in ("ReduceMax", "ReduceMin"):
+    _register_reduction(_op_type)
+
+
 def _register(op_type: str) -> None:
     def shape_of_result(op: Builder, inputs: tuple[Expr, ...], settings: Any) -> tuple[int, ...]:
         if (shape := op[op_type](*inputs, **settings).fact.static_shape) is None:
@@ -62,12 +112,7 @@ def _register(op_type: str) -> None:
 
     @without(op_type, "leading-ones")
     def with_vectors(op: Builder, *inputs: Expr, **settings: Any) -> Expr:
-        def plain(x: Expr) -> Expr:
-            if not has_leading_ones(x.value):
-                return x
-            return op.Reshape(x, op([n for n in x.shape[-1:] if n != 1], idioms.INT64))
-
-        return op(op[op_type](*map(plain, inputs), **settings))
+        return op(op[op_type](*(_without_leading_ones(op, x) for x in inputs), **settings))
 
     @without(op_type, "broadcast")
     def expanded(op: Builder, *inputs: Expr, **settings: Any) -> Expr:

@@ -5,6 +5,7 @@ import onnx_ir as ir
 from acdc.ir.element_types import holds_all
 from acdc.ir.errors import Error
 from acdc.passes.config.options import Options
+from acdc.passes.policy import Policy
 
 _T = ir.DataType
 _FLOATS = (_T.FLOAT, _T.FLOAT16, _T.BFLOAT16, _T.DOUBLE)
@@ -14,6 +15,7 @@ _INTEGERS = (_T.INT32, _T.INT64)
 class StandIns:
     def __init__(self, options: Options) -> None:
         self._allowed, self._approximate = options.types, options.approximate
+        self._lacks_cast = Policy(options).denies(("", "Cast"))
 
     def forbids(self, dtype: ir.DataType | None) -> bool:
         return dtype is not None and dtype not in self._allowed
@@ -39,6 +41,8 @@ class StandIns:
         kinds: tuple[ir.DataType, ...]
         if dtype == _T.BOOL:
             kinds = (*_FLOATS, *_INTEGERS)
+        elif dtype.is_integer() and self._lacks_cast and holds_all(_T.FLOAT, dtype):
+            kinds = (*_FLOATS, *_INTEGERS)  # such codes come from floats, and go back to them
         elif dtype.is_integer():
             kinds = (*_INTEGERS, *_FLOATS)
         else:

@@ -151,3 +151,34 @@ def test_each_user_of_an_unpacked_weight_gets_its_part():
     )
     result = rewritten(with_weights(model, w=(2, 600, 600)), simplify=True, unpack_weights=True)
     assert kit.op_types(result) == ["MatMul", "MatMul"]
+
+
+@pytest.mark.parametrize("size", [6, 7])
+@pytest.mark.parametrize(
+    "bounds", [(0, 9, 2), (1, 9, 2), (2, 6, 3), (4, 9, 2), (-3, 9, 5), (3, 9, 3)]
+)
+def test_a_stride_becomes_a_view(size, bounds):
+    a, b, c = (f"{{{n}, {m}}}" for n, m in zip(bounds, (1, 3, 1), strict=True))
+    model = kit.parse(
+        f"""g (float[2, {size}, 3] x) => (float[] y) <int64[2] a = {a}, int64[2] b = {b},
+        int64[2] axes = {{-2, 2}}, int64[2] c = {c}> {{ y = Slice(x, a, b, axes, c) }}"""
+    )
+    rewritten(model, deny=["Slice:strided", "Gather"])
+
+
+def test_a_maximum_goes_axis_by_axis():
+    model = kit.parse(
+        "g (float[2, 3, 4] x) => (float[] y) { y = ReduceMax<axes = [0, -1], keepdims = 0>(x) }", 17
+    )
+    assert kit.op_types(rewritten(model, deny="ReduceMax:several-axes")) == ["ReduceMax"] * 2
+
+
+def test_quantized_ops_need_no_cast_where_their_codes_become_floats():
+    model = kit.parse(
+        """g (float[2, 4] x, int64[2] i) => (float[] y) <float s = {0.02}, uint8 z = {9},
+        uint8[2, 4] w = {1, 2, 3, 4, 5, 6, 7, 250}> { rows = Gather(w, i)
+        q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s, z) b = DequantizeLinear(rows, s, z)
+        y = Add(a, b) }"""
+    )
+    feeds = {"x": kit.floats(-1, 0, 0.333, 9, 1, 2, 3, 4).reshape(2, 4), "i": np.int64([1, 0])}
+    rewritten(model, feeds, deny=["*Linear", "Cast"], types="float,int64", break_qdq=True)
