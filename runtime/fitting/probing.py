@@ -4,7 +4,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 import tomli_w
 
-from acdc.ir import ops, walk
+from acdc.ir import ops, schemas, walk
 from acdc.ir.effects.table import is_random
 from acdc.ir.errors import Error
 from acdc.ir.shapes import Shapes
@@ -120,13 +120,22 @@ def _avoided(trials: Trials, found: Iterable[Finding], opset: int) -> list[str]:
 
 def _latest_opset(trials: Trials, usual: Sequence[Specimen]) -> int:
     """The last before one in which some of the usual nodes stop working."""
-    sample, works = list({specimen.op: specimen for specimen in usual}.values()), set()
-    for earlier, opset in zip((_OPSETS[0], *_OPSETS), _OPSETS, strict=False):
-        found = list(_measured(trials, sample, opset))
-        trials.say(f"Opset {opset}: {sum(f.passed for f in found)} of {len(found)} ops are right")
-        if sum(finding.op in works and not finding.passed for finding in found) > 1:
-            return earlier
-        works |= {finding.op for finding in found if finding.passed}
+    firsts = {specimen.op: specimen for specimen in reversed(usual)}
+
+    def is_right(specimen: Specimen, opset: int) -> bool | None:
+        return next((one.passed for one in _measured(trials, [specimen], opset)), None)
+
+    for earlier, opset in pairwise(_OPSETS):
+        broken: set[str] = set()
+        for one in usual:
+            is_new = any(earlier < v.since <= opset for v in schemas.history(ops.parse(one.op)))
+            is_tried = (is_new or one is firsts[one.op]) and one.op not in broken
+            if is_tried and is_right(one, opset) is False and is_right(one, earlier):
+                broken.add(one.op)
+            if len(broken) > 1:
+                trials.say(f"Opset {opset} breaks {' and '.join(sorted(broken))}")
+                return earlier
+        trials.say(f"Opset {opset} works")
     return _OPSETS[-1]
 
 
