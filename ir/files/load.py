@@ -69,6 +69,8 @@ def load(source: Source, weights: bool = True) -> ir.Model:
 
 
 def _read(path: Path, weights: bool) -> tuple[onnx.ModelProto, splice.Contents]:
+    if path.is_dir():
+        raise Error(f"it is a folder. Name a model in it, such as {str(path / 'model.onnx')!r}.")
     try:
         if path.stat().st_size > limits.FILE_BYTES or path.is_char_device():
             raise Error(

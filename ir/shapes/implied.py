@@ -7,9 +7,18 @@ _CACHES = {"GroupQueryAttention": slice(3, 5), "MultiHeadAttention": slice(6, 8)
 
 
 def implied_sizes(shapes: Shapes) -> dict[str, int]:
-    """By name. onnxruntime-genai's builder names the width of a cache's heads."""
+    """By name. onnxruntime-genai's builder names the width of a head, and optimum the channels."""
     found = {}
     for node in walk.nodes(shapes.model.graph):
+        if node.op_type == "Conv" and not node.domain:
+            images, filters, *_ = walk.inputs(node)
+            if images.is_graph_input() and len(images.shape or ()) > 1 and images.shape:
+                name, each = (
+                    exporters.size_name(images.shape[1]),
+                    (shapes[filters].shape or (None,) * 2)[1],
+                )
+                if name and isinstance(each, int):
+                    found[name] = each * walk.attribute(node, "group", 1)
         if node.domain != "com.microsoft" or node.op_type not in _CACHES:
             continue
         for cache in node.inputs[_CACHES[node.op_type]]:

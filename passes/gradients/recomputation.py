@@ -20,7 +20,7 @@ from acdc.ir.shapes import Fact
 from acdc.passes.gradients.problem import Problem
 
 _OPEN_SIZE = 64  # stands for a size that is not known; only proportions matter here
-_CHEAP = {("", name) for name in ("Gelu", "Mul", "Sigmoid")}
+_CHEAP = {("", name) for name in ("Cast", "Gelu", "Mul", "Reshape", "Sigmoid", "Transpose")}
 _COSTLY = {schemas.ATTEND, schemas.ROW_LOSSES}
 
 _Groups = dict[ir.Node | None, list[ir.Node]]
@@ -41,7 +41,13 @@ def recompute(problem: Problem, backward: Sequence[ir.Node], seeds: Sequence[ir.
     if problem.context.options.recompute:
         groups = _segments(forward, _cuts(problem, forward, needed), is_fixed)
     else:
-        groups = _cheap_groups([node for node in forward if not is_fixed(node)], needed)
+        sizes = {
+            v
+            for node in forward
+            for v in walk.inputs(node)
+            if not problem.path.flow.carries_gradient(v)
+        }
+        groups = _cheap_groups([node for node in forward if not is_fixed(node)], needed | sizes)
 
     copies: cloning.Substitution = {}
     waits = []

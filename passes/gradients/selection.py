@@ -6,6 +6,7 @@ from functools import cached_property
 import onnx_ir as ir
 
 from acdc.ir import ops, walk
+from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error, did_you_mean, some
 from acdc.ir.variables import before_identities
 from acdc.passes.context import Context
@@ -159,9 +160,12 @@ def _frozen(stored: Iterable[ir.Value]) -> str:
 
 
 def _is_in_a_layer(value: ir.Value) -> bool:
-    """A norm without parameters is exported with constant ones."""
-    uses = roles.final_uses(value)
-    return any(roles.layer_part(n, i) and "Normalization" not in n.op_type for n, i in uses)
+    """A norm without parameters is exported with constant ones, and a vector is no embedding."""
+    is_vector = (tensor := stored_tensor(value)) is not None and len(tensor.shape) == 1
+    layers = (n.op_type for n, i in roles.final_uses(value) if roles.layer_part(n, i))
+    return any(
+        "Normalization" not in kind and not (is_vector and kind == "Gather") for kind in layers
+    )
 
 
 def _as_before(chosen: list[ir.Value], context: Context) -> list[ir.Value]:

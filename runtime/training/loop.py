@@ -136,7 +136,8 @@ class _Run:
         step = self._after_frozen_part(step, options) or step
         self._report, history.trained = step.report, step.report.trained
         history.warnings += step.report.warnings
-        if shared := step.report.shared_weights:
+        is_tied = original.folder is not None and len(original.folder.trained) > 1
+        if (shared := step.report.shared_weights) and not is_tied:
             history.warnings.append(
                 f"Several nodes share {some(shared, 3)}, and keep doing so. If the exporter merged "
                 "weights that were only equal, make them differ and export again."

@@ -42,4 +42,7 @@ def fuse(op: Builder, path: Path, pinned: Container[ir.Value]) -> bool:
 def spell_out(op: Builder) -> None:
     for node in [node for node in op.model.graph if ops.key_of(node) in _SPELLINGS]:
         op.scope = scope_of(node)
+        layer = walk.inputs(node)[1].producer() if ops.key_of(node) == schemas.ROW_LOSSES else None
         op.replace(node, *_SPELLINGS[ops.key_of(node)](op, node))
+        if layer is not None:
+            scores.spare_transposed_copy(op, layer)

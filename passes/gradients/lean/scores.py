@@ -110,6 +110,18 @@ def spelled(op: Builder, node: ir.Node) -> list[Expr]:
     return [op.Gather(table, places) for table in found]
 
 
+def spare_transposed_copy(op: Builder, layer: ir.Node) -> None:
+    """For scores that stay an output, onnxruntime would keep a tied embedding twice."""
+    if key_of(layer) == _PACKED or not layer.outputs[0].is_graph_output():
+        return
+    x, (matrix, is_flipped) = op(layer.inputs[0]), _matrix(op, layer)
+    if is_flipped:
+        sizes = [*idioms.extents(op, x)[:-1], idioms.extent(op, matrix, 0)]
+        op.replace(
+            layer, idioms.reshape(op, op.Gemm(op.Flatten(x, axis=-1), matrix, transB=1), sizes)
+        )
+
+
 def _matrix(op: Builder, layer: ir.Node) -> _Matrix:
     if key_of(layer) == _PACKED:
         return _Matrix(calls.call_rule(_unpacked, op, layer), True)

@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import pytest
 from autograd import normal
+from equivalence import with_weights
 
 import acdc
 
@@ -79,3 +80,10 @@ def test_embedded_state_leaves_no_old_init_model(tmp_path):
     assert (tmp_path / "step.init.onnx").exists()
     acdc.rewrite(scaling("N"), embed_state=True, **step).save("step.onnx")
     assert not (tmp_path / "step.init.onnx").exists()
+
+
+def test_made_up_images_have_the_channels_that_the_first_layer_takes():
+    text = "g (float[n, channels, h, w] x) => (float[] y) { y = Conv(x, filters) }"
+    model = with_weights(kit.parse(text), filters=(2, 3, 1, 1))
+    checks = acdc.rewrite(model, grad="y", wrt="x", verify=True).report.checks
+    assert {check.status for check in checks} == {"passed"}

@@ -110,6 +110,7 @@ def test_weights_of_rows_and_balanced_classes():
     wanted = np.average(-logs, weights=weights / np.where(labels, 3, 9))
     history = on_file(text, class_weights="balanced", validation="data.csv", batch_size=12)
     assert [history.losses[0], history.epochs[0].validation_loss] == pytest.approx([wanted] * 2)
+    assert not history.warnings
 
 
 def test_a_model_that_picks_its_own_labels_takes_no_head():
