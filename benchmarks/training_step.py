@@ -1,6 +1,6 @@
 """Forward plus backward over all weights, in multiples of onnxruntime's forward pass.
 
-python benchmarks/training_step.py [--threads N] [--rounds N] [--plot FILE] [MODEL...]
+python benchmarks/training_step.py [--threads N] [--rounds N] [--batch N] [--plot FILE] [MODEL...]
 """
 
 import argparse
@@ -42,8 +42,8 @@ def attempted(name, make):
     return run
 
 
-def measure(name, folder, threads, rounds):
-    module, inputs, source = zoo.prepare(name, folder)
+def measure(name, folder, threads, rounds, batch=None):
+    module, inputs, source = zoo.prepare(name, folder, batch)
     forward = open_session(source, threads)
     target = forward.get_outputs()[0].name
     seed = np.random.default_rng(0).standard_normal(forward.run(None, inputs)[0].shape, np.float32)
@@ -97,6 +97,7 @@ def main(words=None):
     parser.add_argument("models", nargs="*", default=list(zoo.CASES), help=", ".join(zoo.CASES))
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--batch", type=int, help="in the place of each model's own")
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args(words)
     threads = arguments.threads
@@ -105,7 +106,10 @@ def main(words=None):
     print(f"| model | forward, ms | {' | '.join(CONTENDERS)} | acdc, input alone | error |")
     print("| --- " * 8 + "|")
     with tempfile.TemporaryDirectory() as folder:
-        results = {n: measure(n, Path(folder), threads, arguments.rounds) for n in arguments.models}
+        results = {
+            n: measure(n, Path(folder), threads, arguments.rounds, arguments.batch)
+            for n in arguments.models
+        }
     if arguments.plot:
         plot(results, arguments.plot)
 

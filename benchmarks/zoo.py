@@ -136,12 +136,12 @@ CASES = {
 }
 
 
-def prepare(name, folder):
+def prepare(name, folder, batch=None):
     """A case's module, its inputs, and its ONNX file."""
     module, inputs = CASES[name].module(), CASES[name].inputs
-    if name == "minilm":
-        return module, inputs, Path(published_minilm())
-    return module, inputs, export(module, inputs, folder / f"{name}.onnx", dynamo=True)
+    is_published, path = name == "minilm", folder / f"{name}.onnx"
+    source = Path(published_minilm()) if is_published else export(module, inputs, path, dynamo=True)
+    return module, {n: x[np.arange(batch or len(x)) % len(x)] for n, x in inputs.items()}, source
 
 
 def pair_weights(module, path):

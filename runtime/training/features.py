@@ -2,32 +2,78 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from acdc.ir import interface, walk
-from acdc.passes.result import Result
+from acdc.passes.config.options import Options
+from acdc.passes.result import Result, compile_loaded
+from acdc.passes.training import frozen
 from acdc.runtime.engine import Engine
 from acdc.runtime.readers.spool import Spool
 from acdc.runtime.session import Session
 from acdc.runtime.training.arrays import Arrays
-from acdc.runtime.training.batches import Rows
+from acdc.runtime.training.batches import Drawn, Rows
+from acdc.runtime.training.original import Original
+from acdc.runtime.training.plan import Plan
+from acdc.runtime.training.progress import Display
 
 _ROWS_AT_ONCE = 8
 
 
+class Rest(NamedTuple):
+    step: Result
+    inputs: list[str]
+
+
+def split_off(
+    original: Original,
+    whole: Result,
+    options: Options,
+    sources: Sequence[Drawn],
+    plan: Plan,
+    engine: Engine,
+) -> Rest | None:
+    """The step from the features on, if there is one. The sources then give those."""
+    is_plain = options.loss in ("bce", "cross-entropy", "mse") and options.precision != "int8"
+    if not sources or not is_plain or whole.report.adapters:
+        return None
+    if not (names := tuple(frozen.features(original.model, options.grad[0], original.variables))):
+        return None
+
+    def compiled(options: Options) -> Result:
+        return compile_loaded(original.model.clone(), None, options, plan.pipeline)
+
+    trained = tuple(whole.report.trained)
+    step = compiled(replace(options.posed(), cut=names, outputs=options.grad, wrt=trained))
+    if (step.report.state, step.report.loss) != (whole.report.state, whole.report.loss):
+        return None
+    first = compiled(Options(effects=options.effects, strip=options.strip, outputs=names))
+    of_the_loss = [step.report.loss["target"], *step.report.batch_inputs.values()]
+    extract, data = Extractor(first, of_the_loss, engine), dict.fromkeys(s.data for s in sources)
+    if not all(map(extract.suits, data)):
+        return None
+    with Display(0, sum(rows.rows for rows in data), plan.progress) as display:
+        kept = {rows: Features(rows, extract, display.advance) for rows in data}
+    for source in sources:
+        source.data = kept[source.data]
+    step.report.warnings = whole.report.warnings
+    return Rest(step, list(names))
+
+
 class Extractor:
-    def __init__(self, frozen: Result, of_the_loss: Collection[str], engine: Engine) -> None:
+    def __init__(self, first: Result, of_the_loss: Collection[str], engine: Engine) -> None:
         """`of_the_loss` are the inputs that the rest of the step takes as they are."""
         self._frozen = Session(
-            frozen, provider=engine.provider, threads=engine.threads, custom_ops=engine.custom_ops
+            first, provider=engine.provider, threads=engine.threads, custom_ops=engine.custom_ops
         )
-        self._names = [walk.name(v) for v in frozen.model.graph.outputs if v.name != interface.DONE]
+        self._names = [walk.name(v) for v in first.model.graph.outputs if v.name != interface.DONE]
         self._inputs, self._of_the_loss = (
-            set(map(walk.name, frozen.model.graph.inputs)),
+            set(map(walk.name, first.model.graph.inputs)),
             of_the_loss,
         )
 

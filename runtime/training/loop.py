@@ -15,20 +15,18 @@ from acdc.ir.files import load
 from acdc.ir.files.atomic import remove_leftovers
 from acdc.passes.config.options import Options
 from acdc.passes.result import Result, compile_loaded, stages_of
-from acdc.passes.training import frozen
 from acdc.passes.training.optimizers import is_bookkeeping, may_be_absent
 from acdc.runtime.calibration import calibrated
 from acdc.runtime.engine import Engine
 from acdc.runtime.replicas.session import ReplicaSession
 from acdc.runtime.replicas.world import World
 from acdc.runtime.session import Session
-from acdc.runtime.training import arrays, randomness
+from acdc.runtime.training import arrays, features, randomness
 from acdc.runtime.training.arrays import Arrays, Data
 from acdc.runtime.training.batches import Batch
 from acdc.runtime.training.checkpoints import Checkpoints
 from acdc.runtime.training.course import Course
 from acdc.runtime.training.delivery import Delivery
-from acdc.runtime.training.features import Extractor, Features
 from acdc.runtime.training.history import Epoch, History
 from acdc.runtime.training.original import Original
 from acdc.runtime.training.plan import Plan
@@ -133,7 +131,9 @@ class _Run:
                 options, history.narrowing = measured
             step = compile(options)
         original.locate(step)
-        step = self._after_frozen_part(step, options) or step
+        if rest := self._after_frozen_layers(step, options):
+            step, history.features = rest
+            self._task.cut_at(history.features)
         self._report, history.trained = step.report, step.report.trained
         history.warnings += step.report.warnings
         is_tied = original.folder is not None and len(original.folder.trained) > 1
@@ -161,38 +161,15 @@ class _Run:
         randomness.seed_draws(self._plan.seed, len(history.losses), self._world.rank)
         return step
 
-    def _after_frozen_part(self, whole: Result, options: Options) -> Result | None:
-        """The step from the features on, if the course can feed it those."""
-        model, plan, sources = self._original.model, self._plan, self._course.drawn
-        is_plain = options.loss in ("bce", "cross-entropy", "mse") and not whole.report.adapters
-        is_plain &= options.precision != "int8"
-        if plan.epochs <= self._world.size or not sources or not is_plain:
+    def _after_frozen_layers(self, whole: Result, options: Options) -> features.Rest | None:
+        """Each rank would run them over all rows, so the epochs must outnumber the ranks."""
+        plan, world = self._plan, self._world
+        if plan.epochs <= world.size:
             return None
-        if not (names := frozen.features(model, options.grad[0], self._original.variables)):
-            return None
-        first = Options(effects=options.effects, strip=options.strip, outputs=tuple(names))
-        rest = replace(
-            options.posed(), cut=tuple(names), outputs=options.grad, wrt=tuple(whole.report.trained)
+        plan = replace(plan, progress=plan.progress and world.rank == 0)
+        return features.split_off(
+            self._original, whole, options, self._course.drawn, plan, self._engine
         )
-        step = compile_loaded(model.clone(), None, rest, plan.pipeline)
-        if step.report.state != whole.report.state or step.report.loss != whole.report.loss:
-            return None
-        of_the_loss = [step.report.loss["target"], *step.report.batch_inputs.values()]
-        extractor = Extractor(
-            compile_loaded(model.clone(), None, first, plan.pipeline), of_the_loss, self._engine
-        )
-        if not all(extractor.suits(one.data) for one in sources):
-            return None
-        data = dict.fromkeys(one.data for one in sources)
-        with Display(
-            0, sum(rows.rows for rows in data), plan.progress and not self._world.rank
-        ) as display:
-            kept = {rows: Features(rows, extractor, display.advance) for rows in data}
-        for one in sources:
-            one.data = kept[one.data]
-        self._task.cut_at(names)
-        step.report.warnings, self._history.features = whole.report.warnings, names
-        return step
 
     def _open(self, step: Result) -> Session:
         engine, world = self._engine, self._world

@@ -7,6 +7,7 @@ hidden, so any mask is right. A query that sees no key at all gets zeros.
 import math
 from collections.abc import Container
 from dataclasses import replace
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -26,34 +27,49 @@ _HIDDEN = -1e30
 """Beside a key that is visible, one with such a bias has a weight of exactly zero."""
 
 
+class _Found(NamedTuple):
+    """`Softmax(scale * q @ keys + bias) @ v`, which `last` yields."""
+
+    last: ir.Node
+    q: Expr
+    keys: Expr
+    v: Expr
+    bias: Expr
+    scale: float
+
+
 def fuse(op: Builder, softmax: ir.Node, path: Path, pinned: Container[ir.Value]) -> bool:
-    chain, scores = Chain(op, pinned), op(softmax.inputs[0])
-    is_last_axis = walk.attribute(softmax, "axis", -1) in (-1, FEATURES)
-    if not is_last_axis or scores.dtype != ir.DataType.FLOAT or len(scores.fact.shape or ()) != 4:
+    chain = Chain(op, pinned)
+    if (found := _find(op, chain, softmax, path)) is None:
         return False
-    terms = sorted(chain.maker(scores, "Add"), key=lambda x: x.value not in path)
-    if not terms or terms[1].value in path or terms[1].fact.shape is None:
-        return False
-    (products, scale), bias = chain.unscaled(terms[0]), terms[1]
-    (stacked, *_) = chain.maker(products, "Reshape") or [products]
-    mixing = _after_weights(op, chain, softmax.outputs[0], is_stacked=stacked is not products)
-    if not (factors := chain.maker(stacked, "MatMul")) or mixing is None:
-        return False
-    (q, *_) = chain.maker(factors[0], "Reshape") or [None] if stacked is not products else factors
-    last, v = mixing
-    if q is None or not _fit(q, factors[1], v, scores, op(last.outputs[0])):
-        return False
-    (q, to_q), (keys, to_k) = chain.unscaled(q), chain.unscaled(factors[1])
-    k = _transposed(op, keys)
+    (q, to_q), (keys, to_k) = chain.unscaled(found.q), chain.unscaled(found.keys)
+    k, v = _transposed(op, chain, keys), found.v
     shared = [_before_repeating(chain, x) for x in (k, v)]
     if shared[0].shape[HEADS] == shared[1].shape[HEADS]:
         k, v = shared
-    bias, spared, sees = _surveyed(op, bias)
+    bias, spared, sees = _surveyed(op, found.bias)
     queries, keys = (op([idioms.extent(op, x, POSITIONS)]) for x in (q, k))
     reach = op.Expand(keys - spared, queries)
-    y = op["acdc::Attend"](idioms.scaled(q, scale * to_q * to_k), k, v, bias, reach)
-    op.replace(last, y * sees)
+    y = op["acdc::Attend"](idioms.scaled(q, found.scale * to_q * to_k), k, v, bias, reach)
+    op.replace(found.last, y * sees)
     return True
+
+
+def _find(op: Builder, chain: Chain, softmax: ir.Node, path: Path) -> _Found | None:
+    """Where heads share their keys, a Reshape may stack them for each of the two products."""
+    scores, is_last_axis = op(softmax.inputs[0]), walk.attribute(softmax, "axis", -1) in (-1, 3)
+    terms = sorted(chain.maker(scores, "Add"), key=lambda x: x.value not in path)
+    if not (is_last_axis and terms and scores.dtype == ir.DataType.FLOAT):
+        return None
+    (products, scale), bias = chain.unscaled(terms[0]), terms[1]
+    stacked = chain.before(products, "Reshape")
+    is_stacked, factors = stacked is not products, chain.maker(stacked, "MatMul")
+    mixing = _after_weights(op, chain, softmax.outputs[0], is_stacked)
+    if not factors or mixing is None or bias.value in path or bias.fact.shape is None:
+        return None
+    q = chain.before(factors[0], "Reshape") if is_stacked else factors[0]
+    found = _Found(mixing[0], q, factors[1], mixing[1], bias, scale)
+    return found if _fits(found, products, op(found.last.outputs[0])) else None
 
 
 def _surveyed(op: Builder, bias: Expr) -> tuple[Expr, Expr, Expr]:
@@ -78,17 +94,13 @@ def _after_weights(
     users = {node.op_type: node for node in chain.users(weights)}
     if users.keys() == {"IsNaN", "Where"} and len(weights.uses()) == 2:
         condition, fill, _ = map(op, walk.inputs(users["Where"]))
-        if (
-            condition.value.producer() is not users["IsNaN"]
-            or fill.constant is None
-            or fill.constant.any()
-        ):
+        is_zero = fill.constant is not None and not fill.constant.any()
+        if not is_zero or condition.value.producer() is not users["IsNaN"]:
             return None
         weights = users["Where"].outputs[0]
-    while (cast := chain.user(weights, "Cast", "Identity")) and op(cast.outputs[0]).dtype == op(
-        weights
-    ).dtype:
-        weights = cast.outputs[0]
+    while copy := chain.user(weights, "Cast", "Identity"):
+        if op(weights := copy.outputs[0]).dtype != ir.DataType.FLOAT:
+            return None
     if is_stacked:
         if (stacking := chain.user(weights, "Reshape")) is None:
             return None
@@ -99,38 +111,35 @@ def _after_weights(
     return None if last is None else (last, op(product.inputs[1]))
 
 
-def _fit(q: Expr, keys: Expr, v: Expr, scores: Expr, y: Expr) -> bool:
+def _fits(found: _Found, products: Expr, y: Expr) -> bool:
     """Adjacent heads of the queries may share one of the keys. Nothing else may be broadcast."""
-    if any(len(x.fact.shape or ()) != 4 for x in (q, keys, v, y)):
+    q, keys, v = found.q, found.keys, found.v
+    if any(len(x.fact.shape or ()) != 4 for x in (q, keys, v, products, y)):
         return False
-    heads, groups = q.shape[HEADS], keys.shape[HEADS]
+    (batch, heads, length, width), groups = q.shape, keys.shape[HEADS]
     if not (isinstance(heads, int) and isinstance(groups, int) and groups and not heads % groups):
         return False
-    has_features = all(isinstance(x.shape[FEATURES], int) for x in (q, v))
-    are_alike = keys.shape[:2] == v.shape[:2] == (q.shape[0], groups)
-    return has_features and are_alike and scores.shape[HEADS] == y.shape[HEADS] == heads
+    return (
+        all(isinstance(size, int) for size in (width, v.shape[FEATURES]))
+        and keys.shape[:POSITIONS] == v.shape[:POSITIONS] == (batch, groups)
+        and products.shape == (batch, heads, length, keys.shape[FEATURES])
+        and (y.shape[HEADS], y.shape[FEATURES]) == (heads, v.shape[FEATURES])
+    )
 
 
-def _transposed(op: Builder, keys: Expr) -> Expr:
-    node = keys.value.producer()
-    if (
-        node
-        and node.op_type == "Transpose"
-        and list(walk.attribute(node, "perm", ())) == [0, 1, 3, 2]
-    ):
-        return op(node.inputs[0])
-    return idioms.swap_axes(op, keys, POSITIONS, FEATURES)
+def _transposed(op: Builder, chain: Chain, keys: Expr) -> Expr:
+    node, k = keys.value.producer(), chain.before(keys, "Transpose")
+    if node and k is not keys and list(walk.attribute(node, "perm", ())) == [0, 1, 3, 2]:
+        return k
+    return _flipped(op, keys)
 
 
 def _before_repeating(chain: Chain, x: Expr) -> Expr:
     """Exporters spell out that each head of the keys serves several of the queries."""
-    (spread, *_) = chain.maker(x, "Reshape") or [x]
-    (wide, *_) = chain.maker(spread, "Expand") or [x]
-    (own, *_) = chain.maker(wide, "Unsqueeze") or [x]
-    if None in (own.fact.shape, wide.fact.shape, spread.fact.shape) or (own.rank, spread.rank) != (
-        4,
-        5,
-    ):
+    spread = chain.before(x, "Reshape")
+    wide = chain.before(spread, "Expand")
+    own = chain.before(wide, "Unsqueeze")
+    if [len(one.fact.shape or ()) for one in (own, wide, spread)] != [4, 5, 5]:
         return x
     batch, groups, length, width = own.shape
     is_repeated = wide.shape == (batch, groups, 1, length, width) and spread.shape[HEADS] == groups

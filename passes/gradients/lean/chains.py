@@ -36,6 +36,10 @@ class Chain:
             return ()
         return tuple(map(self._op, walk.inputs(node))) if len(self.users(x.value)) == 1 else ()
 
+    def before(self, x: Expr, op_type: str) -> Expr:
+        """What such an op made `x` of, or else `x`."""
+        return (*self.maker(x, op_type), x)[0]
+
     def unscaled(self, x: Expr) -> tuple[Expr, float]:
         """`x` as a value and its constant factor."""
         for a, b in (inputs, inputs[::-1]) if (inputs := self.maker(x, "Mul")) else ():

@@ -131,6 +131,18 @@ def test_the_output_layer_takes_only_the_rows_that_have_a_label(layer, outputs):
     agree(model, feeds, 1, loss="cross-entropy", shift=True, wrt="x", outputs=outputs)
 
 
+@pytest.mark.parametrize("flags", [{"stop_gradient": "t"}, {"wrt": ["t", "k"]}, {"wrt": "p"}])
+def test_a_value_inside_the_attention_can_be_named(flags):
+    model = kit.parse(
+        """g (float[1, 2, 6, 3] k, float[6, 6] bias) => (float[1, 2, 6, 3] y) {
+        t = Transpose<perm = [0, 1, 3, 2]>(k) m = MatMul(k, t) a = Add(m, bias) p = Softmax(a)
+        y = MatMul(p, k) }"""
+    )
+    feeds = {"k": draw(1, 2, 6, 3), "bias": draw(6, 6), "target": np.zeros((1, 2, 6), int)}
+    loops = 0 if flags.get("wrt") == "p" else 2
+    agree(model, [feeds], loops, loss="cross-entropy", shift=True, **{"wrt": "k"} | flags)
+
+
 def test_a_trained_output_layer_keeps_its_plain_form():
     model = kit.parse("g (float[B, T, 4] x) => (float[B, T, 40] y) { y = MatMul(x, w) }")
     result = acdc.rewrite(
