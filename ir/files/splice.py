@@ -18,7 +18,6 @@ from google.protobuf.message import DecodeError
 from acdc.ir.files.wire import DELIMITED, FIXED_BYTES, VARINT, read_varint, varint
 
 _WORTH_BYTES = 1 << 16
-_ALIGNMENT = 8  # the two headers before such contents take as many bytes
 _TO_CONTENTS = (
     onnx.ModelProto.GRAPH_FIELD_NUMBER,
     onnx.GraphProto.INITIALIZER_FIELD_NUMBER,
@@ -53,19 +52,18 @@ class _Spliced(ir.TensorProtoTensor):
 
 
 def read(file: io.BufferedReader, size: int) -> tuple[onnx.ModelProto, Contents]:
-    """Each weight moves back over its header to an aligned place, where a runtime can use it."""
+    """Each weight gets pages of its own: a runtime can use them as they are, and they go with it."""
     if size <= _WORTH_BYTES:
         return cut_out(file.read())
-    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-    if file.readinto(memory) != size:
-        raise DecodeError("the file shrank")
-    proto, contents = cut_out(memory)
-    aligned, origin = {}, _address(memory)
-    for key, field in contents.items():
-        start = _address(field) - origin
-        memory.move(place := start - start % _ALIGNMENT, start, len(field))
-        aligned[key] = memoryview(memory)[place : place + len(field)].toreadonly()
-    return proto, aligned
+    whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    proto, fields = cut_out(whole)
+    contents = {}
+    for key, field in fields.items():
+        file.seek(_address(field) - _address(whole))
+        if file.readinto(own := mmap.mmap(-1, len(field), access=mmap.ACCESS_COPY)) != len(field):
+            raise DecodeError("the file shrank")
+        contents[key] = memoryview(own).toreadonly()
+    return proto, contents
 
 
 def _address(buffer: mmap.mmap | memoryview) -> int:
