@@ -20,6 +20,7 @@ from acdc.ir.shapes import Fact
 from acdc.passes.gradients.problem import Problem
 
 _OPEN_SIZE = 64  # stands for a size that is not known; only proportions matter here
+_SMALL = 1 << 17
 _CHEAP = {("", name) for name in ("Cast", "Gelu", "Mul", "Reshape", "Sigmoid", "Transpose")}
 _COSTLY = {schemas.ATTEND, schemas.ROW_LOSSES}
 
@@ -96,6 +97,8 @@ def _cheap_groups(forward: Sequence[ir.Node], needed: set[ir.Value]) -> _Groups:
     """Such as the gate of a SwiGLU, or a norm's result."""
     groups: _Groups = {}
     for node in (node for node in forward if key_of(node) in _CHEAP):
+        if all(map(_is_small_weight, walk.inputs(node))):  # an adapter, which is not worth an edge
+            continue
         makers = [
             v.producer() for v in walk.inputs(node) if v not in needed or v.producer() in groups
         ]
@@ -104,6 +107,10 @@ def _cheap_groups(forward: Sequence[ir.Node], needed: set[ir.Value]) -> _Groups:
             joined.append(node)
             groups |= dict.fromkeys(joined, joined)
     return groups
+
+
+def _is_small_weight(value: ir.Value) -> bool:
+    return value.const_value is not None and value.const_value.size < _SMALL
 
 
 def _compared(problem: Problem, backward: set[ir.Node]) -> set[ir.Value]:

@@ -1,5 +1,6 @@
 """Turns gradients into updates. Weights, slots and the step count become ordinary variables."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +15,7 @@ from acdc.ir.files.init_model import Zeros
 from acdc.ir.interface import Interface
 from acdc.ir.schemas import ACDC
 from acdc.passes.context import Context
+from acdc.passes.gradients import lean
 from acdc.passes.gradients.precision import next_scale
 from acdc.passes.training import optimizers
 from acdc.passes.training.standard_ops import lower_optimizer_ops
@@ -21,6 +23,7 @@ from acdc.passes.weights import naming
 
 FED = "input"
 """The `--lr` that asks for the input `learning_rate`."""
+_SMALL_BYTES = 64 * 1024  # a session updates larger weights in place
 
 
 def optimizer(model: ir.Model, context: Context) -> None:
@@ -137,13 +140,31 @@ class _Step:
         shared = optimizers.Count(op, count)
         if limit is not None:
             gradients = optimizers.clipped(op, gradients, limit)
-        for weight, g, slots in zip(self._weights, gradients, self._slots, strict=True):
-            op.scope = f"{weight.name}/update"
-            rate = idioms.scaled(lr, self._factors.get(weight, 1))
-            updated = self._formula.step(op, rate, shared, op(weight), g, list(map(op, slots)))
-            for variable, value in zip((weight, *slots), updated, strict=True):
-                self._assign(variable, value)
+        for group in self._groups():
+            first = self._weights[group[0]]
+            op.scope = f"{first.name}/update"
+            rate = idioms.scaled(lr, self._factors.get(first, 1))
+            kinds = list(zip(*((self._weights[n], *self._slots[n]) for n in group), strict=True))
+            w, *slots = (_joined(op, list(map(op, variables))) for variables in kinds)
+            g = _joined(op, [gradients[n] for n in group])
+            updated = self._formula.step(op, rate, shared, w, g, slots)
+            for variables, values in zip(kinds, updated, strict=True):
+                for variable, value in zip(variables, _parts(op, values, variables), strict=True):
+                    self._assign(variable, value)
         return count
+
+    def _groups(self) -> list[list[int]]:
+        """The numbers of the weights that share an update.
+
+        One for each adapter of a language model would be a quarter of the step's nodes.
+        """
+        joins, groups = lean.suits(self._model, self._options), defaultdict(list)
+        for number, weight in enumerate(self._weights):
+            stored = _stored(weight)
+            kind = stored.dtype, stored.shape.numpy(), self._factors.get(weight, 1)
+            is_small = len(stored.shape) > 0 and stored.nbytes < _SMALL_BYTES
+            groups[kind if joins and is_small else number].append(number)
+        return list(groups.values())
 
     def _accumulate(self, lr: Expr, gradients: Sequence[Expr], steps: int) -> None:
         """Every so many runs, one update with their mean gradient."""
@@ -163,6 +184,16 @@ class _Step:
 
         is_due = op.Equal(op.Mod(self._assign(runs, op(runs) + 1), steps), 0)
         regions.branch(op, is_due, apply, keep)
+
+
+def _joined(op: Builder, parts: Sequence[Expr]) -> Expr:
+    return parts[0] if len(parts) == 1 else op.Concat(*parts, axis=0)
+
+
+def _parts(op: Builder, x: Expr, like: Sequence[ir.Value]) -> Sequence[Expr]:
+    if len(like) == 1:
+        return [x]
+    return op.Split(x, [_stored(part).shape[0] for part in like], outputs=len(like))
 
 
 def _stored(weight: ir.Value) -> ir.TensorProtocol:

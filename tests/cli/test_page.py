@@ -290,7 +290,7 @@ def test_an_op_leads_to_what_it_became_and_to_its_gradient_and_back(visit):
     became, gradient = rows(tab, "Became"), rows(tab, "Its gradient")
     assert "Exp bend/Exp" in became and not any("grad" in row for row in became)
     assert all("bend/grad" in row for row in gradient)
-    section(tab, "Became").get_by_text("bend/Exp").click()
+    section(tab, "Became").get_by_text("bend/Exp", exact=True).click()
     assert rows(tab, "Origin") == ["Replaces Tanh bend"]
     assert "Added by denylist" in tab.inner_text("#details")
     section(tab, "Origin").get_by_role("button").click()
