@@ -3,7 +3,7 @@
 optimum-cli export onnx -m HuggingFaceTB/SmolLM2-135M-Instruct FOLDER/smol
 optimum-cli export onnx -m microsoft/resnet-50 FOLDER/resnet
 python -m onnxruntime_genai.models.builder -m HuggingFaceTB/SmolLM2-135M-Instruct \\
-    -o FOLDER/genai -p int4 -e cpu
+    -o FOLDER/genai -p int4 -e cpu --extra_options hf_token=false
 python benchmarks/language_model.py FOLDER [--peer float32] [steps growth head int8]
 
 Each contender has a process of its own, whose start and peak count from its first import.
@@ -21,6 +21,7 @@ import tokenizers
 from memory import THREADS, alone, megabytes
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROUNDS = 3
 LAYERS = ["q_proj", "k_proj", "v_proj", "o_proj"]
 TUNING = {"loss": "cross-entropy", "shift": True, "optimizer": "adamw", "lr": 1e-3, "rank": 8}
 
@@ -89,13 +90,17 @@ def steps(folder, peer):
         ("genai", 1024, lean | {"recompute": True}, peer),
     ]
     print("| export | tokens | flags | PEFT in | start, s | step, s | peak, MB |")
-    theirs = {}
     for export, length, flags, dtype in rows:
-        ids, key = tokens(folder)[:, :length], (length, dtype)
-        if key not in theirs:
-            theirs[key] = alone(with_peft, ids, 4, dtype, "recompute" in flags)
-        ours = alone(with_acdc, folder / export, ids, 4, flags)
-        cells = (f"{a:.4g} / {b:.4g} = {a / b:.2f}" for a, b in zip(ours, theirs[key], strict=True))
+        ids = tokens(folder)[:, :length]
+        turns = [
+            (
+                alone(with_acdc, folder / export, ids, 4, flags),
+                alone(with_peft, ids, 4, dtype, "recompute" in flags),
+            )
+            for _ in range(ROUNDS)
+        ]
+        ours, theirs = np.median(turns, axis=0)
+        cells = (f"{a:.4g} / {b:.4g} = {a / b:.2f}" for a, b in zip(ours, theirs, strict=True))
         print(f"| {export} | {length} | {flags} | {dtype} | {' | '.join(cells)} |", flush=True)
 
 

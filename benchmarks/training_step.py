@@ -15,7 +15,7 @@ import onnxruntime as ort
 import peers
 import torch
 import zoo
-from timing import median_seconds, open_session
+from timing import median_seconds, open_session, share_of_products
 
 import acdc
 
@@ -74,6 +74,7 @@ def measure(name, folder, threads, rounds, batch=None):
     ratios = {who: time / seconds["forward"] for who, time in seconds.items()}
     cells = [f"{ratios[who]:.1f}" if who in ratios else "fails" for who in [*CONTENDERS, "input"]]
     row = [zoo.CASES[name].title, f"{seconds['forward'] * 1e3:.1f}", *cells]
+    row.append(f"{share_of_products(folder / 'step.onnx', threads, seeded | weights):.0%}")
     print(f"| {' | '.join(row)} | {max(errors.values()):.0e} |", flush=True)
     return ratios
 
@@ -103,8 +104,9 @@ def main(words=None):
     threads = arguments.threads
     torch.set_num_threads(threads)
     print(f"onnxruntime {ort.__version__}, PyTorch {torch.__version__}, {threads} threads\n")
-    print(f"| model | forward, ms | {' | '.join(CONTENDERS)} | acdc, input alone | error |")
-    print("| --- " * 8 + "|")
+    columns = [*CONTENDERS, "acdc, input alone", "products", "error"]
+    print(f"| model | forward, ms | {' | '.join(columns)} |")
+    print("| --- " * 9 + "|")
     with tempfile.TemporaryDirectory() as folder:
         results = {
             n: measure(n, Path(folder), threads, arguments.rounds, arguments.batch)

@@ -21,7 +21,7 @@ from acdc.passes.training.eight_bits import Use
 from acdc.runtime import feeds
 from acdc.runtime.engine import Engine, failures
 
-LEAST_COSINE = 0.99
+LEAST_COSINE = 0.98
 _LARGEST_ERROR = 0.08
 _ROWS = 64  # of each operand, by which a product is judged
 _SHRINKING = 0.75

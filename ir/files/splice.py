@@ -52,7 +52,7 @@ class _Spliced(ir.TensorProtoTensor):
 
 
 def read(file: io.BufferedReader, size: int) -> tuple[onnx.ModelProto, Contents]:
-    """Each weight gets pages of its own: a runtime can use them as they are, and they go with it."""
+    """Each weight gets pages of its own, which a runtime can use, and which go with it."""
     if size <= _WORTH_BYTES:
         return cut_out(file.read())
     whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

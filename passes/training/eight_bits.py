@@ -1,8 +1,11 @@
 """`--precision int8`: products with frozen matrices, in integers.
 
 Each row of the other operand gets a scale at run time, and each column of the matrix has its own.
+Both are first turned by an orthogonal matrix, which leaves their product as it is. It spreads a
+language model's few huge features over their neighbours, so that these do not round to zero.
 """
 
+import math
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +24,7 @@ _ROW_STEPS = 127
 _COLUMN_STEPS = 63
 """Without VNNI, a CPU adds two products in 16 bits, which larger weights would saturate."""
 _MIDDLE = 128
+_NEIGHBOURS = 64
 _SMALLEST = 1 << 12
 _TINY = 1e-30
 
@@ -54,7 +58,7 @@ def products(model: ir.Model) -> Iterator[tuple[ir.Node, Use]]:
 
 def error(model: ir.Model, use: Use, x: NDArray[Any]) -> float:
     """How far off the product would be for these rows, as a share of its size."""
-    matrix, rows = _matrix(model, use), x.reshape(-1, x.shape[-1])
+    matrix, rows = _matrix(model, use), _turned(x.reshape(-1, x.shape[-1]))
     (a, a_steps), (b, b_steps) = _coded(rows, 1, _ROW_STEPS), _coded(matrix, 0, _COLUMN_STEPS)
     exact = rows @ matrix
     # Row by row, since the first token of a text can be a thousand times the others.
@@ -83,17 +87,33 @@ def narrow(model: ir.Model, chosen: Collection[tuple[str, bool]]) -> None:
 
 
 def _product(op: Builder, x: Expr, codes: Expr, steps: Expr) -> Expr:
+    width = codes.shape[0]
+    assert isinstance(width, int)
+    turn = _turn(width)
+    x = idioms.reshape_like(op, op.Reshape(x, [-1, len(turn)]) @ op(turn), x)
     peaks = op.Max(op.ReduceMax(x, [-1]), -op.ReduceMin(x, [-1]))
     row_steps = op.Max(peaks / _ROW_STEPS, _TINY)
-    middle = op(np.uint8(_MIDDLE))
-    rows = op.QuantizeLinear(x * (1 / row_steps), op(np.float32(1)), middle)
-    return idioms.cast(op, op.MatMulInteger(rows, codes, middle), x) * steps * row_steps
+    one, middle = op(np.float32(1)), op(np.uint8(_MIDDLE))
+    rows = op.QuantizeLinear(x / row_steps, one, middle)
+    return op["com.microsoft::MatMulIntegerToFloat"](rows, codes, one, steps, middle) * row_steps
 
 
 def _matrix(model: ir.Model, use: Use) -> NDArray[Any]:
     tensor = model.graph.initializers[use.weight].const_value
     assert tensor is not None
-    return tensor.numpy().T if use.is_transposed else tensor.numpy()
+    return _turned(tensor.numpy() if use.is_transposed else tensor.numpy().T).T
+
+
+def _turn(width: int) -> NDArray[Any]:
+    """Hadamard's matrix, for as many neighbours as divide that width."""
+    numbers = np.arange(math.gcd(width, _NEIGHBOURS))
+    signs = (-1.0) ** np.bitwise_count(numbers[:, None] & numbers)
+    return np.asarray(signs / math.sqrt(len(signs)), np.float32)
+
+
+def _turned(rows: NDArray[Any]) -> NDArray[Any]:
+    turn = _turn(rows.shape[1])
+    return np.reshape(rows.reshape(-1, len(turn)) @ turn, rows.shape)
 
 
 def _coded(x: NDArray[Any], axis: int, limit: int) -> tuple[NDArray[Any], NDArray[Any]]:

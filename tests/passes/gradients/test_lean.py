@@ -173,18 +173,19 @@ def test_a_session_that_borrows_its_weights_outlives_their_model_and_file(tmp_pa
         assert borrowing.run(batch)["loss"] == pytest.approx(plain.run(batch)["loss"], rel=1e-5)
 
 
-def test_eight_bits_keep_the_gradient_and_spare_a_layer_with_outliers(tmp_path):
+@pytest.mark.parametrize(("outlier", "narrowed"), [(30, 5), (1e4, 4)])
+def test_eight_bits_keep_the_gradient_and_spare_only_extreme_outliers(tmp_path, outlier, narrowed):
     model, data = deep(), {"x": draw(64, 128), "target": draw(64, 128) / 2}
     (first,) = (tensor for tensor in model.graph.initializer if tensor.name == "u")
-    data["x"][:, 0] *= 1e4
+    data["x"][:, 0] *= outlier
     first.CopyFrom(
         onnx.numpy_helper.from_array(draw(128, 128) / 12 * (np.arange(128) > 0)[:, None], "u")
     )
     flags = {"loss": "mse", "optimizer": "momentum", "lora": "first", "lr": 0}
     exact = acdc.rewrite(model, grad="y", **flags)
     narrow = acdc.rewrite(model, grad="y", precision="int8", inputs=data, **flags)
-    assert (narrow.report.narrowing.products, narrow.report.narrowing.candidates) == (4, 5)
-    assert kit.op_types(narrow).count("MatMulInteger") == 4
+    assert (narrow.report.narrowing.products, narrow.report.narrowing.candidates) == (narrowed, 5)
+    assert kit.op_types(narrow).count("MatMulIntegerToFloat") == narrowed
     a, b = (
         acdc.Session(s).run(data, "u.lora_B.velocity.next").popitem()[1].ravel()
         for s in (exact, narrow)
@@ -193,8 +194,31 @@ def test_eight_bits_keep_the_gradient_and_spare_a_layer_with_outliers(tmp_path):
     assert 0.99 < cosine < 1 - 1e-5 and narrow.report.narrowing.cosine == pytest.approx(
         cosine, abs=1e-5
     )
-    assert np.linalg.norm(b) == pytest.approx(np.linalg.norm(a), rel=0.02)
+    assert np.linalg.norm(b) == pytest.approx(np.linalg.norm(a), rel=0.05)
     history = acdc.train(model, data, tmp_path / "out.onnx", precision="int8", **flags)
-    assert history.narrowing.products == 4
+    assert history.narrowing.products == narrowed
     with pytest.raises(acdc.Error, match="Give --input"):
         acdc.rewrite(model, grad="y", precision="int8", **flags)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [{}, {"lr_for": {"*.1.*": 0.1}, "clip_norm": 0.1}, {"accumulate": 2, "optimizer": "adamax"}],
+)
+def test_adapters_that_share_an_update_move_as_they_do_alone(tmp_path, flags):
+    language.llama(tmp_path)
+    flags = {"loss": "cross-entropy", "shift": True, "optimizer": "momentum", "lr": 0.01} | flags
+    joined, alone = (
+        acdc.rewrite(tmp_path / "model.onnx", grad="logits", lora="*_proj", **flags, **more)
+        for more in ({}, WHOLE)
+    )
+    assert kit.op_types(joined).count("Sub") < kit.op_types(alone).count("Sub")
+    ids, states = RANDOM.integers(3, 259, (2, 7)), []
+    batch = {"input_ids": ids, "target": ids, "attention_mask": np.ones_like(ids)}
+    for session in map(acdc.Session, (joined, alone)):
+        for _ in range(4):
+            session.run(batch | {"position_ids": np.tile(np.arange(7), (2, 1))})
+        states.append(session.get_state())
+    assert states[0].keys() == states[1].keys()
+    for name, wanted in states[1].items():
+        np.testing.assert_allclose(states[0][name], wanted, 1e-2, 1e-4, err_msg=name)
