@@ -74,7 +74,7 @@ def main(names=()):
             theirs = alone(pytorch_peak, name, inputs, list(feeds.values())[-1])
             patterned = alone(onnxruntime_peak, folder / "step.onnx", feeds, True)
             cells = f"{ours:.0f} | {theirs:.0f} | {ours / theirs:.2f} | {patterned:.0f}"
-            print(f"| {zoo.CASES[name].title} | {cells} |", flush=True)
+            print(f"| {zoo.title(name, inputs)} | {cells} |", flush=True)
 
         inputs = zoo.tokens(8, 128, True)
         source = zoo.export(zoo.twelve_layers(), inputs, folder / "deep.onnx", dynamo=True)

@@ -1,6 +1,6 @@
 """Forward plus backward over all weights, in multiples of onnxruntime's forward pass.
 
-python benchmarks/training_step.py [--threads N] [--rounds N] [--batch N] [--plot FILE] [MODEL...]
+python benchmarks/training_step.py [MODEL...] [--batch N] [--peers NAME...] [--plot FILE]
 """
 
 import argparse
@@ -42,7 +42,7 @@ def attempted(name, make):
     return run
 
 
-def measure(name, folder, threads, rounds, batch=None):
+def measure(name, folder, threads, rounds, batch, chosen):
     module, inputs, source = zoo.prepare(name, folder, batch)
     forward = open_session(source, threads)
     target = forward.get_outputs()[0].name
@@ -69,11 +69,13 @@ def measure(name, folder, threads, rounds, batch=None):
         "forward": lambda: forward.run(None, inputs),
         "input": lambda: saliency.run(None, seeded),
         "acdc": lambda: step.run(None, seeded | weights),
-    } | {peer: run for peer, make in makers.items() if (run := attempted(peer, make))}
+    } | {peer: run for peer in chosen if (run := attempted(peer, makers[peer]))}
     seconds = dict(zip(runs, median_seconds(runs.values(), rounds), strict=True))
     ratios = {who: time / seconds["forward"] for who, time in seconds.items()}
-    cells = [f"{ratios[who]:.1f}" if who in ratios else "fails" for who in [*CONTENDERS, "input"]]
-    row = [zoo.CASES[name].title, f"{seconds['forward'] * 1e3:.1f}", *cells]
+    cells = [
+        f"{ratios[who]:.1f}" if who in ratios else "fails" for who in ["acdc", *chosen, "input"]
+    ]
+    row = [zoo.title(name, inputs), f"{seconds['forward'] * 1e3:.1f}", *cells]
     row.append(f"{share_of_products(folder / 'step.onnx', threads, seeded | weights):.0%}")
     print(f"| {' | '.join(row)} | {max(errors.values()):.0e} |", flush=True)
     return ratios
@@ -99,17 +101,18 @@ def main(words=None):
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--batch", type=int, help="in the place of each model's own")
+    parser.add_argument("--peers", nargs="+", default=CONTENDERS[1:], help="fewer take less memory")
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args(words)
     threads = arguments.threads
     torch.set_num_threads(threads)
     print(f"onnxruntime {ort.__version__}, PyTorch {torch.__version__}, {threads} threads\n")
-    columns = [*CONTENDERS, "acdc, input alone", "products", "error"]
+    columns = ["acdc", *arguments.peers, "acdc, input alone", "products", "error"]
     print(f"| model | forward, ms | {' | '.join(columns)} |")
-    print("| --- " * 9 + "|")
+    print("| --- " * (len(columns) + 2) + "|")
     with tempfile.TemporaryDirectory() as folder:
         results = {
-            n: measure(n, Path(folder), threads, arguments.rounds, arguments.batch)
+            n: measure(n, Path(folder), threads, arguments.rounds, arguments.batch, arguments.peers)
             for n in arguments.models
         }
     if arguments.plot:

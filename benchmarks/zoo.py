@@ -128,11 +128,11 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "mlp": Case("MLP 784-512-512-10, batch 128", mlp, features(128, 784)),
-    "minilm": Case("MiniLM-L6 as published, 8 x 128", minilm, tokens(8, 128, True)),
-    "minilm-export": Case("MiniLM-L6 exported, 8 x 128", minilm, tokens(8, 128, True)),
-    "distilgpt2": Case("distilgpt2, 2 x 128", distilgpt2, tokens(2, 128)),
-    "resnet18": Case("ResNet-18, 8 x 3 x 224 x 224", resnet18, features(8, 3, 224, 224)),
+    "mlp": Case("MLP 784-512-512-10", mlp, features(128, 784)),
+    "minilm": Case("MiniLM-L6 as published", minilm, tokens(8, 128, True)),
+    "minilm-export": Case("MiniLM-L6 exported", minilm, tokens(8, 128, True)),
+    "distilgpt2": Case("distilgpt2", distilgpt2, tokens(2, 128)),
+    "resnet18": Case("ResNet-18", resnet18, features(8, 3, 224, 224)),
 }
 
 
@@ -142,6 +142,10 @@ def prepare(name, folder, batch=None):
     is_published, path = name == "minilm", folder / f"{name}.onnx"
     source = Path(published_minilm()) if is_published else export(module, inputs, path, dynamo=True)
     return module, {n: x[np.arange(batch or len(x)) % len(x)] for n, x in inputs.items()}, source
+
+
+def title(name, inputs):
+    return f"{CASES[name].title}, {' x '.join(map(str, next(iter(inputs.values())).shape))}"
 
 
 def pair_weights(module, path):
