@@ -49,7 +49,10 @@ class Engine:
             with save.lending(model) as lent:
                 found = save.referring(model)
             if found:
-                return self._open(*found, lent)
+                outline, data = found
+                if lent and data:  # onnxruntime opens no file once it is lent one
+                    lent |= save.mapped_files(model, data)
+                return self._open(outline, data, lent)
         if found := save.referring(model):
             return self._open(*found)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

@@ -1,14 +1,12 @@
 """Random PyTorch programs, exported and rewritten with random flags, against autograd.
 
-ACDC_TORCH_PROGRAMS=2000 runs the full set.
+`python tests/support/torch_programs.py 0 2000` runs the full set.
 """
-
-import os
 
 import pytest
 from torch_programs import AGREED, FAULT, judge
 
-COUNT = int(os.environ.get("ACDC_TORCH_PROGRAMS", 80))
+COUNT = 80
 GROUP = 40
 
 

@@ -38,7 +38,7 @@ class _InFile(ir.ExternalTensor):
             return in_memory(self).numpy()
         dtype = self.dtype.numpy().newbyteorder("<")
         try:
-            flat = np.frombuffer(_mapped(Path(self.path)), dtype, self.size, self.offset or 0)
+            flat = np.frombuffer(mapped(Path(self.path)), dtype, self.size, self.offset or 0)
         except (OSError, ValueError) as error:
             raise Error(f"cannot read {self.name!r} from {self.path!r}: {error}.") from error
         return flat.reshape(self.shape.numpy())
@@ -50,7 +50,7 @@ class _InFile(ir.ExternalTensor):
         return in_memory(self).tobytes()
 
 
-def _mapped(path: Path) -> mmap.mmap:
+def mapped(path: Path) -> mmap.mmap:
     """One map for all of a file's tensors. It lasts as long as an array uses it."""
     with path.open("rb") as file:
         status = os.fstat(file.fileno())

@@ -87,6 +87,13 @@ def lending(model: ir.Model) -> Iterator[dict[str, memoryview]]:
         yield {name: array.reshape(-1).view(np.uint8).data for name, array in arrays.items()}
 
 
+def mapped_files(model: ir.Model, folder: Path) -> dict[str, memoryview]:
+    """The contents of the data files, by the names that `referring` gives them."""
+    tensors = data_files.large_tensors(model).values()
+    files = {Path(t.path).resolve() for t in tensors if isinstance(t, ir.ExternalTensor)}
+    return {str(file.relative_to(folder)): memoryview(data_files.mapped(file)) for file in files}
+
+
 class _Lent(ir.TensorProtoTensor):
     def __init__(self, tensor: ir.TensorProtocol, file: str) -> None:
         proto = onnx.TensorProto(

@@ -173,6 +173,25 @@ def test_a_session_that_borrows_its_weights_outlives_their_model_and_file(tmp_pa
         assert borrowing.run(batch)["loss"] == pytest.approx(plain.run(batch)["loss"], rel=1e-5)
 
 
+@pytest.mark.parametrize("lora", ["first", None])
+def test_a_session_borrows_weights_beside_those_in_data_files(tmp_path, monkeypatch, lora):
+    model = deep(256)
+    flags = {"grad": "y", "loss": "mse", "optimizer": "adam", "lora": lora}
+    flags |= {} if lora else {"wrt": "u"}
+    batch = {"x": draw(3, 256), "target": draw(3, 256)}
+    plain = acdc.Session(acdc.rewrite(model, **flags))
+    (tmp_path / "parts").mkdir()
+    for tensor in model.graph.initializer:
+        if location := {"u": "parts/u.bin", "bias": "rest.bin", "w": "rest.bin"}.get(tensor.name):
+            onnx.external_data_helper.set_external_data(tensor, location)
+    onnx.save(model, path := tmp_path / "model.onnx")
+    monkeypatch.setattr(engine, "_LARGE_BYTES", 0)
+    borrowing = acdc.Session(acdc.rewrite(path, **flags))
+    assert borrowing._session.lent
+    for _ in range(3):
+        assert borrowing.run(batch)["loss"] == pytest.approx(plain.run(batch)["loss"], rel=1e-5)
+
+
 @pytest.mark.parametrize(("outlier", "narrowed"), [(10, 5), (1e4, 4)])
 def test_eight_bits_keep_the_gradient_and_spare_only_extreme_outliers(tmp_path, outlier, narrowed):
     model, data = deep(), {"x": draw(64, 128), "target": draw(64, 128) / 2}
