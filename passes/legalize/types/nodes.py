@@ -39,6 +39,13 @@ _TYPED_BY = {"ConstantOfShape": "value"} | dict.fromkeys(
     "dtype",
 )
 """The ops whose result has the type that an attribute says."""
+_READ_CONTAINERS = {
+    "ConcatFromSequence",
+    "OptionalGetElement",
+    "OptionalHasElement",
+    "SequenceAt",
+    "SequenceLength",
+}
 _WIDELY_LOADED = 18
 """A target of few types is no likelier to load a later opset, so a type is no reason for one."""
 
@@ -76,6 +83,7 @@ class Retyping(Conversion):
         forbidden = self._forbidden(node)
         if walk.bodies(node) or not schemas.history(ops.key_of(node)):
             raise Error(f"it needs {min(forbidden).name.lower()}")
+        self._refuse_shared_containers(node)
         inputs = [self._input(node, index) for index in range(len(node.inputs))]
         if not node.domain and node.op_type in ("Cast", "CastLike"):
             results: Sequence[Expr | None] = [self._cast(node, inputs[0])]
@@ -87,6 +95,19 @@ class Retyping(Conversion):
             None if y is None else self._border(y, old)
             for y, old in zip(results, node.outputs, strict=True)
         ]
+
+    def _refuse_shared_containers(self, node: ir.Node) -> None:
+        """No Cast can stand at the border of a sequence, so only its one maker may retype it."""
+
+        def needs_change(value: ir.Value) -> bool:
+            fact = self.op.shapes[value]
+            return bool(fact.dtype is None and fact.type and self._types.forbids(fact.type.dtype))
+
+        for made in filter(needs_change, node.outputs):
+            users = {user.op_type for user, _ in made.uses()}  # a trial's are not known yet
+            is_only_read = users and users <= _READ_CONTAINERS and not made.is_graph_output()
+            if not is_only_read or any(map(needs_change, walk.inputs(node))):
+                raise Error("a sequence or an optional that is passed on keeps its type")
 
     def commit(self, node: ir.Node) -> None:
         if self._masks.was_careful and not self.context.options.assume_finite:

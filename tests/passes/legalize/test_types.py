@@ -28,6 +28,23 @@ def test_ids_become_int32_and_axes_stay_as_the_standard_wants_them():
     assert result.report.retyped == {"ids": ("int64", "int32")}
 
 
+def test_a_sequence_that_is_only_read_gets_the_new_type():
+    model = kit.parse(
+        """g (int64[2] a, int64[2] b, int64 n) => (int64[2] y) {
+        s = SequenceConstruct(a, b) y = SequenceAt(s, n) }"""
+    )
+    feeds = {"a": [1, 2], "b": [3, 4], "n": 1}
+    y = acdc.Session(acdc.rewrite(model, types="int32")).run(feeds)["y"]
+    assert y.dtype == np.int32 and y.tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("body", ["y = SequenceConstruct(x, x)", "y = SplitToSequence(x)"])
+def test_a_sequence_that_leaves_the_model_is_not_retyped_behind_its_declaration(body):
+    model = kit.parse(f"g (int64[2] x) => (seq(int64[n]) y) {{ {body} }}")
+    with pytest.raises(acdc.PolicyError, match="passed on keeps its type"):
+        acdc.rewrite(model, types="int32")
+
+
 def test_a_constant_that_does_not_fit_is_refused():
     model = kit.parse(
         "g (int64[2] x) => (int64[] y) <int64 big = {5000000000}> { [sum] y = Add(x, big) }"
