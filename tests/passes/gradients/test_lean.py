@@ -192,8 +192,12 @@ def test_a_session_borrows_weights_beside_those_in_data_files(tmp_path, monkeypa
         assert borrowing.run(batch)["loss"] == pytest.approx(plain.run(batch)["loss"], rel=1e-5)
 
 
-@pytest.mark.parametrize(("outlier", "narrowed"), [(10, 5), (1e4, 4)])
-def test_eight_bits_keep_the_gradient_and_spare_only_extreme_outliers(tmp_path, outlier, narrowed):
+@pytest.mark.parametrize(
+    ("outlier", "narrowed", "least"), [(10, 5, 0.99), (30, 5, 0.98), (1e4, 4, 0.99)]
+)
+def test_eight_bits_keep_the_gradient_and_spare_only_extreme_outliers(
+    tmp_path, outlier, narrowed, least
+):
     model, data = deep(), {"x": draw(64, 128), "target": draw(64, 128) / 2}
     (first,) = (tensor for tensor in model.graph.initializer if tensor.name == "u")
     data["x"][:, 0] *= outlier
@@ -210,7 +214,7 @@ def test_eight_bits_keep_the_gradient_and_spare_only_extreme_outliers(tmp_path, 
         for s in (exact, narrow)
     )
     cosine = a @ b / np.linalg.norm(a) / np.linalg.norm(b)
-    assert 0.98 < cosine < 1 - 1e-5
+    assert least < cosine < 1 - 1e-5
     assert narrow.report.narrowing.cosine == pytest.approx(cosine, abs=1e-5)
     assert np.linalg.norm(b) == pytest.approx(np.linalg.norm(a), rel=0.05)
     history = acdc.train(model, data, tmp_path / "out.onnx", precision="int8", **flags)
