@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,8 @@ from click.testing import CliRunner
 
 import acdc
 from acdc.cli.main import main
+from acdc.passes.config.layers import read_config
+from acdc.passes.config.options import Options
 
 FEEDS = {"x": [[1, 2, 3]], "target": [4]}
 RELEASES = {
@@ -22,8 +25,28 @@ each_release = pytest.mark.parametrize(
 )
 
 
-def test_the_first_release_is_pinned():
-    assert "3d4380e" in [folder.name for folder in RELEASES]
+def each(kind):
+    """Of the files that the releases which had that kind stored."""
+    cases = [(folder, name) for folder, facts in RELEASES.items() for name in facts.get(kind, ())]
+    ids = [f"{folder.name}-{name}" for folder, name in cases]
+    return pytest.mark.parametrize(("folder", "name"), cases, ids=ids)
+
+
+def assert_gives(model, feeds, expected):
+    found = acdc.Session(model).run(feeds)
+    assert list(found) == list(expected)
+    for name, y in expected.items():
+        np.testing.assert_allclose(found[name], y, rtol=1e-4, atol=1e-6, err_msg=name)
+
+
+def findings(model, *flags):
+    command = ["check", *map(str, (model, *flags)), "--format", "json"]
+    (file,) = json.loads(CliRunner().invoke(main, command).output)["files"]
+    return [[found["rule"], found["node"], found["waived"]] for found in file["findings"]]
+
+
+def test_every_release_is_pinned():
+    assert {"3d4380e", "7ed0601"} <= {folder.name for folder in RELEASES}
 
 
 @each_release
@@ -65,20 +88,54 @@ def test_a_step_runs_from_its_init_model_and_from_a_saved_state(folder, facts, r
     np.testing.assert_allclose(losses, facts["step"] + facts["step"][2:], rtol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("folder", "name"), [(folder, name) for folder in RELEASES for name in RELEASES[folder]["runs"]]
-)
+@each("rewritten")
+@pytest.mark.parametrize("rewritten_again", [False, True])
+def test_a_rewritten_model_gives_the_same_outputs(folder, name, rewritten_again):
+    model = acdc.rewrite(folder / name, deny="MatMul") if rewritten_again else folder / name
+    assert_gives(model, *RELEASES[folder]["rewritten"][name])
+
+
+def test_an_assert_survives_another_rewrite():
+    model = acdc.rewrite(Path(__file__).parent / "7ed0601" / "ordered.onnx", simplify=True)
+    with pytest.raises(acdc.RunError, match="x is positive"):
+        acdc.Session(model).run({"x": [1, -1]})
+
+
+@each("runs")
 def test_a_checkpoint_resumes_with_the_weights_that_it_chose(folder, name, tmp_path):
-    run = RELEASES[folder]["runs"][name]
+    run = {"data": "data.npz", "resumed_at": 4} | RELEASES[folder]["runs"][name]
     checkpoint = shutil.copy(folder / f"{name}.checkpoint.safetensors", tmp_path)
-    files = folder / run["model"], folder / "data.npz", tmp_path / "tuned.onnx"
+    files = folder / run["model"], folder / run["data"], tmp_path / "tuned.onnx"
     history = acdc.train(*files, epochs=4, checkpoint=checkpoint, resume=True, **run["flags"])
-    assert (history.resumed_at, history.trained) == (4, run["trained"])
+    assert (history.resumed_at, history.trained) == (run["resumed_at"], run["trained"])
     np.testing.assert_allclose(history.losses, run["losses"], 2e-3 if "16" in name else 1e-5)
+
+
+@each("trained")
+def test_what_was_trained_loads_into_its_model(folder, name):
+    model, flags, feeds, expected = RELEASES[folder]["trained"][name]
+    assert_gives(acdc.rewrite(folder / model, load=folder / name, **flags), feeds, expected)
 
 
 @each_release
 def test_a_config_gives_the_same_findings(folder, facts):
-    command = ["check", str(folder / "float32.onnx"), "--config", str(folder / "acdc.toml")]
-    (file,) = json.loads(CliRunner().invoke(main, [*command, "--format", "json"]).output)["files"]
-    assert [[f["rule"], f["node"], f["waived"]] for f in file["findings"]] == facts["findings"]
+    assert findings(folder / "float32.onnx", "--config", folder / "acdc.toml") == facts["findings"]
+
+
+@each("targets")
+def test_a_target_gives_the_same_findings(folder, name):
+    expected = RELEASES[folder]["targets"][name]
+    assert findings(folder / "forms.onnx", "--target", folder / name) == expected
+
+
+@each("targets")
+def test_no_entry_of_a_target_is_dropped(folder, name):
+    stored = tomllib.loads((folder / name).read_text(encoding="utf-8"))
+    options, defaults = read_config(folder / name), Options()
+    (runtime,) = options.runtimes
+    for key in stored["policy"]:
+        assert getattr(options, key) != getattr(defaults, key), key
+    assert runtime.kernels is not None or "kernels" not in stored["runtime"]
+    for key in stored["runtime"].keys() - {"kernels"}:
+        read = getattr(runtime, key)
+        assert (list(read) if isinstance(read, tuple) else read) == stored["runtime"][key]
