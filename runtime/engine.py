@@ -1,7 +1,6 @@
 """Opening and running onnxruntime sessions, with its failures as acdc's errors."""
 
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from acdc.ir.errors import Error, RunError
-from acdc.ir.files import save
+from acdc.ir.files import save, scratch
 from acdc.ir.runtime_facts import RUNTIME_ERRORS
 from acdc.runtime import providers
 
@@ -55,7 +54,7 @@ class Engine:
                 return self._open(outline, data, lent)
         if found := save.referring(model):
             return self._open(*found)
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        with scratch.temporary_folder() as folder:
             path = Path(folder, "model.onnx")
             save.save({path: model})
             return self._open(path)

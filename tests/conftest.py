@@ -20,5 +20,6 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def ctrl_c_interrupts():
-    """A job that a shell starts in the background inherits Ctrl-C as ignored."""
+    """A job that a shell starts in the background inherits Ctrl-C as ignored, and SIGHUP too."""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)

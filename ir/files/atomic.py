@@ -1,4 +1,4 @@
-"""Writing files so that a failure, or Ctrl-C, leaves what was there."""
+"""Writing files so that a failure, or a signal, leaves what was there."""
 
 import os
 import secrets
@@ -12,6 +12,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from acdc.ir.errors import Error, in_file
+from acdc.ir.files import scratch
+
+_ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 def check_writable(path: Path) -> None:
@@ -21,7 +24,8 @@ def check_writable(path: Path) -> None:
         if not path.parent.is_dir():
             raise Error(f"the folder {str(path.parent)!r} does not exist. Create it first.")
         with _uninterrupted():
-            _new_folder(path.parent, _prefix(path)).rmdir()
+            (folder := _unused_name(path.parent, path)).mkdir()
+            folder.rmdir()
 
 
 @contextmanager
@@ -61,15 +65,16 @@ def staging_folder(path: Path) -> Iterator[Path]:
 @contextmanager
 def _temporary(path: Path, parent: Path) -> Iterator[Path]:
     with _writing(path), ExitStack() as stack:
-        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:  # which would leave the folder
-            stack.enter_context(_handling(signal.SIGTERM, lambda number: sys.exit(128 + number)))
+        for number in _ENDINGS:
+            if signal.getsignal(number) is signal.SIG_DFL:  # so it is gone before the process is
+                stack.enter_context(_handling(number, lambda number: sys.exit(128 + number)))
         with _uninterrupted():
-            folder = _new_folder(parent, _prefix(path))
-            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            stack.enter_context(scratch.removed_afterwards(folder := _unused_name(parent, path)))
+            folder.mkdir()
         yield folder
 
 
-def _put_in_place(moves: dict[Path, Path], scratch: Path) -> None:
+def _put_in_place(moves: dict[Path, Path], staged: Path) -> None:
     for file, target in moves.items():
         check_writable(target)
         if target.exists():
@@ -78,7 +83,12 @@ def _put_in_place(moves: dict[Path, Path], scratch: Path) -> None:
             with suppress(OSError):
                 shutil.copymode(target, file)
     with _uninterrupted():
-        _move_all(moves, _new_folder(scratch, ""))
+        # Outside of `staged`, so that the old files survive a kill between two moves.
+        (aside := staged.with_name(f"{staged.name}.old")).mkdir()
+        try:
+            _move_all(moves, aside)
+        finally:
+            aside.replace(staged / aside.name)
 
 
 def remove_leftovers(path: Path) -> None:
@@ -88,10 +98,9 @@ def remove_leftovers(path: Path) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _new_folder(parent: Path, prefix: str) -> Path:
+def _unused_name(parent: Path, path: Path) -> Path:
     """On Windows, `tempfile` takes a denied access for a name in use, and tries for hours."""
-    (folder := parent / f"{prefix}{secrets.token_hex(8)}").mkdir()
-    return folder
+    return parent / f"{_prefix(path)}{secrets.token_hex(8)}"
 
 
 def _prefix(path: Path) -> str:
@@ -124,7 +133,9 @@ def _writing(path: Path) -> Iterator[None]:
 def _uninterrupted() -> Iterator[None]:
     arrived: list[int] = []
     try:
-        with _handling(signal.SIGINT, arrived.append), _handling(signal.SIGTERM, arrived.append):
+        with ExitStack() as stack:
+            for number in (signal.SIGINT, *_ENDINGS):
+                stack.enter_context(_handling(number, arrived.append))
             yield
     finally:
         for number in arrived:

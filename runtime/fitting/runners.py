@@ -5,20 +5,19 @@ import os
 import shlex
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
 from acdc.ir.errors import Error
+from acdc.ir.files.scratch import Exited, Workspace
 from acdc.runtime import adapters
 
 REFUSES, CRASHES, HANGS, DIFFERS = "refuses", "crashes on", "hangs on", "is wrong on"
@@ -38,6 +37,8 @@ class Fault(Exception):
 
 
 class Runner(ABC):
+    """It works inside a `with` block, which no process and no file of it outlives."""
+
     name: str
     version = ""
     compares = True
@@ -46,18 +47,44 @@ class Runner(ABC):
     def run(self, model: Path, inputs: Arrays, outputs: Sequence[str], seconds: float) -> list[Any]:
         """Raises a Fault. The model's folder is its to write in."""
 
-    def close(self) -> None:  # noqa: B027
+    @contextmanager
+    def folder(self) -> Iterator[Path]:
+        """A temporary one, for a model to run."""
+        parent = self._workspace.folder
+        with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as folder:
+            yield Path(folder)
+
+    def close(self) -> None:
         """The next run starts afresh."""
+        self._workspace.stop()
 
     def on_the_device(self) -> "Runner | None":
         """One that refuses what this one would hand to the CPU."""
         return None
 
     def __enter__(self) -> Self:
+        self._workspace = Workspace().__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        self._workspace.__exit__()
+
+    def _answer(self, seconds: float) -> str | None:
+        """The next line of the process, or None if it ends well."""
+        try:
+            return self._workspace.answer(seconds)
+        except TimeoutError:
+            raise Fault(HANGS, f"no end after {seconds:.0f} s") from None
+        except Exited as end:
+            if end.code:
+                raise self._ending(end.code) from None
+            return None
+
+    def _ending(self, code: int) -> Fault:
+        said = self._workspace.last_messages(_KEPT)
+        if code < 0:
+            return Fault(CRASHES, f"{said} ({signal.strsignal(-code)})")
+        return Fault(REFUSES, f"{said} (exit code {code})")
 
 
 def chosen(runtime: str | None, command: str | None) -> Runner:
@@ -75,18 +102,14 @@ class Worker(Runner):
 
     def __init__(self, adapter: adapters.Adapter) -> None:
         self.name, self.version, self._adapter = adapter.name, adapter.version, adapter
-        self._process: subprocess.Popen[bytes] | None = None
 
     def run(self, model: Path, inputs: Arrays, outputs: Sequence[str], seconds: float) -> list[Any]:
         given, taken = model.with_name("inputs.npz"), model.with_name("outputs.npz")
         write_arrays(given, inputs)
-        process = self._process or self._start()
-        self._log.seek(0)
-        self._log.truncate()
-        assert process.stdin is not None
-        with suppress(BrokenPipeError):  # then there is no answer either
-            process.stdin.write(json.dumps([*map(str, (model, given, taken)), outputs]).encode())
-            process.stdin.write(b"\n")
+        if not self._workspace.is_running:
+            self._start()
+        self._workspace.forget_messages()
+        self._workspace.tell(json.dumps([*map(str, (model, given, taken)), outputs]))
         self._await(seconds)
         return list(_read_arrays(taken).values())
 
@@ -94,49 +117,25 @@ class Worker(Runner):
         function = self._adapter.on_the_device
         return Worker(self._adapter._replace(function=function)) if function else None
 
-    def _start(self) -> "subprocess.Popen[bytes]":
+    def _start(self) -> None:
         child, adapter = Path(adapters.__file__).with_name("child.py"), self._adapter
-        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-        self._process = process = subprocess.Popen(
+        self._workspace.start(
             [sys.executable, "-P", child, adapter.file, adapter.function],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            cwd=self._folder.name,  # converters leave files where they run
-            env=os.environ | {_IN_CHILD: "1", "RUST_BACKTRACE": "0", "PYTHONPATH": _import_path()},
-            start_new_session=True,
+            cwd=Path(tempfile.mkdtemp(dir=self._workspace.folder)),  # converters leave files there
+            env={_IN_CHILD: "1", "RUST_BACKTRACE": "0", "PYTHONPATH": _import_path()},
+            talks=True,
         )
         try:
             self._await(_STARTUP)
         except Fault as fault:
             self.close()
             raise Error(f"{self.name} does not start: {fault.detail}") from None
-        return process
 
     def _await(self, seconds: float) -> None:
-        process = self._process
-        assert process is not None and process.stdout is not None
-        with ThreadPoolExecutor(1) as pool:
-            try:
-                line = pool.submit(process.stdout.readline).result(seconds)
-            except BaseException as error:
-                self.close()
-                raise _hang(seconds) if isinstance(error, TimeoutError) else error from None
-        if not line:
-            fault = _end(process.wait(), _tail(self._log))
-            self.close()
-            raise fault
+        if (line := self._answer(seconds)) is None:
+            raise self._ending(0)
         if (message := json.loads(line)) is not None:
-            raise Fault(REFUSES, f"{message[:_KEPT]} {_tail(self._log)}")
-
-    def close(self) -> None:
-        if (process := self._process) is not None:
-            self._process = None
-            _kill(process)
-            self._log.close()
-            self._folder.cleanup()
+            raise Fault(REFUSES, f"{message[:_KEPT]} {self._workspace.last_messages(_KEPT)}")
 
 
 class Command(Runner):
@@ -160,17 +159,8 @@ class Command(Runner):
         words = self._words
         for name, file in (files | {"model": model}).items():
             words = [word.replace(f"{{{name}}}", str(file)) for word in words]
-        with tempfile.TemporaryFile() as log:
-            process = subprocess.Popen(
-                words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
-            )
-            try:
-                if code := process.wait(seconds):
-                    raise _end(code, _tail(log))
-            except subprocess.TimeoutExpired:
-                raise _hang(seconds) from None
-            finally:
-                _kill(process)
+        self._workspace.start(words, Path.cwd())
+        self._answer(seconds)
         if not self.compares:
             return []
         found = _read_arrays(files["outputs"])
@@ -200,26 +190,3 @@ def _read_arrays(path: Path) -> dict[str, Any]:
 
 def _import_path() -> str:
     return os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
-
-
-def _tail(log: IO[bytes]) -> str:
-    log.seek(max(log.seek(0, os.SEEK_END) - _KEPT, 0))
-    return log.read().decode(errors="replace")
-
-
-def _end(code: int, said: str) -> Fault:
-    if code < 0:
-        return Fault(CRASHES, f"{said} ({signal.strsignal(-code)})")
-    return Fault(REFUSES, f"{said} (exit code {code})")
-
-
-def _hang(seconds: float) -> Fault:
-    return Fault(HANGS, f"no end after {seconds:.0f} s")
-
-
-def _kill(process: "subprocess.Popen[bytes]") -> None:
-    """With the converters and compilers that it started."""
-    with suppress(AttributeError, ProcessLookupError, PermissionError):  # Windows has no groups
-        os.killpg(process.pid, signal.SIGKILL)
-    process.kill()
-    process.wait()

@@ -2,7 +2,6 @@
 
 import math
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -50,7 +49,7 @@ class Trials:
         self.count += 1
         self.error = 0
         outputs = list(map(walk.name, model.graph.outputs))
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        with self.runner.folder() as folder:
             files = save.save({(path := Path(folder, "model.onnx")): model})
             megabytes = sum(file.stat().st_size for file in files) / 2**20
             patience = self.limit / TIME_LIMIT * (20 + megabytes + len(model.graph) / 10)

@@ -251,7 +251,9 @@ def test_companions_are_put_back_when_the_model_cannot_be_replaced(tmp_path, ear
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name
+)
 @pytest.mark.parametrize("step", ["open", "replace"])
 def test_an_interrupt_leaves_the_old_files_or_all_the_new(
     tmp_path, earlier, monkeypatch, step, number
