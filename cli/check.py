@@ -4,6 +4,7 @@ import glob
 import shlex
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -53,22 +54,32 @@ def check(
     configured, pipeline = Config.read(config or find_config(Path())), chosen_pipeline(plugins, ())
     audit = checking.check(files, configured, flags, pipeline, command)
     if fix and (repairable := [v.file for v in audit.verdicts if any(f.fix for f in v.findings)]):
-        for file in repairable:
-            _repair(file, config=configured.path, pipeline=pipeline, **flags)
+        given = {**flags, "config": configured.path, "pipeline": pipeline}
+        fixed = {file: _repair(file, given, output_format) for file in repairable}
         audit = checking.check(files, configured, flags, pipeline, command)
+        for verdict in audit.verdicts:
+            verdict.fixed = fixed.get(verdict.file)
     click.echo(FORMATS[output_format](audit))
     sys.exit(audit.exit_code)
 
 
-def _repair(file: Path, **flags: Any) -> None:
-    """One that fails stays as it was, and so keeps its findings."""
+def _repair(file: Path, flags: Mapping[str, Any], output_format: str) -> dict[str, Any] | None:
+    """Returns the summary. A file that fails stays as it was, and so keeps its findings."""
     import acdc
+    from acdc.cli import summary
 
     try:
-        acdc.rewrite(file, **flags).save(file)
-        click.echo(printable(f"{file}: fixed"), err=True)
+        result = acdc.rewrite(file, **flags)
+        written = result.save(file)
     except Error as error:
         common.reported(error)
+        return None
+    click.echo(printable(f"{file}: fixed"), err=True)
+    # In the other formats, stdout is for a machine.
+    with redirect_stdout(sys.stdout if output_format == "text" else sys.stderr):
+        summary.print_summary(result, written)
+        click.echo(file=sys.stdout)
+    return summary.facts(result, written)
 
 
 def _expanded(path: Path) -> list[Path]:

@@ -54,7 +54,12 @@ def _json(audit: Audit) -> str:
         }
 
     files = [
-        {"file": str(v.file), "error": v.error, "findings": list(map(finding, v.findings))}
+        {
+            "file": str(v.file),
+            "error": v.error,
+            "findings": list(map(finding, v.findings)),
+            "fixed": v.fixed,
+        }
         for v in audit.verdicts
     ]
     facts = {"files": files, "warnings": audit.warnings, "exit": audit.exit_code}

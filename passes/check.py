@@ -35,6 +35,8 @@ class Verdict:
     findings: list[Finding] = field(default_factory=list)
     error: str | None = None
     """Why the file could not be judged."""
+    fixed: Mapping[str, Any] | None = None
+    """What `--fix` did to it, as `acdc rewrite` reports that."""
 
 
 @dataclass

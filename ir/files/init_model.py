@@ -11,7 +11,8 @@ from numpy.typing import DTypeLike
 from acdc.ir import interface, limits, names, walk
 from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error, in_file
-from acdc.ir.files import load
+from acdc.ir.files import load, save
+from acdc.ir.files.ownership import Owners
 from acdc.ir.variables import is_identity
 
 _NAME, _OPSET, _IR_VERSION = "init", 11, 6
@@ -85,6 +86,5 @@ def remove_beside(path: Path, spared: frozenset[Path]) -> None:
     with suppress(Error, OSError):  # then it is not acdc's to remove
         init = load.load(file, weights=False)
         if interface.is_stamped(init) and init.graph.name == _NAME and file.resolve() not in spared:
-            for own in (file, file.with_name(f"{file.name}.data")):
-                if own.resolve() not in spared:
-                    own.unlink(missing_ok=True)
+            for own in (file, *save.data_files_of(file, spared, Owners(file.parent, [file]))):
+                own.unlink(missing_ok=True)

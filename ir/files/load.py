@@ -82,7 +82,7 @@ def _read(path: Path, weights: bool) -> tuple[onnx.ModelProto, splice.Contents]:
             if file.peek().startswith(_ZIP):
                 raise Error("it is a zip archive or a PyTorch checkpoint. Export it to ONNX.")
             if path.suffix.lower() == ".onnxtxt":
-                return _parse(file.read()), {}
+                return parse(file.read()), {}
             if not file.seekable():
                 return splice.cut_out(file.read())
             if not weights:
@@ -101,7 +101,7 @@ def _read(path: Path, weights: bool) -> tuple[onnx.ModelProto, splice.Contents]:
         ) from error
 
 
-def _parse(content: bytes) -> onnx.ModelProto:
+def parse(content: bytes) -> onnx.ModelProto:
     try:
         is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = content.decode("utf-16" if is_wide else "utf-8-sig")  # PowerShell writes the first

@@ -1,9 +1,10 @@
 """Writing models. Nothing is replaced until every file is whole."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from google.protobuf.message import EncodeError
 
 from acdc.ir import limits
 from acdc.ir.errors import Error, in_file
-from acdc.ir.files import data_files, lossless, splice
+from acdc.ir.files import data_files, lossless, ownership, splice
 from acdc.ir.files.atomic import check_writable, staging
 from acdc.ir.files.data_files import Tensors, in_memory
 
@@ -113,11 +114,15 @@ def check_destination(path: Path) -> None:
 
 
 def save(
-    models: Mapping[Path, ir.Model], spared: frozenset[Path] = frozenset(), in_place: bool = False
+    models: Mapping[Path, ir.Model],
+    spared: frozenset[Path] = frozenset(),
+    in_place: bool = False,
+    bound_for: Path | None = None,
 ) -> list[Path]:
     """Write models into one folder, and replace no `spared` file. Returns the files written.
 
     In place, weights stay in the data file that they are in: another model may read it too.
+    If the files are to move on, `bound_for` is that folder, whose data files then count.
     """
     *_, last = models
     check_destination(last)
@@ -125,7 +130,11 @@ def save(
         with in_file(path):
             raise Error("it is part of the source model. Choose another name.")
     written: list[Path] = []
+    home = bound_for or last.parent
+    owners = ownership.Owners(home, [home / path.name for path in models])
     with staging(last) as folder:
+        if last.is_file() and not ownership.is_model(last):
+            owners.check_unread(last)
         for path, model in models.items():
             apart = data_files.large_tensors(model) if needs_data_file(model) else {}
             found = {
@@ -133,7 +142,8 @@ def save(
             }
             placed: Tensors = {holder: tensor for holder, tensor in found.items() if tensor}
             if rest := {holder: t for holder, t in apart.items() if holder not in placed}:
-                written.append(data := _data_path(path, spared))
+                data = path.with_name(_data_name(home / path.name, spared, owners))
+                written.append(data)
                 placed |= _write_data(rest, folder / data.name)
             with _holding(placed, apart), (folder / path.name).open("wb") as file:
                 file.writelines(_serialized(model))
@@ -157,9 +167,18 @@ def _serialized(model: ir.Model) -> list[splice.Piece]:
     return pieces
 
 
-def _data_path(model: Path, spared: frozenset[Path]) -> Path:
+def data_files_of(model: Path, spared: frozenset[Path], owners: ownership.Owners) -> list[Path]:
+    """Those that acdc named after the model, and that may go with it."""
+    own_name = re.compile(rf"{re.escape(model.name)}\.data\d*")
+    named = (f for f in model.parent.glob("*.data*") if own_name.fullmatch(f.name))
+    return sorted(file for file in named if owners.is_own(file) and file.resolve() not in spared)
+
+
+def _data_name(model: Path, spared: frozenset[Path], owners: ownership.Owners) -> str:
+    """That of the data file which the old model leaves behind, or else one that is free."""
     paths = (model.with_name(f"{model.name}.data{n if n > 1 else ''}") for n in count(1))
-    return next(path for path in paths if path.resolve() not in spared)
+    free = (path for path in paths if not os.path.lexists(path) and path.resolve() not in spared)
+    return next(chain(data_files_of(model, spared, owners), free)).name
 
 
 def _write_data(tensors: Tensors, path: Path) -> Tensors:

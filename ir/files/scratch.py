@@ -86,8 +86,8 @@ class Workspace:
         self.stop()
         self.forget_messages()
         temporary = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(self.folder / "tmp"))
-        settings = {"args": [*map(str, words)], "cwd": str(cwd)}
-        settings |= {"env": {**os.environ, **temporary, **env}}
+        environment = {**os.environ, **temporary, **env}
+        settings = {"args": [*map(str, words)], "cwd": str(cwd), "env": environment}
         self.is_running = True
         self._request("start", settings, str(self._log), talks)
 

@@ -22,6 +22,7 @@ from acdc.runtime import adapters
 
 REFUSES, CRASHES, HANGS, DIFFERS = "refuses", "crashes on", "hangs on", "is wrong on"
 _IN_CHILD = "ACDC_IN_ADAPTER"
+_QUIET = {"ORT_DISABLE_TELEMETRY": "1", "RUST_BACKTRACE": "0"}
 _STARTUP = 120
 """The seconds that importing a runtime may take."""
 _KEPT = 2000
@@ -122,7 +123,7 @@ class Worker(Runner):
         self._workspace.start(
             [sys.executable, "-P", child, adapter.file, adapter.function],
             cwd=Path(tempfile.mkdtemp(dir=self._workspace.folder)),  # converters leave files there
-            env={_IN_CHILD: "1", "RUST_BACKTRACE": "0", "PYTHONPATH": _import_path()},
+            env=_QUIET | {_IN_CHILD: "1", "PYTHONPATH": _import_path()},
             talks=True,
         )
         try:

@@ -73,17 +73,22 @@ class Folder:
         names = self.config.get("id2label") or {}
         return [str(names.get(str(number), number)) for number in range(len(names))]
 
-    def copy_the_rest(
-        self, copy: Path, spared: Collection[Path], classes: Sequence[str]
-    ) -> list[str]:
-        """`spared` has the models' files. Returns others that stay out for their old weights."""
+    def the_rest(self, spared: Collection[Path]) -> tuple[list[Path], list[Path]]:
+        """`spared` has the models' files. Returns others to copy, and those with old weights."""
         if not _has_settings(self.root):
-            return []  # it is just where the model lies
+            return [], []  # it is just where the model lies
         files = [f for f in self._files() if not any(map(f.resolve().is_relative_to, spared))]
         parts = set(map(_part, self.models))
         variants = [f for f in files if _MODEL_FILE.search(f.name) and _part(f) in parts]
         stale = [f for f in files if f.suffix in _OTHER_FRAMEWORKS or f in variants]
-        for file in (f for f in files if f not in stale):
+        return [f for f in files if f not in stale], stale
+
+    def copy_the_rest(
+        self, copy: Path, spared: Collection[Path], classes: Sequence[str]
+    ) -> list[str]:
+        """Returns the files that stay out for their old weights."""
+        copied, stale = self.the_rest(spared)
+        for file in copied:
             (target := copy / file.relative_to(self.root)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, target)
         if classes and (copy / _CONFIG).exists():

@@ -1,5 +1,6 @@
 """Where the results of a run go: the model or its folder, the adapters, and the plot."""
 
+import filecmp
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -9,10 +10,12 @@ import onnxruntime as ort
 
 from acdc.ir.errors import Error, in_file, some
 from acdc.ir.files import atomic, checkpoint, data_files, load, save
+from acdc.ir.files.ownership import Owners
 from acdc.ir.interface import Interface
 from acdc.passes.config.options import Options
 from acdc.passes.training import peft
 from acdc.runtime.folders import carrying
+from acdc.runtime.folders.folder import Folder
 from acdc.runtime.training import plot
 from acdc.runtime.training.history import History
 from acdc.runtime.training.original import Original, State
@@ -58,6 +61,18 @@ class Delivery:
             if path.resolve() in self._spared:
                 raise Error(f"the run reads or writes {str(path)!r} already. Choose another name.")
             self._spared.add(path.resolve())
+        if plan.writes_folder and folder:
+            self._check_copies(folder)
+
+    def _check_copies(self, folder: Folder) -> None:
+        """The folder's other models bring their data files, under names that are fixed."""
+        copied, _ = folder.the_rest(self._spared)
+        output = self._plan.output
+        targets = {f: output / f.relative_to(folder.root) for f in (*copied, *folder.models)}
+        owners = {path.parent: Owners(path.parent, targets.values()) for path in targets.values()}
+        for file in copied:
+            if (target := targets[file]).is_file() and not filecmp.cmp(file, target, shallow=False):
+                owners[target.parent].check_unread(target)
 
     def check_step(self, history: History) -> None:
         """Before the first step, once it is known what is trained."""
@@ -111,18 +126,17 @@ class Delivery:
     def _fill(self, copy: Path, state: State, history: History) -> None:
         original, folder, tuned = self._original, self._folder, self._model(state)
         if folder is None:
-            save.save({copy / "model.onnx": tuned})
+            save.save({copy / "model.onnx": tuned}, original.files, bound_for=self._plan.output)
             return
         if stale := folder.copy_the_rest(copy, self._spared, history.classes):
             history.warnings.append(f"Left out {some(stale, 3)}, with the old weights.")
         for path in folder.models:
             (target := copy / path.relative_to(folder.root)).parent.mkdir(exist_ok=True)
+            model = tuned
             if self._is_spread:
-                save.save(
-                    {target: carrying.carried(original.given, tuned, path, original.changing)}
-                )
-            else:
-                save.save({target: tuned})
+                model = carrying.carried(original.given, tuned, path, original.changing)
+            home = self._plan.output / path.parent.relative_to(folder.root)
+            save.save({target: model}, original.files, bound_for=home)
 
     def _write_adapters(self, state: State, path: Path) -> None:
         adapters, form = self._original.adapters(state), self._plan.adapter_format

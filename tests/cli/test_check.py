@@ -243,3 +243,15 @@ def test_rewrite_takes_several_files_and_goes_on_after_one_fails():
     assert (finished.exit_code, failed["model"], written["output"]) == (1, "a.onnx", "out/b.onnx")
     assert acdc("rewrite", "a.onnx", "b.onnx", "-o", "one.onnx").exit_code == 2
     assert "own folder" in acdc("rewrite", "a.onnx", "b.onnx", "-o", ".").stderr
+
+
+@pytest.mark.parametrize("form", ["text", "json", "sarif", "github"])
+def test_fix_says_what_it_changed(form):
+    save("a.onnx", "g (int64[2] ids) => (float[2] y) { y = Cast<to = 1>(ids) }")
+    save("b.onnx")
+    finished = acdc("check", ".", "--types", "float,int32", "--fix", "--format", form)
+    said = finished.stdout if form == "text" else finished.stderr
+    assert finished.exit_code == 0 and "int64 became int32: 'ids'" in said
+    if form == "json":
+        changed, untouched = (file["fixed"] for file in json.loads(finished.stdout)["files"])
+        assert changed["retyped"] == {"ids": ["int64", "int32"]} and untouched is None

@@ -59,6 +59,7 @@ CALLS = {
 @pytest.fixture(autouse=True)
 def temporary(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(str(Path(p).resolve()) for p in sys.path))
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
     monkeypatch.chdir(tmp_path)
     (folder := tmp_path / "temporary").mkdir()
     monkeypatch.setenv("TMPDIR", str(folder))
@@ -96,7 +97,8 @@ def paused(*words):
 
 
 def own_files(folder):
-    return [*folder.glob("acdc-*"), *folder.glob("tmp*")]
+    """Importing onnxruntime writes `.ses`, unless its usage reports are off."""
+    return [file for file in folder.iterdir() if file.name != ".ses"]
 
 
 @pytest.mark.parametrize(
@@ -117,7 +119,7 @@ def test_the_supervisor_outlasts_a_signal_to_every_process(temporary):
         for pid in (noted[0], process.pid):
             os.kill(pid, signal.SIGTERM)
         assert eventually(lambda: not any(map(is_alive, noted)))
-    assert own_files(temporary) == []
+    assert list(temporary.iterdir()) == []
 
 
 def test_a_fork_that_holds_the_pipe_keeps_no_folder(temporary):

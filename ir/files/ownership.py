@@ -1,0 +1,103 @@
+"""Whose a data file is. Its name does not tell: a renamed or copied model still reads it."""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError, Message
+
+from acdc.ir import limits
+from acdc.ir.errors import Error
+from acdc.ir.files import load
+from acdc.ir.files.skim import skim
+
+_MODEL_START = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42]")
+"""The IR version, and the tag of a later field. It finds `model.onnx.bak` too."""
+_WITHOUT_TENSORS = {"ValueInfoProto", "TypeProto", "StringStringEntryProto"}
+
+
+class Owners:
+    """Of the files in one folder, in which the `leaving` models are to be replaced or removed."""
+
+    def __init__(self, folder: Path, leaving: Collection[Path]) -> None:
+        self._folder, self._leaving = folder, set(map(_entry, leaving))
+
+    def is_own(self, file: Path) -> bool:
+        """Whether a model that leaves reads it, and no model that stays can."""
+        data = _real(file)
+        return data in self._released and all(
+            read is not None and data not in read for read in self._staying.values()
+        )
+
+    def check_unread(self, file: Path) -> None:
+        """For a file whose name is given, so that there is no other to turn to."""
+        for model, read in self._staying.items():
+            if _real(file) in (read or ()):
+                raise Error(
+                    f"{str(file)!r} holds the weights of {str(model)!r}. Write somewhere else."
+                )
+
+    @cached_property
+    def _released(self) -> set[Path]:
+        return {file for model in self._leaving for file in _data_files(model) or ()}
+
+    @cached_property
+    def _staying(self) -> dict[Path, set[Path] | None]:
+        try:
+            files = sorted(self._folder.iterdir())
+        except OSError:
+            return {self._folder: None}
+        # A link to a model that leaves will lead to its successor.
+        staying = (file for file in files if self._leaving.isdisjoint([_entry(file), _real(file)]))
+        return {file: _data_files(file) for file in staying}
+
+
+def is_model(path: Path) -> bool:
+    """By its name, or by how it starts."""
+    if path.suffix.lower() == ".onnx":
+        return True
+    with path.open("rb") as file:
+        return bool(_MODEL_START.match(file.read(3)))
+
+
+def _real(path: Path) -> Path:
+    """`Path.resolve` would fail on a loop of links."""
+    return Path(os.path.realpath(path))
+
+
+def _entry(path: Path) -> Path:
+    """The link itself, if it is one."""
+    return _real(path.parent) / path.name
+
+
+def _data_files(path: Path) -> set[Path] | None:
+    """Those that a file reads, if it is a model. None if it cannot be opened."""
+    try:
+        if not path.is_file() or path.stat().st_size > limits.FILE_BYTES:
+            return set()
+        if path.suffix.lower() == ".onnxtxt":
+            model = load.parse(path.read_bytes())
+        elif is_model(path):
+            with path.open("rb") as file:
+                model = skim(file)
+        else:
+            return set()
+    except OSError:
+        return None if ".onnx" in path.name.lower() else set()
+    except (DecodeError, Error):
+        return set()
+    return {_real(path.parent / location) for location in set(_locations(model))}
+
+
+def _locations(message: Message) -> Iterator[str]:
+    if isinstance(message, onnx.TensorProto):
+        stored = (entry.value for entry in message.external_data if entry.key == "location")
+        yield from (name for name in map(os.fsdecode, stored) if name and "\0" not in name)
+        return
+    for field, content in message.ListFields():
+        if field.message_type and field.message_type.name not in _WITHOUT_TENSORS:
+            for inner in [content] if isinstance(content, Message) else content:
+                yield from _locations(inner)
