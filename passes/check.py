@@ -20,6 +20,7 @@ from acdc.passes.context import Context
 from acdc.passes.decompositions import obstacle
 from acdc.passes.pipeline import Pipeline
 from acdc.passes.policy import Finding, Unwanted, findings
+from acdc.passes.policy.loading import one_loader
 from acdc.passes.policy.preferences import preferences
 from acdc.passes.policy.subject import Subject
 from acdc.passes.prepare import op_names
@@ -27,6 +28,7 @@ from acdc.passes.prepare import op_names
 _SUFFIXES = (".onnx", ".onnxtxt")
 _REPAIRED = RULES.keys() - {"undeclared-effect"}
 _OTHERS_FIRST = "rewrite would stop at other findings. Remove or waive those first"
+_NOT_MENDED = "no rewrite mends that. Correct the model, or export it again"
 
 
 @dataclass
@@ -52,6 +54,7 @@ class Audit:
         return int(any(not f.waivers for verdict in self.verdicts for f in verdict.findings))
 
 
+@one_loader()
 def check(
     paths: Iterable[Path],
     config: Config,
@@ -71,7 +74,7 @@ def check(
             with in_file(file):
                 model = load.load(file, weights=False)
                 usage.add(model)
-                found = list(findings(model, Context(options)))
+                found = list(findings(model, Context(options), file=file))
                 verdict.findings = _with_fixes(model, options, found, pipeline, command(file))
         except Error as error:
             verdict.error = error.args[0]
@@ -114,6 +117,8 @@ def _with_fixes(
             finding.rule not in _REPAIRED and not finding.waivers for finding in found
         )
         rest = _OTHERS_FIRST if is_blocked else f"rewrite fails: {' '.join(error.args[0].split())}"
+        if not is_blocked and all(f.rule == "unloadable" or f.waivers for f in found):
+            rest = _NOT_MENDED
         return [
             replace(finding, obstacle=obstacles.get(finding.node) or rest)
             if finding.rule in _REPAIRED and not finding.waivers

@@ -68,6 +68,12 @@ def load(source: Source, weights: bool = True) -> ir.Model:
         return model
 
 
+def as_stored(path: Path) -> onnx.ModelProto:
+    """Nothing is verified or mended, and large tensors are marked as stored elsewhere."""
+    with in_file(path):
+        return _read(path, weights=False)[0]
+
+
 def _read(path: Path, weights: bool) -> tuple[onnx.ModelProto, splice.Contents]:
     if path.is_dir():
         raise Error(f"it is a folder. Name a model in it, such as {str(path / 'model.onnx')!r}.")

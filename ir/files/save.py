@@ -42,6 +42,13 @@ def whole_proto(model: ir.Model) -> onnx.ModelProto:
         return lossless.to_proto(model)
 
 
+def weightless(model: ir.Model) -> onnx.ModelProto:
+    """The model with its large tensors marked as stored elsewhere."""
+    weights = data_files.large_tensors(model)
+    with _holding({h: data_files.external(t, "", None) for h, t in weights.items()}, weights):
+        return lossless.to_proto(model)
+
+
 def referring(model: ir.Model) -> tuple[bytes, Path | None] | None:
     """The model's bytes, with weights left in their data files, and the folder of those files.
 

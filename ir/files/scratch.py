@@ -27,12 +27,16 @@ class Exited(Exception):
         self.code = code
 
 
+def has_interpreter() -> bool:
+    """An application that embeds Python names itself as one, and must not be started again."""
+    return Path(sys.executable or "").name.lower().startswith("python")
+
+
 @contextmanager
 def removed_afterwards(folder: Path) -> Iterator[None]:
     """For a folder that the block makes."""
     supervisor = None
-    # An application that embeds Python names itself here, and must not be started again.
-    if Path(sys.executable or "").name.lower().startswith("python"):
+    if has_interpreter():
         with suppress(OSError):  # no room for a process is no reason to lose the work
             supervisor = _start_supervisor(folder)
     try:
@@ -90,6 +94,13 @@ class Workspace:
         settings = {"args": [*map(str, words)], "cwd": str(cwd), "env": environment}
         self.is_running = True
         self._request("start", settings, str(self._log), talks)
+
+    def start_script(self, file: Path, *arguments: object, env: Mapping[str, str] = {}) -> None:
+        """In Python, with acdc's import path, and in a new folder: converters leave files there."""
+        path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
+        settings = {"PYTHONPATH": path, "ORT_DISABLE_TELEMETRY": "1", **env}
+        own = Path(tempfile.mkdtemp(dir=self.folder))
+        self.start([sys.executable, "-P", file.absolute(), *arguments], own, settings, talks=True)
 
     def tell(self, line: str) -> None:
         self._request("tell", line)

@@ -16,6 +16,7 @@ RULES = {
     "element-type": "A tensor may have an element type that the policy does not list.",
     "attribute": "An attribute is outside the policy's limits.",
     "no-kernel": "The target has no kernel for the op, in this opset and with these types.",
+    "unloadable": "The target is onnxruntime, which refuses to load the model.",
 }
 """What each rule finds. Reports and waivers use these ids, so they never change."""
 

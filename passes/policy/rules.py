@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import onnx_ir as ir
 
@@ -14,7 +15,7 @@ from acdc.passes.config import forms
 from acdc.passes.config.options import Options
 from acdc.passes.config.waivers import RULES, Waiver
 from acdc.passes.context import Context
-from acdc.passes.policy import runtimes
+from acdc.passes.policy import loading, runtimes
 from acdc.passes.policy.attributes import breaches
 from acdc.passes.policy.lists import Policy
 from acdc.passes.policy.subject import Subject
@@ -44,9 +45,11 @@ class Finding:
         return " > ".join(self.path) or "model"
 
 
-def findings(model: ir.Model, context: Context, rules: Iterable[str] = RULES) -> Iterator[Finding]:
+def findings(
+    model: ir.Model, context: Context, rules: Iterable[str] = RULES, file: Path | None = None
+) -> Iterator[Finding]:
     """All that a model breaks, waived or not, inside subgraphs and functions too."""
-    subject = Subject(model, context)
+    subject = Subject(model, context, file)
     for rule in rules:
         found = (_finding(subject, rule, *offence) for offence in _CHECKS[rule](subject))
         yield from dict.fromkeys(found)  # the calls of a function may break a rule alike
@@ -195,6 +198,7 @@ _CHECKS: dict[str, Callable[[Subject], Offences]] = {
     "element-type": _element_type,
     "attribute": _attribute,
     "no-kernel": _no_kernel,
+    "unloadable": loading.unloadable,
 }
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 
 import onnx_ir as ir
 
@@ -13,7 +14,9 @@ from acdc.passes.state.inlining import inline_effects
 
 
 class Subject:
-    def __init__(self, model: ir.Model, context: Context) -> None:
+    def __init__(self, model: ir.Model, context: Context, file: Path | None = None) -> None:
+        self.file = file
+        """Where the model stands, if it is judged as it was read."""
         self.model, self.context, self.options = model, context, context.options
         self._originals: dict[origins.Origin, ir.Node] = {}
 

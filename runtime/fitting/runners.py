@@ -5,7 +5,6 @@ import os
 import shlex
 import shutil
 import signal
-import sys
 import tempfile
 import zipfile
 from abc import ABC, abstractmethod
@@ -22,7 +21,6 @@ from acdc.runtime import adapters
 
 REFUSES, CRASHES, HANGS, DIFFERS = "refuses", "crashes on", "hangs on", "is wrong on"
 _IN_CHILD = "ACDC_IN_ADAPTER"
-_QUIET = {"ORT_DISABLE_TELEMETRY": "1", "RUST_BACKTRACE": "0"}
 _STARTUP = 120
 """The seconds that importing a runtime may take."""
 _KEPT = 2000
@@ -120,12 +118,8 @@ class Worker(Runner):
 
     def _start(self) -> None:
         child, adapter = Path(adapters.__file__).with_name("child.py"), self._adapter
-        self._workspace.start(
-            [sys.executable, "-P", child, adapter.file, adapter.function],
-            cwd=Path(tempfile.mkdtemp(dir=self._workspace.folder)),  # converters leave files there
-            env=_QUIET | {_IN_CHILD: "1", "PYTHONPATH": _import_path()},
-            talks=True,
-        )
+        settings = {_IN_CHILD: "1", "RUST_BACKTRACE": "0"}
+        self._workspace.start_script(child, adapter.file, adapter.function, env=settings)
         try:
             self._await(_STARTUP)
         except Fault as fault:
@@ -187,7 +181,3 @@ def _read_arrays(path: Path) -> dict[str, Any]:
             return dict(arrays)
     except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise Fault(REFUSES, f"it wrote no readable {path.name}: {error}") from None
-
-
-def _import_path() -> str:
-    return os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
