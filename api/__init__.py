@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from acdc.driver import rewrite, train
+    from acdc.driver import compare, rewrite, train
     from acdc.frontend.control_flow import assert_that, cond, scan, while_loop
     from acdc.frontend.derivatives import (
         custom_gradient,
@@ -59,6 +59,7 @@ _HOMES = {
     "Variable": "frontend.variable",
     "VerificationError": "ir.errors",
     "assert_that": "frontend.control_flow",
+    "compare": "driver",
     "cond": "frontend.control_flow",
     "control_dependencies": "frontend.graph",
     "custom_gradient": "frontend.derivatives",
@@ -104,6 +105,7 @@ __all__ = [
     "Variable",
     "VerificationError",
     "assert_that",
+    "compare",
     "cond",
     "control_dependencies",
     "custom_gradient",

@@ -1,9 +1,9 @@
-"""`acdc.rewrite` and `acdc.train`: from arguments and the config file to a result."""
+"""`acdc.rewrite`, `compare` and `train`: from arguments and the config file to a result."""
 
 import gc
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 
 from acdc.arguments import check_types
 from acdc.frontend.objective import LossFunction, examples_of, trace_loss
-from acdc.ir.errors import Error, VerificationError, in_file
+from acdc.ir.errors import Error, in_file
 from acdc.ir.files.load import Source, path_of
 from acdc.passes.config.file import Config
 from acdc.passes.config.layers import options_for
@@ -22,19 +22,22 @@ from acdc.passes.pipeline import Pipeline
 from acdc.passes.result import Result, compile_loaded, compile_model
 from acdc.passes.training import optimizers
 from acdc.passes.training.step import FED
-from acdc.runtime import calibration, verification
+from acdc.runtime import calibration
 from acdc.runtime.engine import Engine
 from acdc.runtime.fitting import runners, search
 from acdc.runtime.fitting.trials import TIME_LIMIT, Trials
+from acdc.runtime.judge.real_data import RealData
 from acdc.runtime.readers import columns
+from acdc.runtime.readers.arrays import Data
 from acdc.runtime.replicas.world import join
 from acdc.runtime.training import loop
-from acdc.runtime.training.arrays import Data
 from acdc.runtime.training.history import History
 from acdc.runtime.training.original import Original
 from acdc.runtime.training.plan import Plan
 from acdc.runtime.training.task import FIRST_OUTPUT, UNSETTLED
+from acdc.runtime.verification import compare as comparing
 from acdc.runtime.verification import guesses
+from acdc.runtime.verification import verify as verifying
 
 Names = str | Iterable[str]
 File = str | os.PathLike[str]
@@ -101,6 +104,9 @@ def rewrite(
     dump_dir: File | None = None,
     verify: bool = False,
     inputs: Mapping[str, Any] | None = None,
+    data: File | Mapping[str, Any] | None = None,
+    processor: File | None = None,
+    column: Names | Mapping[str, str] = (),
     custom_ops: Sequence[File] = (),
     on: str | None = None,
     runner: str | None = None,
@@ -109,7 +115,8 @@ def rewrite(
 ) -> Result:
     """Rewrite a model, given as a path or a ModelProto. The keywords are the command's flags.
 
-    `inputs` and `custom_ops` serve `verify`, `on` and `runner`. `progress` reports on stderr.
+    `data`, `inputs` and `custom_ops` serve `verify`, `on` and `runner`. `progress` reports on
+    stderr.
     """
     check_types(rewrite, locals())
     state = _pairs(state)
@@ -120,6 +127,11 @@ def rewrite(
         flags |= {"grad": grad or "loss", "batch": examples_of(inputs or {})}
     if inference and not optimizer:
         raise Error("--inference needs --optimizer too.")
+    if precision not in ("float32", None) and not optimizer:
+        raise Error("--precision needs --optimizer too.")
+    if data is not None and not (verify or on or runner):
+        raise Error("--data gives a check its inputs. Add --verify or --on.")
+    examples = _real_data(data, model, processor, column)
     configured = Config.read(None if config is None else Path(config))
     options = options_for(configured, path_of(model), flags)
     engine = Engine(custom_ops=custom_ops)
@@ -134,7 +146,9 @@ def rewrite(
     if on is not None or runner is not None:
         with runners.chosen(on, runner) as other, in_file(path_of(model)):
             trials = Trials(other, time_limit, progress)
-            result, options = search.fit(model, options, pipeline, trials, inputs or {}, engine)
+            result, options = search.fit(
+                model, options, pipeline, trials, inputs or {}, examples, engine
+            )
     if result is None or dumps is not None:
         compiled = compile_model(model, options, pipeline, dumps)
         result = result or compiled
@@ -142,18 +156,38 @@ def rewrite(
     if inference:
         result.inference = _for_inference(model, result, options, pipeline)
     with in_file(path_of(model)):
-        guesses.confirm(model, options, result.report, inputs or {}, engine)
+        guesses.confirm(model, options, result.report, inputs or {}, examples, engine)
     if verify:
-        judged = result
+        report, judged, mixed = result.report, result, None
         if options.optimizer:  # the original has no update to compare, so judge what it is made of
-            options = options.without_update()
+            is_mixed, options = options.precision == "float16", options.without_update()
             judged = compile_model(model, options, pipeline)
-            inputs = {n: x for n, x in (inputs or {}).items() if n != result.report.learning_rate}
+            if is_mixed:
+                mixed = compile_model(model, replace(options, precision="float16"), pipeline)
+        given = {name: x for name, x in (inputs or {}).items() if name != report.learning_rate}
         with in_file(path_of(model)):
-            result.report.checks = verification.verify(model, judged, options, inputs or {}, engine)
-            if not verification.succeeded(result.report.checks):
-                raise VerificationError(result.report.checks)
+            checks, cases = verifying.verify(model, judged, options, given, examples, engine, mixed)
+        report.checks, report.verified_on = checks, cases.summary
+        report.warnings += [note for note in cases.notes() if note not in report.warnings]
     return result
+
+
+def compare(
+    a: Source,
+    b: Source,
+    *,
+    inputs: Mapping[str, Any] | None = None,
+    data: File | Mapping[str, Any] | None = None,
+    processor: File | None = None,
+    column: Names | Mapping[str, str] = (),
+    custom_ops: Sequence[File] = (),
+    config: File | None = None,
+) -> comparing.Comparison:
+    """Tell whether `b` computes what `a` does. The keywords are the command's flags."""
+    check_types(compare, locals())
+    effects = options_for(Config.read(_path(config)), path_of(a), {}).effects
+    examples, engine = _real_data(data, a, processor, column), Engine(custom_ops=custom_ops)
+    return comparing.compare(a, b, Options(effects=effects), inputs or {}, examples, engine)
 
 
 def train(
@@ -253,6 +287,20 @@ def train(
             pipeline=pipeline or default_pipeline(),
         )
         return loop.train(model, data, validation, options, plan, engine, world)
+
+
+def _real_data(
+    data: File | Mapping[str, Any] | None,
+    model: Source,
+    processor: File | None,
+    column: Names | Mapping[str, str],
+) -> RealData | None:
+    if data is None:
+        if processor or column:
+            raise Error("--processor and --column need --data too.")
+        return None
+    beside = None if processor is None else os.fspath(processor)
+    return RealData(data, path_of(model), beside, columns.parse(_pairs(column)))
 
 
 def _spelled(flags: dict[str, Any]) -> dict[str, Any]:

@@ -62,6 +62,14 @@ runner_option = click.option(
     metavar="COMMAND",
     help="Another toolchain, as a command with {model}, and {inputs} and {outputs} if it can.",
 )
+processor_option = click.option(
+    "--processor",
+    metavar="NAME|FOLDER",
+    help="The tokenizer or the image settings. Default: those beside the model.",
+)
+column_option = click.option(
+    "--column", multiple=True, metavar="ROLE=NAME", help="As in label=stars, or text=review."
+)
 custom_ops_option = click.option(
     "--custom-ops", multiple=True, metavar="LIBRARY", help="An onnxruntime custom op library."
 )
@@ -77,6 +85,20 @@ def policy_options(judged_only: bool = False) -> Callable[[Command], Command]:
         return command
 
     return add
+
+
+def data_options(command: Command) -> Command:
+    """Real examples for a check."""
+    options = (
+        click.option(
+            "--data",
+            type=click.Path(path_type=Path),
+            help="Real examples to check on: what `acdc train` reads, with or without labels.",
+        ),
+        processor_option,
+        column_option,
+    )
+    return functools.reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
 def loss_option(help: str) -> Callable[[Command], Command]:

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from acdc.cli.check import check
+from acdc.cli.compare import compare
 from acdc.cli.probe import probe
 from acdc.cli.rewrite import rewrite
 from acdc.cli.run import run
@@ -22,7 +23,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[rewrite, check, probe, run, train, show],
+    commands=[rewrite, check, compare, probe, run, train, show],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="acdc-onnx", prog_name="acdc")

@@ -96,6 +96,7 @@ def _repeatable(flag: str, metavar: str, help: str) -> Callable[[Command], Comma
 @click.option(
     "--time-limit", type=float, metavar="SECONDS", help="For --on and --runner. Default: 600."
 )
+@common.data_options
 @common.input_option
 @common.custom_ops_option
 @common.format_option
@@ -191,6 +192,9 @@ def shaping_options() -> list[click.Parameter]:
         "inference",
         "dump_dir",
         "verify",
+        "data",
+        "processor",
+        "column",
         "inputs",
         "custom_ops",
         "on",

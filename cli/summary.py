@@ -15,7 +15,7 @@ from rich.text import Text
 
 from acdc.ir import interface, walk
 from acdc.ir.element_types import holds_all, rounding
-from acdc.ir.errors import printable, some
+from acdc.ir.errors import Check, printable, some
 from acdc.ir.printer import type_text
 from acdc.passes.legalize.types.stand_ins import is_lossy
 from acdc.passes.report import Fit, Report
@@ -68,11 +68,10 @@ def print_summary(result: Result, files: Sequence[Path]) -> None:
         say("\nRun the init model once for the first state, then feed each step's state back.")
     if report.checks:
         counts = Counter(check.status for check in report.checks)
-        say("\nVerified: " + ", ".join(f"{n} {status}" for status, n in counts.items()), "bold")
-        ranked = sorted(report.checks, key=lambda check: check.status == "passed")
-        shown = ranked[: max(_ROWS, len(ranked) - counts["passed"])]
-        rest = [(f"... {len(ranked) - len(shown)} more", "passed", "")] * (shown != ranked)
-        print_rows([*((check.output, check.status, check.detail) for check in shown), *rest])
+        tally = ", ".join(f"{number} {status}" for status, number in counts.items())
+        say(f"\nVerified: {tally}", "bold")
+        print_checks(report.checks)
+        say(f"  On {report.verified_on}.")
     if fit := report.fit:
         say(f"\n{_verdict(fit)}", "bold")
         if fit.policy:
@@ -86,8 +85,17 @@ def _verdict(fit: Fit) -> str:
     if fit.error is None:
         return f"{fit.runtime} accepts it. Numbers were not compared."
     return (
-        f"It runs on {fit.runtime}, with a relative error of {fit.error:.1e} against onnxruntime."
+        f"It runs on {fit.runtime}, with a relative error of {fit.error:.1e} against onnxruntime, "
+        f"on {fit.inputs}."
     )
+
+
+def print_checks(checks: Sequence[Check]) -> None:
+    """Of those that passed, only the first few."""
+    ranked = sorted(checks, key=lambda check: check.status == "passed")
+    shown = ranked[: max(_ROWS, sum(check.status != "passed" for check in checks))]
+    rest = [(f"... {len(ranked) - len(shown)} more", "passed", "")] * (shown != ranked)
+    print_rows([*((check.output, check.status, check.detail) for check in shown), *rest])
 
 
 def sentences(report: Report) -> list[str]:

@@ -56,14 +56,8 @@ class _Replicated(click.Command):
 @click.option(
     "-o", "--output", required=True, metavar="FILE|FOLDER/", help="The model for inference."
 )
-@click.option(
-    "--processor",
-    metavar="NAME|FOLDER",
-    help="The tokenizer or image settings. Default: the model's.",
-)
-@click.option(
-    "--column", multiple=True, metavar="ROLE=NAME", help="As in label=stars, or text=review."
-)
+@common.processor_option
+@common.column_option
 @click.option(
     "--max-length", type=int, help="Cut each text to so many tokens. Default: up to 1,024."
 )

@@ -34,12 +34,12 @@ class Check:
 class VerificationError(Error):
     """The rewritten model was not shown to agree with the original. `checks` has each output."""
 
-    def __init__(self, checks: Sequence[Check]) -> None:
+    def __init__(self, checks: Sequence[Check], remarks: Sequence[str] = ()) -> None:
         self.checks = list(checks)
         failed = [check for check in checks if check.status == "failed"]
         title = "verification failed:" if failed else "verification could check nothing:"
         lines = [f"{c.output!r}: {c.status}: {c.detail}" for c in (failed or self.checks)[:10]]
-        super().__init__("\n  ".join([title, *lines]))
+        super().__init__("\n".join(["\n  ".join([title, *lines]), *remarks]))
 
 
 class RunError(Error):

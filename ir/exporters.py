@@ -19,6 +19,7 @@ LENGTH_KEYS = ("max_position_embeddings", "n_positions")
 
 _ANONYMOUS_SIZES = {None, "", "?", "-1", "None", "unk", "unknown", "dynamic"}
 _CACHE = re.compile("past|cache", re.IGNORECASE)
+_LENGTHS = re.compile(r"length|(^|_)lens?($|_)")
 _ROTARY_TABLE = re.compile(r"(cos|sin)_cache|inv_freq|freqs_(cis|cos|sin)")
 _ANONYMOUS_TENSOR = re.compile(r"(onnx::\w+?_|val_|_v_|const_fold_opt__)?\d+(_\w+)?")
 _PARAMETER = re.compile(r"(\.[wb]_\d+|[._](weights?|bias|offset|bn_scale))$")
@@ -40,6 +41,10 @@ def names_decoders_mask(name: str) -> bool:
 
 def names_positions(name: str) -> bool:
     return "position" in name
+
+
+def names_lengths(name: str) -> bool:
+    return bool(_LENGTHS.search(name))
 
 
 def names_cache(name: str) -> bool:

@@ -13,6 +13,9 @@ MOVING = frozenset(
 )
 """They copy elements, and compute none."""
 
+MEASURING = frozenset({"Shape", "Size"})
+"""They read no element."""
+
 COMPARING = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 
 CHOOSING = frozenset(

@@ -16,6 +16,8 @@ class Fit:
     error: float | None
     """The relative error of the worst element, if numbers were compared."""
     runs: int
+    inputs: str = ""
+    """Says what they were."""
 
 
 @dataclass
@@ -94,3 +96,5 @@ class Report:
     batch_inputs: dict[str, str] = field(default_factory=dict)
     """From each further array that the loss reads to its input."""
     narrowing: Narrowing | None = None
+    verified_on: str | None = None
+    """Says on what inputs the `checks` were made."""

@@ -39,12 +39,13 @@ _NEEDED_BY = {
         "recompute",
         "loss",
         "optimizer",
+        "precision",
         "lora",
     ),
     "lora": ("rank",),
     "head": ("classes",),
     "loss": _OF_THE_LOSS,
-    "optimizer": ("lr", "clip_norm", "accumulate", "precision", "lr_for", "narrow_products"),
+    "optimizer": ("lr", "clip_norm", "accumulate", "lr_for", "narrow_products"),
 }
 
 Batch = Mapping[str, tuple[ir.DataType, ir.Shape]]
@@ -151,7 +152,7 @@ class Options(PolicyKeys):
             raise Error("--accumulate and --clip-norm must be above zero.")
 
     def without_update(self) -> Self:
-        return self._without("optimizer")
+        return self._without("optimizer", "precision")
 
     def for_inference(self) -> Self:
         """The policy alone, for a model that has its head and its adapters already."""

@@ -2,8 +2,9 @@
 
 import onnx_ir as ir
 
-from acdc.ir import interface, names, walk
+from acdc.ir import edits, interface, names, walk
 from acdc.ir.effects.dead_code import remove_dead_code
+from acdc.ir.effects.table import is_random
 from acdc.ir.errors import Error
 from acdc.ir.shapes import Shapes
 from acdc.passes.context import Context
@@ -34,7 +35,7 @@ def cut(model: ir.Model, context: Context) -> None:
     if outputs:
         graph.outputs[:] = dict.fromkeys([*outputs, *(y for _, y in interface.state_pairs(model))])
     fed = [_make_input(graph, value) for value in inputs]
-    remove_dead_code(model, context.effects(model))
+    _remove_what_is_cut_off(model, context)
     if idle := [value for value in fed if not walk.is_used(value)]:
         raise Error(f"--cut {idle[0].name!r} leads to no output. Leave it out.")
     state = {variable for variable, _ in interface.state_pairs(model)}
@@ -46,6 +47,16 @@ def cut(model: ir.Model, context: Context) -> None:
     remove_dead_code(model, context.effects(model))
     if assignments := [one for one in options.shape if is_for_a_cut(one, context)]:
         fix_sizes(model, context, assignments)
+
+
+def _remove_what_is_cut_off(model: ir.Model, context: Context) -> None:
+    """Random ops go too, though they otherwise run even when nothing uses their numbers."""
+    while True:
+        remove_dead_code(model, context.effects(model))
+        idle = [n for n in model.graph if is_random(n) and not any(map(walk.is_used, n.outputs))]
+        if not idle:
+            return
+        edits.remove(idle)
 
 
 def _declare(value: ir.Value, shapes: Shapes) -> None:

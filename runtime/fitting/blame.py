@@ -56,7 +56,7 @@ class Blamer:
             except RunError:  # onnxruntime cannot run it alone either
                 return None
             can_run = part.case.inputs and part.model.graph.outputs
-            fault = self._trials.fault(part.model, part.case) if can_run else None
+            fault = self._trials.fault(part.model, [part.case]) if can_run else None
             is_alike = fault and _family(fault) == _family(self._fault)
             self._seen[key] = fault if is_alike else None
         return self._seen[key]

@@ -9,14 +9,12 @@ from acdc.ir import ops, origins
 from acdc.ir.errors import Error, PolicyError
 from acdc.ir.files import atomic, save
 from acdc.runtime.fitting.blame import Blame
-from acdc.runtime.fitting.cases import Case, fed
-from acdc.runtime.fitting.parts import Part
-from acdc.runtime.fitting.runners import DIFFERS, Fault, write_arrays
+from acdc.runtime.fitting.parts import Part, fed
+from acdc.runtime.fitting.runners import Fault, write_arrays
 
 _SAID = 600
 """The characters of a runtime's message that an error quotes."""
 _LISTED = 3
-_UNSTEADY = 0.1
 
 
 class FitError(PolicyError):
@@ -32,7 +30,7 @@ class FitError(PolicyError):
             return []
         model, case, target = self._part.model, self._part.case, Path(path)
         files = save.save({target: model})
-        for kind, arrays in (("inputs", case.for_model(model)), ("outputs", case.expected)):
+        for kind, arrays in (("inputs", case.inputs), ("outputs", case.expected)):
             files.append(file := target.with_suffix(f".{kind}.npz"))
             with atomic.staging(file) as folder:
                 write_arrays(folder / file.name, arrays)
@@ -59,15 +57,13 @@ class DeadEnd(NamedTuple):
         rest = f" and {len(nodes) - _LISTED} more" * (len(nodes) > _LISTED)
         return ", ".join(nodes[:_LISTED]) + rest + " together" * (len(nodes) > 1)
 
-    def error(self, runtime: str, case: Case, ending: str) -> FitError:
+    def error(self, runtime: str, ending: str) -> FitError:
         said, half = self.fault.detail, _SAID // 2
         lines = [
             f"{runtime} {self.fault.kind} {self.place}:",
             said if len(said) <= _SAID else f"{said[:half]} ... {said[-half:]}",
             *list(dict.fromkeys(self.obstacles))[:_LISTED],
         ]
-        if self.fault.kind == DIFFERS and any(n.overall > _UNSTEADY for n in case.noise.values()):
-            lines.append("onnxruntime's own outputs are unsteady on these inputs. Try --input.")
         inputs = fed(self.blame.setting.model) if self.blame else []
         if any(value.shape and value.shape.is_dynamic() for value in inputs):
             lines.append("Its sizes are open. Many runtimes need them fixed, with --shape.")

@@ -12,11 +12,29 @@ from acdc.ir.build.builder import Builder
 from acdc.ir.constants import stored_tensor
 from acdc.ir.extraction import extract, is_constant, taken_by
 from acdc.runtime.engine import Engine
-from acdc.runtime.fitting import cases
-from acdc.runtime.fitting.cases import Case
-from acdc.runtime.fitting.runners import Arrays
+from acdc.runtime.judge.candidate import taken_by as inputs_of
+from acdc.runtime.judge.reference import Arrays, Case, Reference
 
 _USUAL_RANKS = range(1, 5)
+_PERTURBED_RUNS = 3
+"""Parts are many, and a false alarm in one only misleads the search."""
+_PLAIN = Engine()
+
+
+def fed(model: ir.Model) -> list[ir.Value]:
+    return [value for value in model.graph.inputs if not value.is_initializer()]
+
+
+def feeds_for(model: ir.Model, inputs: Arrays) -> dict[str, Any]:
+    """In its types and its order, and none for a weight."""
+    return inputs_of(model, {name: inputs[name] for name in map(walk.name, fed(model))})
+
+
+def case_of(model: ir.Model, inputs: Arrays, engine: Engine = _PLAIN) -> Case:
+    """In which the model is its own reference."""
+    reference = Reference(model.clone(), engine)
+    reference.perturbed_runs = _PERTURBED_RUNS
+    return reference.case(feeds_for(model, inputs))
 
 
 class Part(NamedTuple):
@@ -28,10 +46,10 @@ class Part(NamedTuple):
 
 class Whole:
     def __init__(self, model: ir.Model, inputs: Arrays, engine: Engine) -> None:
-        self.model, self._inputs, self._engine = model, inputs, engine
+        self.model, self._inputs, self._engine = model, feeds_for(model, inputs), engine
         self.shapes = Builder(model).shapes
         self.nodes = [node for node in model.graph if not is_constant(node)]
-        self.varying: set[ir.Value] = set(cases.fed(model))
+        self.varying: set[ir.Value] = set(fed(model))
         """The values that depend on an input."""
         for node in self.nodes:
             if not self.varying.isdisjoint(walk.operands(node)):
@@ -39,10 +57,9 @@ class Whole:
 
     @cached_property
     def _values(self) -> dict[str, Any]:
-        shown = self.model.clone()
-        hidden = (y for node in shown.graph if not is_constant(node) for y in node.outputs)
-        shown.graph.outputs.extend([y for y in hidden if y.uses() and not y.is_graph_output()])
-        return {**self._inputs, **cases.run(shown, self._inputs, self._engine)}
+        made = {y.name for node in self.nodes for y in node.outputs if y.uses()}
+        reference = Reference(self.model.clone(), self._engine, watched=set(filter(None, made)))
+        return {**self._inputs, **reference.run(self._inputs)}
 
     def forget_values(self) -> None:
         """They are many times the model's size, and are computed again if need be."""
@@ -78,11 +95,11 @@ class Whole:
         model = extract(self.model, "part", nodes, taken_by(nodes), shown)
         model.functions.update(self.model.functions)
         originals = {value.name: value for value in (*taken_by(nodes), *shown)}
-        for value in (*cases.fed(model), *model.graph.outputs):
+        for value in (*fed(model), *model.graph.outputs):
             self._declare(value, originals[value.name])
         names.settle(model)
-        inputs = {walk.name(value): self._true(value) for value in cases.fed(model)}
-        return Part(nodes, model, Case(model, inputs, self._engine))
+        inputs = {walk.name(value): self._true(value) for value in fed(model)}
+        return Part(nodes, model, case_of(model, inputs, self._engine))
 
     def _leaves(self, value: ir.Value, own: set[ir.Node]) -> bool:
         if not isinstance(self._values.get(value.name or ""), np.ndarray):

@@ -14,15 +14,14 @@ from acdc.passes.config.layers import options_for
 from acdc.passes.config.runtime import Runtime
 from acdc.passes.default_pipeline import default_pipeline
 from acdc.passes.result import compile_model
-from acdc.runtime.fitting.cases import Case
+from acdc.runtime.fitting.parts import case_of
 from acdc.runtime.fitting.specimens import Specimen
 from acdc.runtime.fitting.trials import Trials
+from acdc.runtime.judge.precision import FLOAT32
 
 Document = dict[str, Any]
 """What a target's file holds."""
 
-_ROUNDING = 1e-4
-"""A converter may put an approximation in a phrase's place, whose error adds up over layers."""
 _PERMITTED = {"approximate": True, "break_qdq": True}
 
 
@@ -46,5 +45,6 @@ def _is_right(phrase: Specimen, table: Document, trials: Trials) -> bool | None:
         result = compile_model(proto, options_for(config, None, _PERMITTED), default_pipeline())
     except Error:
         return None
-    case = Case(ir.from_proto(proto), {name: phrase.arrays[name] for name in phrase.fed})
-    return trials.fault(result.model, case, _ROUNDING) is None
+    case = case_of(ir.from_proto(proto), {name: phrase.arrays[name] for name in phrase.fed})
+    # A converter may put an approximation in a phrase's place, whose error adds up over layers.
+    return trials.fault(result.model, [case], FLOAT32) is None

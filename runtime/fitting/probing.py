@@ -22,13 +22,13 @@ from acdc.passes.default_pipeline import default_pipeline
 from acdc.passes.policy.traits import traits
 from acdc.passes.result import compile_model
 from acdc.runtime.fitting import phrases, specimens
-from acdc.runtime.fitting.cases import TOLERANCE, Case, fed
 from acdc.runtime.fitting.generalize import Traits, explanations
+from acdc.runtime.fitting.parts import case_of, fed
 from acdc.runtime.fitting.remedies import USUAL_TYPES
 from acdc.runtime.fitting.runners import Runner
 from acdc.runtime.fitting.specimens import Specimen
 from acdc.runtime.fitting.trials import TIME_LIMIT, Trials
-from acdc.runtime.verification.differences import ROUGH
+from acdc.runtime.judge.precision import FAST_FLOAT32, FLOAT16
 
 _OPSETS = (13, 17, 21, 23)
 _CONVERTING = default_pipeline().only("raise_opset", "opset")
@@ -102,11 +102,11 @@ def _avoided(trials: Trials, found: Iterable[Finding], opset: int) -> list[str]:
     integral: dict[str, set[Traits]] = defaultdict(set)
     for one in found:
         if one.passed and (model := _in_opset(one.specimen, opset)) is not None:
-            case = Case(model, {name: one.specimen.arrays[name] for name in one.specimen.fed})
+            case = case_of(model, {name: one.specimen.arrays[name] for name in one.specimen.fed})
             types = {x.dtype.name for x in (*case.inputs.values(), *case.expected.values())}
             is_plain = not any(map(walk.bodies, model.graph)) and "float16" not in types
             if is_plain and "float32" in types and "float64" not in types:
-                sides[one.op][trials.fault(model, case) is None].add(one.traits)
+                sides[one.op][trials.fault(model, [case]) is None].add(one.traits)
             elif is_plain and not any(name.startswith("float") for name in types):
                 integral[one.op].add(one.traits)
     return sorted(
@@ -167,17 +167,17 @@ def _in_opset(specimen: Specimen, opset: int) -> ir.Model | None:
 
 def _passes(trials: Trials, model: ir.Model, specimen: Specimen) -> bool | None:
     inputs = {name: specimen.arrays[name] for name in specimen.fed}
-    case = Case(model, copy.deepcopy(inputs))
+    case = case_of(model, copy.deepcopy(inputs))
     for value, y in zip(model.graph.outputs, case.expected.values(), strict=True):
         if not isinstance(y, np.ndarray) or y.dtype.kind not in "biuf":
             return None
         value.type, value.shape = ir.TensorType(ir.DataType.from_numpy(y.dtype)), ir.Shape(y.shape)
     is_half = any(y.dtype == np.float16 for y in case.expected.values())
-    tolerance = ROUGH if is_half else TOLERANCE
-    if trials.fault(model, case, tolerance) is None:
+    allowed = FLOAT16 if is_half else FAST_FLOAT32
+    if trials.fault(model, [case], allowed) is None:
         return True
     # Some runtimes compute in types that they cannot be fed.
-    return _in_floats(model) and trials.fault(model, case, tolerance) is None
+    return _in_floats(model) and trials.fault(model, [case], allowed) is None
 
 
 def _in_floats(model: ir.Model) -> bool:

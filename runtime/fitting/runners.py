@@ -151,6 +151,7 @@ class Command(Runner):
     def run(self, model: Path, inputs: Arrays, outputs: Sequence[str], seconds: float) -> list[Any]:
         files = {name: model.with_name(f"{name}.npz") for name in ("inputs", "outputs")}
         write_arrays(files["inputs"], inputs)
+        files["outputs"].unlink(missing_ok=True)  # those for other inputs
         words = self._words
         for name, file in (files | {"model": model}).items():
             words = [word.replace(f"{{{name}}}", str(file)) for word in words]

@@ -1,15 +1,17 @@
 """Rewrites, runs, blames a node and rules it out, until the runtime gives the right outputs."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
+from itertools import islice
 from typing import Any
 
 import onnx_ir as ir
 
 from acdc.ir import ops, walk
 from acdc.ir.effects.table import is_random
-from acdc.ir.errors import Error, some
+from acdc.ir.errors import Error, RunError, VerificationError, some
 from acdc.ir.files import load, save
 from acdc.ir.interface import DONE
 from acdc.passes import targets
@@ -22,18 +24,26 @@ from acdc.passes.report import Fit
 from acdc.passes.result import Result, compile_model, initial_state
 from acdc.runtime import feeds
 from acdc.runtime.engine import Engine
-from acdc.runtime.fitting import cases
 from acdc.runtime.fitting.blame import Blame, Blamer
 from acdc.runtime.fitting.failures import DeadEnd, FitError, first_obstacle
-from acdc.runtime.fitting.parts import Whole
+from acdc.runtime.fitting.parts import Whole, fed, feeds_for
 from acdc.runtime.fitting.remedies import ONLY_FLOATS, Rules, joined, remedies
 from acdc.runtime.fitting.runners import Fault, Runner
 from acdc.runtime.fitting.trials import OutOfTime, Trials
-from acdc.runtime.verification.differences import ROUGH, tolerance_for
+from acdc.runtime.judge import precision
+from acdc.runtime.judge.agreement import NOT_CHECKED
+from acdc.runtime.judge.candidate import Candidate
+from acdc.runtime.judge.cases import Cases
+from acdc.runtime.judge.precision import FAST_FLOAT32, Precision
+from acdc.runtime.judge.real_data import RealData
+from acdc.runtime.judge.reference import Case, Reference, sized_like
+from acdc.runtime.judge.tally import Tally, succeeded
 
 _DETOURS = 3
 """How many remedies for one fault are followed up, where none cures it at once."""
 _DEPTH = 40
+_BATCHES = 8
+"""Of real data. Most runtimes convert the model again for each."""
 _SHARE_OF_TABLE = 0.4
 """Of the time. A table may rule out more than it must, and so lead the search astray."""
 
@@ -44,10 +54,11 @@ def fit(
     pipeline: Pipeline,
     trials: Trials,
     given: Mapping[str, Any],
+    data: RealData | None,
     engine: Engine,
 ) -> tuple[Result, Options]:
     """The result that ran right, and the options that give it."""
-    search = _Search(source, options, pipeline, trials, given, engine)
+    search = _Search(source, options, pipeline, trials, given, data, engine)
     tables: list[Rules] = [{"target": name} for name in _table_for(trials.runner)]
     is_late = False
     for start in (*tables, {}):
@@ -74,6 +85,7 @@ class _Search:
         pipeline: Pipeline,
         trials: Trials,
         given: Mapping[str, Any],
+        data: RealData | None,
         engine: Engine,
     ) -> None:
         self._source, self._options, self._pipeline = source, options, pipeline
@@ -82,8 +94,20 @@ class _Search:
         asked = compile_model(source, options, pipeline)
         _refuse_what_cannot_be_judged(asked, trials.runner)
         reference = compile_model(source, _unrepaired(options, asked), pipeline)
-        state = {name: feeds.to_array(x) for name, x in initial_state(reference).items()}
-        self._case = cases.workable(reference.model, asked.model, {**state, **given}, self._engine)
+        self._precision = precision.of_models([reference.model])
+        self._inputs = _cases(reference, asked, given, data, self._engine)
+        try:
+            self._cases = list(islice(self._inputs, _BATCHES if data else None))
+        except RunError as error:
+            raise Error(
+                f"there is nothing to compare with, since {error.args[0].rstrip('.')}. Try --data "
+                "or --input."
+            ) from error
+        try:
+            self._require_right(asked)
+            self._is_runnable = True
+        except RunError:  # it was asked for in a form that only the other runtime has
+            self._is_runnable = False
         self._tried: set[bytes] = set()
         self._dead_ends: list[DeadEnd] = []
         self._latest: DeadEnd | None = None
@@ -97,9 +121,29 @@ class _Search:
             obstacles.append(first_obstacle(error))
             return None
         digest = _digest(result.model)
-        is_new = digest not in self._tried
+        if digest in self._tried:
+            return None
         self._tried.add(digest)
-        return result if is_new else None
+        try:
+            if rules and self._is_runnable:
+                self._require_right(result)
+        except (RunError, VerificationError) as error:
+            said = " ".join(error.args[0].split())[:300]
+            obstacles.append(f"With {_spelled(rules)}, acdc's own result is at fault: {said}")
+            self._trials.say(obstacles[-1])
+            return None
+        return result
+
+    def _require_right(self, result: Result) -> None:
+        """On onnxruntime. A fault of a repair must not be blamed on the other runtime."""
+        model, tally = Candidate([result.model.clone()], self._engine, "onnxruntime"), Tally()
+        allowed = max(self._precision, model.precision, precision.of_approximations(result.report))
+        for case in (case for case in self._cases if case.is_declared):
+            tally.add(
+                case.label, model.verdicts(case, case.inputs, model.run(case.inputs), allowed)
+            )
+            if tally.has_failed:
+                raise VerificationError([*tally.checks().values()], self._inputs.advice(case))
 
     def run_first(self, starts: Sequence[Rules]) -> tuple[Result, Options] | None:
         """From the first rules that can be met."""
@@ -115,15 +159,22 @@ class _Search:
         trials, model, options = self._trials, result.model, with_policy(self._options, rules)
         trials.say(f"Running {len(model.graph)} nodes on {self._name}")
         trials.runner.close()  # so that nothing from an earlier run has a say in the verdict
-        if (fault := self._fault(result, self._case)) is None:
+        if (fault := self._fault(result, self._cases)) is None:
             self._describe(result, rules)
             return result, options
         obstacles: list[str] = []
         self._latest = DeadEnd(fault, None, obstacles)
+        inputs = trials.case.inputs
+        self._cases.sort(key=lambda case: case.label != trials.case.label)  # it comes first now
         trials.require_working()
         trials.say(f"It {fault.kind} the model. Looking for the cause")
-        blamer = Blamer(Whole(model, self._case.for_model(model), self._engine), fault, trials)
-        blame = blamer.blame()
+        blamer = Blamer(Whole(model, inputs, self._engine), fault, trials)
+        try:
+            blame = blamer.blame()
+        except RunError as error:
+            obstacles.append(f"No node can be blamed, since on onnxruntime {error.args[0]}")
+            self._dead_ends.append(self._latest)
+            return None
         self._latest = dead_end = DeadEnd(blame.fault if blame else fault, blame, obstacles)
         trials.say(f"It {dead_end.fault.kind} {dead_end.place}")
         if len(earlier) == _DEPTH or (earlier and earlier[-1].culprits == dead_end.culprits):
@@ -181,31 +232,45 @@ class _Search:
             return False  # in the whole, the op that the node came from may have another way
         if _outline(result.model) == _outline(setting.model):
             return None
-        return self._fault(result, setting.case) is None
+        try:
+            return self._fault(result, [setting.case]) is None
+        except RunError:
+            return False
 
-    def _fault(self, result: Result, case: cases.Case) -> Fault | None:
+    def _fault(self, result: Result, cases: Sequence[Case]) -> Fault | None:
         """What acdc approximated gives the runtime no leave to be further off itself."""
-        model, tolerance = result.model, _tolerance(result)
-        if result.report.approximated and tolerance == ROUGH:
-            own = cases.Case(model, case.for_model(model), self._engine)
-            if fault := self._trials.fault(model, own):
-                return fault
-        return self._trials.fault(model, case, tolerance)
+        model, allowed = result.model, self._allowed(result)
+        if precision.of_approximations(result.report) > allowed:
+            own = Reference(model.clone(), self._engine)
+            cases = [own.case(feeds_for(model, c.inputs), c.label) for c in cases if c.is_declared]
+        return self._trials.fault(model, cases, allowed)
+
+    def _allowed(self, result: Result) -> Precision:
+        return max(FAST_FLOAT32, self._precision, precision.of_models([result.model]))
 
     def _describe(self, result: Result, rules: Rules) -> None:
-        trials = self._trials
-        error = trials.error if trials.runner.compares else None
-        result.report.fit = Fit(self._name, dict(rules), error, trials.count)
+        trials, warnings = self._trials, result.report.warnings
+        checks = list(trials.tally.checks().values())
+        if checks and not succeeded(checks):
+            raise VerificationError(checks, ["Try --data or --input."])
+        error = trials.tally.error if trials.runner.compares else None
+        result.report.fit = Fit(self._name, dict(rules), error, trials.count, self._inputs.summary)
         if result.report.control_edges or DONE in map(walk.name, result.model.graph.outputs):
-            result.report.warnings.append(
+            warnings.append(
                 f"Only outputs were compared. {self._name} may drop or reorder effects, such as an "
                 "Assert, which are spelled for onnxruntime."
             )
-        if trials.error > _tolerance(result):
-            result.report.warnings.append(
-                "This model magnifies rounding. The runtime's outputs are within three times what "
+        if (own := trials.precision or FAST_FLOAT32) > self._allowed(result):
+            bits = round(-math.log2(own.roundoff))
+            warnings.append(f"{self._name} keeps {bits} bits of each float, and was judged so.")
+        elif trials.tally.error > self._allowed(result).tolerance * 10:
+            warnings.append(
+                "This model magnifies rounding. The runtime's outputs are about as far off as "
                 "onnxruntime's own move when last bits change."
             )
+        for check in (check for check in checks if check.status == NOT_CHECKED):
+            warnings.append(f"{check.output!r} was not checked on {self._name}: {check.detail}.")
+        warnings += self._inputs.notes() if checks else ()
 
     def failure(self, is_late: bool) -> FitError:
         if is_late:
@@ -215,17 +280,39 @@ class _Search:
         last = self._dead_ends[-1] if self._dead_ends and not is_late else self._latest
         if last is None:
             return FitError(f"{self._name} gave no verdict. {ending}")
-        return last.error(self._name, self._case, ending)
+        return last.error(self._name, ending)
 
 
 def _refuse_what_cannot_be_judged(asked: Result, runner: Runner) -> None:
     if asked.backward is not None:
         raise Error("--split makes two models. Write them, and then try each on the runtime.")
     for node in filter(is_random, walk.nodes(asked.model.graph)) if runner.compares else ():
+        remedy = f"Give --cut {node.outputs[0].name}, to make them an input"
+        if node.op_type == "Dropout":
+            remedy = "Give --strip Dropout"
         raise Error(
-            f"{ops.describe(node)} draws random numbers, which no two runtimes do alike. Use "
-            "--strip on it, or --cut at its result."
+            f"{ops.describe(node)} draws random numbers, which no two runtimes do alike. {remedy}."
         )
+    for value in (*fed(asked.model), *asked.model.graph.outputs):
+        if not isinstance(value.type, ir.TensorType | None):
+            raise Error(f"{value.name!r} is no tensor, and only tensors can be compared.")
+
+
+def _cases(
+    reference: Result,
+    asked: Result,
+    given: Mapping[str, Any],
+    data: RealData | None,
+    engine: Engine,
+) -> Cases:
+    """Inputs that suit the model as it was asked for."""
+    model = sized_like(reference.model, asked.model)
+    own = {walk.name(value): value for value in fed(model)}
+    given = feeds.checked(given, {walk.name(v): v for v in asked.model.graph.inputs} | own)
+    state = {name: feeds.to_array(x) for name, x in initial_state(reference).items()}
+    fixed = {name: x for name, x in (state | given).items() if name in own}
+    is_narrowed = precision.of_models([asked.model]) > precision.of_models([model])
+    return Cases(Reference(model, engine), fixed, data, is_narrowed)
 
 
 def _unrepaired(options: Options, asked: Result) -> Options:
@@ -233,10 +320,6 @@ def _unrepaired(options: Options, asked: Result) -> Options:
     kept = ("strip", "unordered", *["shape"] * bool(asked.report.batch or options.cut))
     cleared = {field.name: field.default for field in fields(PolicyKeys) if field.name not in kept}
     return replace(options, **cleared, allow_lists=(), runtimes=(), opset=None)  # type: ignore[arg-type]
-
-
-def _tolerance(result: Result) -> float:
-    return max(cases.TOLERANCE, tolerance_for(result.report))
 
 
 def _spelled(rules: Rules) -> str:

@@ -3,7 +3,10 @@
 import math
 import sys
 import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,8 +15,13 @@ import onnx_ir as ir
 from acdc.ir import walk
 from acdc.ir.errors import Error, printable
 from acdc.ir.files import save
-from acdc.runtime.fitting.cases import TOLERANCE, Case, distance
+from acdc.runtime.fitting import digits
+from acdc.runtime.fitting.parts import case_of, feeds_for
 from acdc.runtime.fitting.runners import DIFFERS, Fault, Runner
+from acdc.runtime.judge.agreement import FAILED, Verdict
+from acdc.runtime.judge.precision import FAST_FLOAT32, FLOAT32, Precision
+from acdc.runtime.judge.reference import Arrays, Case
+from acdc.runtime.judge.tally import Tally
 
 TIME_LIMIT = 600
 """The default, in seconds."""
@@ -32,8 +40,10 @@ class Trials:
             raise Error("--time-limit must be above zero.")
         self.runner, self.limit, self.count = runner, limit, 0
         self._works = False
-        self.error = 0.0
-        """Of the latest run's worst element."""
+        self.tally = Tally()
+        """Of the latest model's cases."""
+        self.precision: Precision | None = None
+        """The runtime's own. It is measured when an output first differs."""
         self._start, self._progress = time.monotonic(), progress
         self._deadline = math.inf
 
@@ -45,30 +55,70 @@ class Trials:
         if self._progress:
             print(f"{time.monotonic() - self._start:4.0f} s  {printable(line)}", file=sys.stderr)
 
-    def fault(self, model: ir.Model, case: Case, tolerance: float = TOLERANCE) -> Fault | None:
+    def fault(
+        self, model: ir.Model, cases: Sequence[Case], allowed: Precision = FAST_FLOAT32
+    ) -> Fault | None:
+        """On the first case that shows one, which is then `self.case`."""
         self.count += 1
-        self.error = 0
+        self.tally, outputs = Tally(), list(map(walk.name, model.graph.outputs))
+        with self._saved(model) as run:
+            for case in cases if self.runner.compares else cases[:1]:
+                self.case = case
+                try:
+                    found = run(case.inputs)
+                except Fault as fault:
+                    if case.is_declared:
+                        return fault
+                    continue
+                if not self.runner.compares:
+                    break
+                if len(found) != len(outputs):
+                    return Fault(DIFFERS, f"it gives {len(found)} outputs, not {len(outputs)}")
+                self.tally.add(
+                    case.label, self._verdicts(zip(outputs, found, strict=True), allowed)
+                )
+                for check in self.tally.checks().values():
+                    if check.status == FAILED:
+                        return Fault(DIFFERS, f"{check.output!r} differs: {check.detail}")
+        return None
+
+    def _verdicts(self, found: Iterable[tuple[str, Any]], allowed: Precision) -> dict[str, Verdict]:
+        verdicts = {}
+        for name, y in found:
+            if (wanted := self.case.expected.get(name)) is None:
+                continue
+            if np.squeeze(y).shape == np.squeeze(wanted).shape:  # some drop or add axes of 1
+                y = y.reshape(wanted.shape)
+            verdicts[name] = self.case.judge(name, y, max(allowed, self.precision or allowed))
+            if verdicts[name].status == FAILED and self.precision is None:
+                self.precision = self._measured_precision()
+                verdicts[name] = self.case.judge(name, y, max(allowed, self.precision))
+        return verdicts
+
+    def _measured_precision(self) -> Precision:
+        for model in digits.models():
+            with suppress(Fault), self._saved(model) as run:
+                return max(map(digits.precision_of, run({"x": digits.INPUT})), default=FLOAT32)
+        return FLOAT32
+
+    @contextmanager
+    def _saved(self, model: ir.Model) -> Iterator[Callable[[Arrays], list[Any]]]:
+        """Yields a function that runs the model there."""
         outputs = list(map(walk.name, model.graph.outputs))
+
+        def run(inputs: Arrays) -> list[Any]:
+            try:
+                seconds = min(patience, self.time_left())
+                return self.runner.run(path, feeds_for(model, inputs), outputs, seconds)
+            except Fault:
+                self.time_left()  # a run that was cut short did not hang
+                raise
+
         with self.runner.folder() as folder:
             files = save.save({(path := Path(folder, "model.onnx")): model})
             megabytes = sum(file.stat().st_size for file in files) / 2**20
             patience = self.limit / TIME_LIMIT * (20 + megabytes + len(model.graph) / 10)
-            try:
-                seconds = min(patience, self.time_left())
-                found = self.runner.run(path, case.for_model(model), outputs, seconds)
-            except Fault as fault:
-                self.time_left()  # a run that was cut short did not hang
-                return fault
-        if not self.runner.compares:
-            return None
-        if len(found) != len(outputs):
-            return Fault(DIFFERS, f"it gives {len(found)} outputs, not {len(outputs)}")
-        for name, y in zip(outputs, found, strict=True):
-            if (wanted := case.expected.get(name)) is not None:
-                if objection := case.objection(name, y, tolerance):
-                    return Fault(DIFFERS, objection)
-                self.error = max(self.error, distance(wanted, y.reshape(wanted.shape)).worst)
-        return None
+            yield run
 
     def require_working(self) -> None:
         """If the simplest models fail too, the set-up is to blame, and no node."""
@@ -77,8 +127,8 @@ class Trials:
                 return
             proto = onnx.parser.parse_model(_SIMPLEST.replace("OP", op_type))
             model = ir.from_proto(proto)
-            case = Case(model, {"x": np.linspace(-1, 1, 48, dtype=np.float32).reshape(1, 3, 4, 4)})
-            self._works = (fault := self.fault(model, case)) is None
+            x = np.linspace(-1, 1, 48, dtype=np.float32).reshape(1, 3, 4, 4)
+            self._works = (fault := self.fault(model, [case_of(model, {"x": x})])) is None
         if fault is not None:
             raise Error(f"{self.runner.name} {fault.kind} even a lone Relu: {fault.detail[-400:]}")
 

@@ -27,5 +27,12 @@ def read(path: Path, request: Request) -> Examples:
         else:
             examples = numbers.read(path, request)
         if not examples.rows:
-            raise Error(" ".join(["it has no rows to learn from.", *examples.warnings()]))
+            raise Error(
+                " ".join(
+                    [
+                        f"it has no rows{' to learn from' * request.needs_labels}.",
+                        *examples.warnings(),
+                    ]
+                )
+            )
     return examples

@@ -23,13 +23,14 @@ def read(folder: Path, request: Request) -> Examples:
     classes = [p for p in sorted(folder.iterdir()) if p.is_dir() and not is_hidden(Path(p.name))]
     loose = [p for p in sorted(folder.iterdir()) if p.is_file() and not is_hidden(Path(p.name))]
     tables = [path.name for path in loose if path.suffix.lower() in records.SUFFIXES]
-    if tables and (not classes or request.takes_tokens):
+    is_for_tables = request.takes_tokens or (not classes and request.needs_labels)
+    if tables and (is_for_tables or len(tables) == len(loose) + len(classes)):
         raise Error(
             f"it holds {some(tables)}. Give one to --data, and perhaps one to --validation."
         )
-    if not classes:
+    if not classes and request.needs_labels:
         raise Error("it holds neither .npy files nor a folder of images for each class.")
-    if {path.name.lower() for path in classes} <= _SPLITS:
+    if request.needs_labels and {path.name.lower() for path in classes} <= _SPLITS:
         raise Error(
             f"{some(path.name for path in classes)} seem to be parts of the data, not classes. "
             "Give one to --data, and another to --validation."
@@ -40,10 +41,12 @@ def read(folder: Path, request: Request) -> Examples:
     formats = library("PIL.Image").registered_extensions().items()
     suffixes = {suffix for suffix, kind in formats if kind in _FORMATS}
     examples = Examples(Kind(), partial(_batch, request, names[0]))
-    examples.remarks["Skipped {} images that are in no class's folder."] = sum(
-        path.suffix.lower() in suffixes for path in loose
-    )
-    for file in (file for path in classes for file in sorted(path.rglob("*"))):
+    if request.needs_labels:
+        examples.remarks["Skipped {} images that are in no class's folder."] = sum(
+            path.suffix.lower() in suffixes for path in loose
+        )
+    searched = classes if request.needs_labels else [folder]
+    for file in (file for path in searched for file in sorted(path.rglob("*"))):
         place = file.relative_to(folder)
         if is_hidden(place) or file.is_dir():
             continue

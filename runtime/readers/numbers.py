@@ -23,7 +23,7 @@ def read(path: Path, request: Request) -> Examples:
     table = Table(path, given)
     inputs = {name: v for name, v in request.inputs.items() if not is_training_switch(v)}
     examples = Examples(Kind(), _stacked)
-    table.take("label")
+    table.take("label", optional=not request.needs_labels)
     table.take("weight", optional=True)
     if all(plain(name) in table.others() for name in inputs) and len(inputs) != 1:
         sources = {name: [plain(name)] for name in inputs}

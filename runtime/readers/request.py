@@ -29,6 +29,8 @@ class Request:
     """Whether a new head is asked for."""
     features: Sequence[str] = ()
     """Those of the training data, whose order a file for validation need not have."""
+    needs_labels: bool = True
+    """False where the examples only serve as inputs."""
 
     @property
     def takes_tokens(self) -> bool:

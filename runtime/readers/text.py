@@ -29,6 +29,8 @@ Sequences = list[Arrays]
 
 def read(path: Path, request: Request) -> Examples:
     if path.suffix.lower() == ".txt":
+        if not (request.needs_labels or _continues_text(request)):
+            return _Reader(request, Kind()).lines(path)
         return _Reader(request, _LANGUAGE).running_text(path)
     table = Table(path, request.columns)
     kind, encode = _settle(table, request)
@@ -38,11 +40,11 @@ def read(path: Path, request: Request) -> Examples:
 
 def _settle(table: Table, request: Request) -> tuple[Kind, Callable[["_Reader", Row], Sequences]]:
     """What the columns are for depends on the model too: `question` and `answer` suit three."""
-    if DECODER_TOKENS in request.inputs:
+    if DECODER_TOKENS in request.inputs and (request.needs_labels or table.has("completion")):
         table.take("completion")
         _take_text(table, "prompt")
         return Kind(batch_size=8), _Reader.translation
-    if _predicts_tokens(request) and not request.classifies:
+    if _continues_text(request) and not request.classifies:
         if table.has("messages"):
             table.take("messages")
             return _LANGUAGE, _Reader.conversation
@@ -62,7 +64,7 @@ def _settle(table: Table, request: Request) -> tuple[Kind, Callable[["_Reader", 
         table.take("anchor", "positive")
         table.take("negative", optional=True)
         return Kind("contrastive"), _Reader.pair
-    table.take("label")
+    table.take("label", optional=not request.needs_labels)
     table.take("text2", optional=True)
     _take_text(table, "text")
     return Kind(), _Reader.labelled
@@ -75,8 +77,10 @@ def _take_text(table: Table, role: str) -> None:
         table.take(role)
 
 
-def _predicts_tokens(request: Request) -> bool:
+def _continues_text(request: Request) -> bool:
     """A model with a mask token sees the next token, so that predicting it teaches nothing."""
+    if DECODER_TOKENS in request.inputs:
+        return False
     return any(map(exporters.names_cache, request.inputs)) or (
         request.output_rank != 2 and request.tokenizer.mask_token is None
     )
@@ -110,7 +114,7 @@ class _Reader:
 
     def running_text(self, path: Path) -> Examples:
         """It is cut into blocks of the greatest length."""
-        if not _predicts_tokens(self._request) or DECODER_TOKENS in self._request.inputs:
+        if not _continues_text(self._request):
             raise Error("plain text is for a model that predicts the next token, and this is none.")
         ids: list[int] = self._tokenizer("")["input_ids"]
         for piece in _pieces(path):
@@ -120,6 +124,12 @@ class _Reader:
                 self._add(self._predicted(np.array(ids[start : start + self._length]), True))
             del ids[:whole]
         self._add(self._predicted(np.array(ids, np.int64), True))
+        return self._examples
+
+    def lines(self, path: Path) -> Examples:
+        with texts.opened(path) as file:
+            for line in filter(None, map(str.strip, file)):
+                self._add([self._encoded(line)])
         return self._examples
 
     def conversation(self, row: Row) -> Sequences:

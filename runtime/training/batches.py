@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from acdc.ir.errors import Error
-from acdc.runtime.readers import Examples
+from acdc.runtime.readers import Examples, arrays
+from acdc.runtime.readers.arrays import Arrays
 from acdc.runtime.readers.examples import TARGET
 from acdc.runtime.readers.request import blamed
 from acdc.runtime.readers.spool import Spool
 from acdc.runtime.replicas.world import World
-from acdc.runtime.training import arrays, randomness
-from acdc.runtime.training.arrays import Arrays
+from acdc.runtime.training import randomness
 from acdc.runtime.training.data import Dataset
 from acdc.runtime.training.signature import Signature
 

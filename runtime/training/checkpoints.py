@@ -11,7 +11,7 @@ import numpy as np
 from acdc.ir.errors import Error, in_file
 from acdc.ir.files import checkpoint
 from acdc.passes.config.keys import flag
-from acdc.runtime.training.arrays import Arrays
+from acdc.runtime.readers.arrays import Arrays
 from acdc.runtime.training.history import Epoch, History
 
 _RUN, _LOSSES = "acdc.run", "acdc.losses"

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from acdc.ir.errors import Error
+from acdc.runtime.readers.arrays import Arrays, Data
 from acdc.runtime.replicas.world import World
 from acdc.runtime.training import randomness
-from acdc.runtime.training.arrays import Arrays, Data
 from acdc.runtime.training.batches import Batches, Drawn, Iterated, Rows
 from acdc.runtime.training.data import Dataset
 from acdc.runtime.training.history import History

@@ -14,7 +14,7 @@ from acdc.ir.printer import type_text
 from acdc.passes.training.losses import IGNORED, CrossEntropy
 from acdc.passes.training.modes import is_training_switch
 from acdc.passes.training.objective import SAMPLE_WEIGHT
-from acdc.runtime.training.arrays import Arrays
+from acdc.runtime.readers.arrays import Arrays
 from acdc.runtime.training.signature import Signature, is_open
 
 _CHUNK_BYTES = 1 << 24

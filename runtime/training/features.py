@@ -14,9 +14,9 @@ from acdc.passes.config.options import Options
 from acdc.passes.result import Result, compile_loaded
 from acdc.passes.training import frozen
 from acdc.runtime.engine import Engine
+from acdc.runtime.readers.arrays import Arrays
 from acdc.runtime.readers.spool import Spool
 from acdc.runtime.session import Session
-from acdc.runtime.training.arrays import Arrays
 from acdc.runtime.training.batches import Drawn, Rows
 from acdc.runtime.training.original import Original
 from acdc.runtime.training.plan import Plan

@@ -18,11 +18,12 @@ from acdc.passes.result import Result, compile_loaded, stages_of
 from acdc.passes.training.optimizers import is_bookkeeping, may_be_absent
 from acdc.runtime.calibration import calibrated
 from acdc.runtime.engine import Engine
+from acdc.runtime.readers import arrays
+from acdc.runtime.readers.arrays import Arrays, Data
 from acdc.runtime.replicas.session import ReplicaSession
 from acdc.runtime.replicas.world import World
 from acdc.runtime.session import Session
-from acdc.runtime.training import arrays, features, randomness
-from acdc.runtime.training.arrays import Arrays, Data
+from acdc.runtime.training import features, randomness
 from acdc.runtime.training.batches import Batch
 from acdc.runtime.training.checkpoints import Checkpoints
 from acdc.runtime.training.course import Course

@@ -20,12 +20,11 @@ from acdc.passes.training.objective import SAMPLE_WEIGHT
 from acdc.passes.training.predictions import class_labels
 from acdc.runtime import readers
 from acdc.runtime.engine import Engine
-from acdc.runtime.readers import Examples
+from acdc.runtime.readers import Examples, arrays
+from acdc.runtime.readers.arrays import Arrays, Data
 from acdc.runtime.readers.examples import TARGET
 from acdc.runtime.readers.labels import Labels
 from acdc.runtime.replicas.world import World
-from acdc.runtime.training import arrays
-from acdc.runtime.training.arrays import Arrays, Data
 from acdc.runtime.training.batches import Collated, Iterated
 from acdc.runtime.training.data import Dataset
 from acdc.runtime.training.evaluation import Evaluator

@@ -1,5 +1,1 @@
-"""`--verify`: the rewritten model on onnxruntime, against the original run node by node."""
-
-from acdc.runtime.verification.comparison import succeeded, verify
-
-__all__ = ["succeeded", "verify"]
+"""What asks the judge about onnxruntime's results: `--verify`, `acdc compare`, and guesses."""

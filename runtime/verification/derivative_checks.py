@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from acdc.ir.errors import Check
 from acdc.passes.config.options import Options
 from acdc.passes.report import Report
-from acdc.runtime.verification.finite_differences import Array, Verdict, typical_size
+from acdc.runtime.judge.agreement import Verdict
+from acdc.runtime.verification.finite_differences import Array, typical_size
 from acdc.runtime.verification.probe import Moves, Probe
 
 
@@ -31,16 +31,23 @@ class DerivativeChecks:
         }
 
     def run(
-        self, actual: Mapping[str, Any], original: Probe, rewritten: Callable[[], Probe]
-    ) -> Iterator[Check]:
-        """A second derivative is judged by the rewritten model's first, which is checked too."""
-        for source, output in self._report.gradients.items():
-            yield Check(output, *original.judge_gradient(self._seeds, source, actual[output]))
+        self,
+        actual: Mapping[str, Any],
+        original: Probe,
+        rewritten: Callable[[], Probe],
+        count: int | None,
+    ) -> Iterator[tuple[str, Verdict]]:
+        """On all outputs of each kind, or on `count` of them.
+
+        A second derivative is judged by the rewritten model's first, which is checked too.
+        """
+        for source, output in _spread(self._report.gradients, count):
+            yield output, original.judge_gradient(self._seeds, source, actual[output])
         if self._report.derivatives:
             probe = rewritten() if self._report.gradients else original
             judge = {"jvp": self._jvp, "hvp": self._hvp}.get(self._kind, self._matrix)
-            for name, output in self._report.derivatives.items():
-                yield Check(output, *judge(probe, name, actual[output]))
+            for name, output in _spread(self._report.derivatives, count):
+                yield output, judge(probe, name, actual[output])
 
     def _jvp(self, probe: Probe, target: str, product: Array) -> Verdict:
         def shifted(tangent: Array, step: Array, x: Array) -> Array:
@@ -70,6 +77,10 @@ class DerivativeChecks:
         if not isinstance(x, np.ndarray):
             return x and [self._like(item, size) for item in x]
         return np.asarray(size * self._random.standard_normal(x.shape), x.dtype)
+
+
+def _spread(outputs: Mapping[str, str], count: int | None) -> list[tuple[str, str]]:
+    return list(outputs.items())[:: -(-len(outputs) // count) if count and outputs else 1]
 
 
 def _fixed_seed(options: Options, y: Any) -> Any:

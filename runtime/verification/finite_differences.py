@@ -7,17 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from acdc.runtime.judge.agreement import Verdict
+
 Array = NDArray[Any]
 
 _STEPS = (3e-2, 1e-2, 3e-3, 1e-3, 3e-4)
 """Relative to the source's typical size. Large ones cross kinks; small ones drown in rounding."""
 _TOLERANCE = 0.02
 _SETTLED = 0.1
-
-
-class Verdict(NamedTuple):
-    status: str
-    detail: str
 
 
 class _Secant(NamedTuple):
@@ -103,7 +100,9 @@ def _along(
     doubt, slope = min(settled, default=(np.inf, np.nan))
     # A slope that drifts with the step, as across kinks, may still be on its way to the claim.
     drift = max(abs(secant.slope - slope) - secant.noise for secant in secants[1:])
-    is_off = abs(slope - claimed) > _TOLERANCE * abs(slope) + 4 * max(doubt, drift)
-    if is_off and max(drift, secants[-1].roughness(function(at), slope)) <= abs(slope) / 2:
+    # On a kink, the claim may rightly be the slope of either side.
+    roughness = max(secants[-1].roughness(function(at), slope), 0)
+    is_off = abs(slope - claimed) > _TOLERANCE * abs(slope) + 4 * max(doubt, drift) + 2 * roughness
+    if is_off and max(drift, roughness) <= abs(slope) / 2:
         return Verdict("failed", f"its slope is {claimed:.6g}; finite differences give {slope:.6g}")
     return Verdict("not checked", "finite differences are too noisy here to tell")

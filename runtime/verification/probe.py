@@ -10,9 +10,10 @@ import onnx_ir as ir
 
 from acdc.ir import marks, walk
 from acdc.ir.errors import RunError
+from acdc.runtime.judge.agreement import Verdict
+from acdc.runtime.judge.straight_through import QuantizedInterpreter, StaircaseError
 from acdc.runtime.verification import finite_differences
-from acdc.runtime.verification.finite_differences import Array, Verdict
-from acdc.runtime.verification.straight_through import QuantizedInterpreter, StaircaseError
+from acdc.runtime.verification.finite_differences import Array
 
 Moves = Mapping[str, Callable[[Array], Array]]
 """For some values of the main graph, what becomes of them."""
@@ -49,23 +50,6 @@ class Probe:
         self.outputs = interpreter.run(inputs, record)
         self._roundings = interpreter.roundings
 
-    def unsteady(self, outputs: Collection[str], agree: Callable[[Any, Any], bool]) -> list[str]:
-        """Those of some outputs that change when every float on the way is rounded differently."""
-        random = np.random.default_rng(0)
-
-        def jitter(value: ir.Value, x: Any) -> Any:
-            if not isinstance(x, np.ndarray) or x.dtype.kind != "f":
-                return x
-            noisy = x * (1 + np.finfo(x.dtype).eps * random.uniform(-1, 1, x.shape))
-            return np.where(x == np.round(x), x, noisy).astype(x.dtype)  # sizes stay whole
-
-        self._interpreter.reset()
-        try:
-            again = self._interpreter.run(self._inputs, jitter)
-        except RunError:
-            return []
-        return [n for n in outputs if n in again and not agree(self.outputs[n], again[n])]
-
     def judge_gradient(self, weights: Mapping[str, Array], source: str, gradient: Array) -> Verdict:
         if source not in self.known:
             return Verdict("not checked", "the original lacks its source")
@@ -85,13 +69,15 @@ class Probe:
         rounding = 4 * sum(float(np.linalg.norm(term)) for term in terms)
         self._interpreter.held = self._roundings
         try:
-            status, detail = finite_differences.judge(
+            status, detail, _ = finite_differences.judge(
                 lambda point: self._weighted_sum(weights, move(point)), at, slope, rounding
             )
         except StaircaseError as error:
             return Verdict("not checked", str(error))
         except RunError as error:
             return Verdict("not checked", f"the original fails beside these inputs: {error}")
+        finally:
+            self._interpreter.held = {}
         return Verdict(status, detail + ", with rounding errors held fixed" * bool(self._roundings))
 
     def _weighted_sum(self, weights: Mapping[str, Array], moves: Moves) -> float:

@@ -96,9 +96,9 @@ def test_a_staircase_is_not_checked(op_type, body):
     assert op_type in check.detail
 
 
-def test_a_difference_after_hidden_rounding_is_not_taken_for_agreement():
+def test_a_difference_after_hidden_rounding_fails():
     body = "d = com.microsoft.DynamicQuantizeMatMul(x, w, step)"
-    with pytest.raises(acdc.VerificationError, match=r"(?s)could check nothing.*last bit"):
+    with pytest.raises(acdc.VerificationError, match="'y': failed"):
         verified(body, scaling(lambda graph: graph[0], 1.1))
 
 

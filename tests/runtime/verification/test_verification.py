@@ -9,8 +9,8 @@ import acdc
 from acdc.ir import functions, names
 from acdc.ir.files import load
 from acdc.runtime.engine import Engine
+from acdc.runtime.judge.interpreter import Interpreter
 from acdc.runtime.verification.finite_differences import judge
-from acdc.runtime.verification.interpreter import Interpreter
 
 
 def interpreter(proto):

@@ -1,4 +1,4 @@
-"""The meaning of a quantized model, for `--verify`.
+"""The meaning of a quantized model, for the judge.
 
 Such a model is a staircase. A last bit can tip a code to its neighbour, and all later layers
 magnify that; and finite differences say nothing about a straight-through gradient. That is the
@@ -16,7 +16,7 @@ from acdc.ir.errors import Error
 from acdc.ir.quantized import is_quantized_op
 from acdc.ir.shapes import Shapes
 from acdc.runtime.engine import Engine
-from acdc.runtime.verification.interpreter import Interpreter, Observer, Scope, content_of
+from acdc.runtime.judge.interpreter import Interpreter, Observer, Perturber, Scope, content_of
 
 _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 _ROUND_INSIDE = ("DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
@@ -44,20 +44,10 @@ def expose_codes(model: ir.Model) -> ir.Model:
     return model
 
 
-def hidden_rounding(graph: ir.Graph) -> dict[str, ir.Node]:
-    """The values that come after an op which rounds without showing its codes, with that op."""
-    found: dict[str, ir.Node] = {}
-    for node in graph:
-        causes = [found[walk.name(v)] for v in walk.operands(node) if v.name in found]
-        rounds = node.op_type.startswith((*_ROUND_INSIDE, "QLinear", "QGemm"))
-        for cause in causes[:1] or [node] * rounds:
-            found |= {value.name: cause for value in node.outputs if value.name}
-    return found
-
-
 class QuantizedInterpreter(Interpreter):
     def __init__(self, model: ir.Model, engine: Engine) -> None:
         super().__init__(model, engine)
+        self.quantizes = any(node.op_type in _QUANTIZERS for node in model.graph)
         self.rival_codes: Mapping[str, Any] = {}
         """Another run's codes, by name. They decide where a number lies between two codes."""
         self.roundings: dict[ir.Node, Call] = {}
@@ -66,9 +56,14 @@ class QuantizedInterpreter(Interpreter):
         """The roundings whose errors the smooth model keeps. Without any, it is the model."""
         self._fed_types: dict[ir.Node, list[Any]] = {}
 
-    def run(self, inputs: Mapping[str, Any], observe: Observer | None = None) -> dict[str, Any]:
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        observe: Observer | None = None,
+        perturb: Perturber | None = None,
+    ) -> dict[str, Any]:
         self.roundings = {}
-        return super().run(inputs, observe)
+        return super().run(inputs, observe, perturb)
 
     def _kernel(self, node: ir.Node, scope: Scope) -> list[Any]:
         inputs = [None if value is None else content_of(scope[value]) for value in node.inputs]

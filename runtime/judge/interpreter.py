@@ -4,10 +4,11 @@ State ops and control flow are carried out here, and every other node by onnxrun
 session. Nothing is shared with the passes that it judges.
 """
 
-from collections import ChainMap
+import math
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -23,7 +24,17 @@ from acdc.runtime.feeds import to_array
 Observer = Callable[[ir.Value, Any], Any]
 """Sees each value that a node makes, and returns what to go on with."""
 
+Perturber = Callable[[ir.Node, ir.Value, Any], Any]
+"""Sees each operand that a kernel is about to get, and returns what it gets."""
+
 Scope = MutableMapping[ir.Value, Any]
+
+_WORK_OF_A_CALL = 50_000
+
+
+class Branch(NamedTuple):
+    node: ir.Node
+    is_then: bool
 
 
 @dataclass
@@ -52,6 +63,16 @@ class Interpreter:
         }
         self._cells: dict[ir.Value, _Cell] = {}
         self._observe: Observer = lambda value, content: content
+        self._perturb: Perturber | None = None
+        last_users = {value: node for node in model.graph for value in walk.operands(node)}
+        self._ending: dict[ir.Node, list[ir.Value]] = defaultdict(list)
+        for value in last_users.keys() - set(model.graph.outputs):
+            self._ending[last_users[value]].append(value)
+        self.work = 0
+        """Of the latest run: the bytes that its nodes made, and some more for each node."""
+        self.work_limit = math.inf
+        self.branches: set[Branch] = set()
+        """Those that the latest run took."""
         self.reset()
 
     def reset(self) -> None:
@@ -65,10 +86,16 @@ class Interpreter:
         """What each input and initializer holds now."""
         return {walk.name(value): cell.content for value, cell in self._cells.items()}
 
-    def run(self, inputs: Mapping[str, Any], observe: Observer | None = None) -> dict[str, Any]:
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        observe: Observer | None = None,
+        perturb: Perturber | None = None,
+    ) -> dict[str, Any]:
         """One step. What is not fed keeps the value that the last step left."""
         graph = self.model.graph
         self._observe = observe or (lambda value, content: content)
+        self._perturb, self.work, self.branches = perturb, 0, set()
         for value in (*graph.inputs, *graph.initializers.values()):
             if value.name in inputs:
                 self._cells[value] = _Cell(inputs[walk.name(value)])
@@ -81,6 +108,11 @@ class Interpreter:
             for value, result in zip(node.outputs, self._node(node, held, scope), strict=False):
                 seen = self._observe(value, content_of(result))
                 scope[value] = result if seen is content_of(result) else seen
+                self.work += _WORK_OF_A_CALL + getattr(seen, "nbytes", 0)
+            if self.work > self.work_limit:
+                raise RunError("the run takes too long")
+            for value in self._ending.get(node, ()):
+                del scope[value]
         return [content_of(scope[value]) for value in graph.outputs]
 
     def _body(self, graph: ir.Graph, arguments: Sequence[Any], outer: Scope) -> list[Any]:
@@ -96,6 +128,7 @@ class Interpreter:
             case ("", "Constant") if (tensor := stored_tensor(node.outputs[0])) is not None:
                 return [to_array(tensor)]
             case ("", "If"):
+                self.branches.add(Branch(node, bool(inputs[0].item())))
                 branch = "then_branch" if inputs[0].item() else "else_branch"
                 return self._body(walk.attribute(node, branch), [], scope)
             case ("", "Loop"):
@@ -148,7 +181,8 @@ class Interpreter:
         ]
 
     def _kernel(self, node: ir.Node, scope: Scope) -> list[Any]:
-        fed = {walk.name(value): content_of(scope[value]) for value in walk.operands(node)}
+        perturb = self._perturb or (lambda node, value, content: content)
+        fed = {walk.name(v): perturb(node, v, content_of(scope[v])) for v in walk.operands(node)}
         if node.op_type == "BatchNormalization" and walk.attribute(node, "training_mode"):
             return self._training_batch_norm(node, fed, scope)
         return self._run_alone(node, fed)

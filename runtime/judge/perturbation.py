@@ -1,0 +1,58 @@
+"""Rounding errors put in on purpose, to see what a model makes of them: Monte Carlo arithmetic."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from acdc.ir import families
+from acdc.ir.constants import CONTENTS_LIMIT
+
+_EXACT = families.MOVING | families.CHOOSING | families.COMPARING | families.MEASURING
+_ABSOLUTE = {
+    *("BiasGelu", "Celu", "Cos", "Elu", "Erf", "FastGelu", "Gelu", "GRU", "Log", "LogSoftmax"),
+    *("LSTM", "Mish", "QuickGelu", "RNN", "Selu", "Sigmoid", "Sin", "Sinh", "Softplus", "Swish"),
+    *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Tan", "Tanh"),
+}
+"""Kernels compute these to an absolute error, so that a result near zero has few right digits."""
+_PERIOD = 262_147  # a prime, so that no two rows get the same errors
+
+
+class Perturbation:
+    def __init__(self, varying: set[ir.Value], roundoff: float, seed: int) -> None:
+        self._varying, self._roundoff = varying, roundoff
+        self._random = np.random.default_rng(seed)
+
+    def operand(self, node: ir.Node, value: ir.Value, x: Any) -> Any:
+        """Masks, indices and the numbers that say how an op works stay as they are."""
+        if not _is_float(x) or node.op_type in _EXACT or node.op_type == "Cast":
+            return x
+        is_setting = value not in self._varying and x.size <= CONTENTS_LIMIT
+        if is_setting or self._varying.isdisjoint(node.outputs):
+            return x
+        return np.where(x == np.rint(x), x, x + x * self._errors(x)).astype(x.dtype, copy=False)
+
+    def result(self, value: ir.Value, y: Any) -> Any:
+        node = value.producer()
+        if node is None or not _is_float(y) or value not in self._varying:
+            return y
+        if node.op_type in _ABSOLUTE:
+            return np.asarray(y + self._errors(y), y.dtype)
+        return np.asarray(y + y * self._errors(y), y.dtype) if node.op_type == "Exp" else y
+
+    def _errors(self, like: NDArray[Any]) -> NDArray[np.float32]:
+        start = self._random.integers(_PERIOD)
+        draws = _draws()[start : start + min(like.size, _PERIOD)]
+        size = max(self._roundoff, float(np.finfo(like.dtype).eps))
+        return np.resize(draws * np.float32(size), like.shape)
+
+
+@cache
+def _draws() -> NDArray[np.float32]:
+    return np.tile(np.random.default_rng(0).uniform(-1, 1, _PERIOD).astype(np.float32), 2)
+
+
+def _is_float(content: Any) -> bool:
+    return isinstance(content, np.ndarray) and content.dtype.kind == "f"

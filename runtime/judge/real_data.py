@@ -1,0 +1,138 @@
+"""`--data`: the user's examples, read as for training, as batches for a model's inputs."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from acdc.ir import exporters, walk
+from acdc.ir.errors import Error, did_you_mean, in_file, some
+from acdc.runtime import feeds, readers
+from acdc.runtime.folders.folder import Folder
+from acdc.runtime.readers import arrays
+from acdc.runtime.readers.examples import TARGET
+
+Batch = dict[str, Any]
+
+_ROWS_AT_ONCE, _TOKENS_AT_ONCE = 8, 1024
+_BYTES_AT_ONCE = 1 << 21
+_MOST_BATCHES = 512
+_LABELS = (TARGET, "labels", "label", "sample_weight")
+"""The data for training serves as it is."""
+
+
+@dataclass
+class RealData:
+    source: arrays.Whole
+    model: Path | None = None
+    """Its tokenizer or its image settings may lie beside it."""
+    processor: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list, init=False)
+    _count: int = field(default=0, init=False)
+
+    @property
+    def _name(self) -> str:
+        return "the data" if isinstance(self.source, Mapping) else os.fspath(self.source)
+
+    def label(self, rows: Sequence[int]) -> str:
+        listed = ", ".join(str(row + 1) for row in dict.fromkeys(rows))
+        return f"example{'s' * (len(set(rows)) > 1)} {listed} of {self._name}"
+
+    def summary(self, rows: int) -> str:
+        share = f"{rows:,} of the " if rows < self._count else ""
+        return f"{share}{self._count:,} example{'s' * (self._count > 1)} of {self._name}"
+
+    def batches(self, graph: ir.Graph) -> Iterator[tuple[list[int], Batch]]:
+        """The rows that are the likeliest to matter, and then the others in a random order."""
+        declared = {walk.name(value): value for value in graph.inputs}
+        path = arrays.path_of(self.source)
+        with in_file(path):
+            if path is not None and readers.is_readable(path):
+                first, size, collate = self._examples(path, graph)
+            elif self.processor or self.columns:
+                raise Error("--processor and --column are for texts, tables and images.")
+            else:
+                first, size, collate = self._arrays(declared)
+        fixed = {_batch_size(value) for value in declared.values() if not value.is_initializer()}
+        size = min(fixed - {None}, default=size) if size else 1  # type: ignore[type-var, assignment]
+        order = list(dict.fromkeys([*first, *np.random.default_rng(0).permutation(self._count)]))
+        for start in range(0, len(order), size)[:_MOST_BATCHES]:
+            rows = sorted(map(int, order[start : start + size]))
+            rows = np.resize(rows, size).tolist() if fixed - {None} else rows
+            with in_file(path):
+                batch = {name: x for name, x in collate(rows).items() if name in declared}
+                yield rows, feeds.checked(batch, declared)
+
+    def _examples(
+        self, path: Path, graph: ir.Graph
+    ) -> tuple[list[int], int, Callable[[Sequence[int]], Batch]]:
+        folder = None if self.model is None else Folder.of(self.model)
+        request = readers.Request(
+            inputs={walk.name(v): v for v in graph.inputs if not v.is_initializer()},
+            output_rank=next((len(v.shape) for v in graph.outputs if v.shape is not None), None),
+            processor=self.processor or str(folder.root if folder else "."),
+            config=lambda: folder.config if folder else {},
+            columns=self.columns,
+            max_length=None,
+            classifies=False,
+            needs_labels=False,
+        )
+        examples = readers.read(path, request)
+        self._count = examples.rows
+        self.warnings = [f"{path.name}: {warning}" for warning in examples.warnings()]
+        longest, size = int(np.argmax(examples.lengths)), _ROWS_AT_ONCE
+        if length := examples.lengths[longest]:
+            size = min(size, max(_TOKENS_AT_ONCE // length, 2))
+
+        def collate(rows: Sequence[int]) -> Batch:
+            return {name: x for name, x in examples.arrays(rows).items() if name != TARGET}
+
+        return [longest, *examples.extremes], size, collate
+
+    def _arrays(
+        self, declared: Mapping[str, ir.Value]
+    ) -> tuple[list[int], int, Callable[[Sequence[int]], Batch]]:
+        """An array with one more axis than its input holds that whole input for each example."""
+        found = arrays.read(self.source)
+        for name in found.keys() - declared.keys() - set(_LABELS):
+            hint = did_you_mean(name, declared) or f" Its inputs are {some(declared)}."
+            raise Error(f"the array {name!r} is no input of the model.{hint}")
+        found = {name: x for name, x in found.items() if name in declared}
+        ranks = {
+            n: x.ndim if (s := declared[n].shape) is None else len(s) for n, x in found.items()
+        }
+        whole = {name for name, x in found.items() if x.ndim > ranks[name]}
+        axes = {
+            n: 0 if n in whole else _batch_axis(declared[n]) for n, x in found.items() if x.ndim
+        }
+        counts = {name: found[name].shape[axis] for name, axis in axes.items()}
+        if len(set(counts.values())) > 1:
+            listed = ", ".join(f"{name!r} has {count}" for name, count in counts.items())
+            raise Error(f"each array needs one row for each example, but {listed}.")
+        self._count = max(counts.values(), default=int(bool(found)))
+        if not self._count:
+            raise Error(f"it has no rows for any of the inputs {some(declared)}.")
+        each = sum(x.nbytes for x in found.values()) // self._count
+
+        def collate(rows: Sequence[int]) -> Batch:
+            return found | {
+                name: np.asarray(found[name].take(rows[0] if name in whole else rows, axis))
+                for name, axis in axes.items()
+            }
+
+        return [], 0 if whole else min(_ROWS_AT_ONCE, _BYTES_AT_ONCE // (each + 1) + 1), collate
+
+
+def _batch_axis(value: ir.Value) -> int:
+    return next((a for a, size in enumerate(value.shape or ()) if exporters.names_batch(size)), 0)
+
+
+def _batch_size(value: ir.Value) -> int | None:
+    """If the input fixes it."""
+    size = value.shape[_batch_axis(value)] if value.shape and len(value.shape) > 1 else None
+    return size if isinstance(size, int) and size > 0 else None
