@@ -109,7 +109,7 @@ class Cases:
         self._recipe, first = self._first(given, "the given inputs" if is_whole else None)
         yield first
         interpreter = self._reference.interpreter
-        limit = max(4 * first.work, 3 * _WORK)  # on silence, a loop may never end
+        limit = max(4 * first.work, 6 * _WORK)  # on silence, a loop may never end
         worst = _irregularity(first)
 
         def usable(recipes: Iterable[Recipe]) -> Iterator[Case]:
@@ -204,7 +204,7 @@ class Cases:
             work = (last or first).work
             growth = (work - first.work if last else work // 4) * (length / size) ** 1.5
             is_longer = self._maker.shapes(recipe, self._given) != sizes
-            if growth > _WORK or not (is_longer and self._is_small(recipe)):
+            if growth > 2 * _WORK or not (is_longer and self._is_small(recipe)):
                 break
             if (case := run(recipe)) is None:
                 break
