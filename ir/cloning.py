@@ -34,7 +34,7 @@ class _Cloner:
             version=node.version,
             metadata_props=dict(node.metadata_props),
         )
-        names.propose(copy, f"{self._scope}/{node.op_type}")
+        names.propose_within(copy, self._scope)
         origins.note_copy(copy, node)
         return copy
 

@@ -7,13 +7,25 @@ import onnx_ir as ir
 
 from acdc.ir import walk
 
-_PROVISIONAL = "acdc.provisional"
+_PROVISIONAL, _SCOPE = "acdc.provisional", "acdc.scope"
 
 
 def propose(item: ir.Value | ir.Node, name: str) -> None:
     """Give a name that yields to every name that the model already has."""
     item.name = name
     item.meta.data[_PROVISIONAL] = True
+
+
+def propose_within(node: ir.Node, scope: str) -> None:
+    """Name a new node after its op, and after what it was built for."""
+    propose(node, f"{scope}/{node.op_type}")
+    node.meta.data[_SCOPE] = scope
+
+
+def stem(node: ir.Node) -> str | None:
+    """A node's name, less what `propose_within` added: replacing it must not lengthen names."""
+    scope: str | None = node.meta.data.get(_SCOPE)
+    return scope if scope and (node.name or "").startswith(f"{scope}/") else node.name
 
 
 def insist(value: ir.Value, name: str | None) -> None:

@@ -23,6 +23,7 @@ class Given(NamedTuple):
 
     title: str
     path: NodePath
+    op_type: str
 
 
 @dataclass(slots=True, eq=False)
@@ -55,7 +56,7 @@ def of(node: ir.Node) -> Origin:
 def adopt(model: ir.Model) -> None:
     """The nodes that the model has now are the user's own, whatever made them."""
     for node, path in node_paths(model).items():
-        node.meta.data[_KEY] = Origin(given=Given(ops.describe(node), path))
+        node.meta.data[_KEY] = Origin(given=Given(ops.describe(node), path, node.op_type))
 
 
 def credit(nodes: Iterable[ir.Node], pass_name: str) -> None:
@@ -95,15 +96,22 @@ def given_path(node: ir.Node) -> NodePath | None:
     return origin.given and origin.given.path
 
 
+def given_op(node: ir.Node) -> str | None:
+    """That of the user's node which this one is, or was built for."""
+    *_, root = of(node).lineage()
+    return root.given and root.given.op_type
+
+
 def blame(node: ir.Node) -> str:
     """Point at a node in a message, and at the user's own node if a pass made it."""
-    return ops.describe(node) + remark(node)
+    given = of(node).given
+    return given.title if given else ops.describe(node) + remark(node)
 
 
 def remark(node: ir.Node) -> str:
-    """What follows a node's name in a message. Nothing, for a node of the user's."""
+    """What follows a node's name in a message. Nothing, where the user knows it by that name."""
     if (origin := of(node)).given is not None:
-        return ""
+        return "" if origin.given.title == ops.describe(node) else f" (from {origin.given.title})"
     steps = list(origin.lineage())
     if (given := steps[-1].given) is None:
         return f" (added by {steps[-1].made_by})" if steps[-1].made_by else ""

@@ -260,9 +260,9 @@ class Builder:
         version: int,
     ) -> tuple[Expr, ...]:
         node = ir.Node(*key, inputs, tuple(attributes), num_outputs=outputs, version=version)
-        names.propose(node, name := f"{self.scope}/{key[1]}")
+        names.propose_within(node, self.scope)
         for value in node.outputs:
-            names.propose(value, name)
+            names.propose(value, f"{self.scope}/{key[1]}")
         if self.differentiates is not None:
             origins.note_gradient(node, self.differentiates)
         self._pending.append(node)
@@ -282,7 +282,7 @@ def replacing_many(op: Builder) -> Iterator[None]:
 
 def scope_of(node: ir.Node) -> str:
     """A start for the names of what is built for `node`, so that a profile shows their source."""
-    return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
+    return names.stem(node) or next((v.name for v in node.outputs if v.name), node.op_type)
 
 
 def _may_have_effects(node: ir.Node) -> bool:
