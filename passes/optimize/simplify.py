@@ -62,15 +62,16 @@ def _round(model: ir.Model, context: Context) -> bool:
         is_later = not node.domain and (node.version or 0) > op.opset
         return (is_later and node.op_type != "Constant") or is_denied(node)
 
+    # Twins go before folding, which would store a weight for each step of an unrolled loop.
+    changed |= constants.merge_equal(model.graph, effects, {})
+    for graph in walk.graphs(model.graph):
+        changed |= merge_twins(graph, pinned)
     rewriter = Rewriter(op, pinned, is_unwanted)
     changed |= fold(op, pinned, context)
     changed |= share_sizes(rewriter, is_thorough=True)
     changed |= rewriter.apply(peepholes.chosen(context.options), walk.nodes(model.graph)) > 0
     remove_dead_code(model, effects)
     constants.lift(model, effects)
-    changed |= constants.merge_equal(model.graph, effects, {})
-    for graph in walk.graphs(model.graph):
-        changed |= merge_twins(graph, pinned)
     return changed
 
 

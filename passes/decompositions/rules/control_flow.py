@@ -12,6 +12,7 @@ from acdc.ir.cloning import Substitution
 from acdc.ir.constants import stored_tensor
 from acdc.ir.effects.table import is_random, is_training_batch_norm
 from acdc.ir.errors import Error
+from acdc.ir.extraction import is_constant
 from acdc.passes.decompositions.registry import fallback
 from acdc.passes.decompositions.registry import register_decomposition as decomposition
 from acdc.passes.decompositions.rules.elements import select
@@ -19,9 +20,12 @@ from acdc.passes.decompositions.rules.elements import select
 _MOST_UNROLLED = 512
 
 
-def _inlined(op: Builder, body: ir.Graph, arguments: Sequence[Expr]) -> list[Expr]:
-    values: Substitution = {v: x.value for v, x in zip(body.inputs, arguments, strict=True)}
-    op.replay(body, values)
+def _inlined(
+    op: Builder, body: ir.Graph, arguments: Sequence[Expr], shared: Substitution | None = None
+) -> list[Expr]:
+    """The nodes whose results are `shared` are not copied."""
+    values = {v: x.value for v, x in zip(body.inputs, arguments, strict=True)} | (shared or {})
+    op.replay([node for node in body if values.keys().isdisjoint(node.outputs)], values)
     return [op(values.get(value, value)) for value in body.outputs]
 
 
@@ -129,10 +133,12 @@ def unrolled(
     if any(map(is_random, walk.nodes(body))):
         raise Error("copies of a random op could draw the same numbers")
     go_on = op(True) if go_on is None else go_on
+    constants: Substitution = {}
+    op.replay(filter(is_constant, body), constants)  # once, since they may be weights
     rows = []
     for index in range(trips):
         require_true(go_on)
-        go_on, *results = _inlined(op, body, [op(index), go_on, *carried])
+        go_on, *results = _inlined(op, body, [op(index), go_on, *carried], constants)
         carried = tuple(results[: len(carried)])
         rows.append([op.Unsqueeze(x, [0]) for x in results[len(carried) :]])
     return *carried, *(op.Concat(*column, axis=0) for column in zip(*rows, strict=True))

@@ -140,3 +140,31 @@ def test_long_integer_sums_are_rounded_in_floats_only_if_that_is_asked_for(op_ty
         replaced(model, feeds, no_integers)
     found = replaced(model, feeds, no_integers, approximate=True)
     np.testing.assert_allclose(found, run(model, feeds), 1e-5)
+
+
+@pytest.mark.parametrize("also", [[], ["MatMul"]])
+@pytest.mark.parametrize(("op_type", "gates"), [("GRU", 3), ("LSTM", 4)])
+def test_an_unrolled_layer_stores_its_weights_once(op_type, gates, also):
+    model = kit.parse(
+        f"g (float[8, 1, 2] x) => (float[] y) {{ y = {op_type}<hidden_size = 128>(x, w, r) }}"
+    )
+    with_weights(model, w=(1, gates * 128, 2), r=(1, gates * 128, 128))
+    result = rewritten(model, tolerance=1e-4, deny=[op_type, "Loop", *also])
+    assert result.to_proto().ByteSize() < 1.2 * model.ByteSize()
+
+
+def test_an_unrolled_loop_stores_the_constants_of_its_body_once():
+    weights = ", ".join(["0.01"] * 64 * 64)
+    model = kit.parse(
+        f"""g (float[1, 64] x) => (float[] y) <int64 count = {{8}}, bool yes = {{1}}> {{
+        y = Loop(count, yes, x) <
+          body = b (int64 i, bool on, float[1, 64] v) => (bool on, float[1, 64] u) {{
+            w = Constant<value = float[64, 64] {{{weights}}}>() u = MatMul(v, w) }}> }}"""
+    )
+    assert rewritten(model, deny="Loop").to_proto().ByteSize() < 1.2 * model.ByteSize()
+
+
+def test_names_do_not_grow_with_each_replacement():
+    model = kit.parse("g (float[3] x) => (float[] y) { [act] y = Mish(x) }")
+    result = rewritten(model, deny=["Mish", "Softplus", "Max", "Abs"])
+    assert {node.name.rpartition("/")[0] for node in result.model.graph} == {"act"}
