@@ -17,6 +17,7 @@ from acdc.passes.decompositions.rules.elements import (
     mirrored,
     require_float,
 )
+from acdc.passes.decompositions.rules.indexing import coordinates
 from acdc.passes.decompositions.rules.layout import entries
 
 
@@ -170,6 +171,19 @@ def argmax(op: Builder, x: Expr, *, axis: int, keepdims: int, select_last_index:
     return op.ArgMin(
         mirrored(op, x), axis=axis, keepdims=keepdims, select_last_index=select_last_index
     )
+
+
+@fallback("ArgMax")
+def argmax_by_comparison(
+    op: Builder, x: Expr, *, axis: int, keepdims: int, select_last_index: int
+) -> Results:
+    """The first or last place that is not below the maximum. With a NaN, too, there is one."""
+    wide, places = idioms.widened(op, x), coordinates(op, x, axis)
+    is_below = wide < op.ReduceMax(wide, [axis])
+    if select_last_index:
+        return op.ReduceMax(op.Where(is_below, 0, places), [axis], keepdims=keepdims)
+    last = op(idioms.extent(op, x, axis) - 1)
+    return op.ReduceMin(op.Where(is_below, last, places), [axis], keepdims=keepdims)
 
 
 @decomposition("ReduceProd")

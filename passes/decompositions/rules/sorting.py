@@ -9,13 +9,7 @@ from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr, Results
 from acdc.ir.build.idioms import INT64
 from acdc.passes.decompositions.registry import register_decomposition as decomposition
-from acdc.passes.decompositions.rules.elements import (
-    element_type,
-    is_float,
-    is_nan,
-    mirrored,
-    select,
-)
+from acdc.passes.decompositions.rules.elements import is_float, is_nan, mirrored, select
 
 
 @decomposition("TopK")
@@ -39,18 +33,17 @@ def _precedes(op: Builder, a: Expr, a_place: Expr, b: Expr, b_place: Expr) -> Ex
 
 
 def _by_network(op: Builder, keys: Expr, count: int) -> Expr:
-    """A bitonic sort: about log2(n) ** 2 / 2 steps, in which each element meets one other."""
-    levels = max(count - 1, 0).bit_length()
-    slots = np.arange(2**levels)
-    if extra := len(slots) - count:
-        least = -math.inf if is_float(keys) else element_type(keys).min
-        filler = op.Expand(op(least, keys), [*idioms.extents(op, keys)[:-1], extra])
-        keys = op.Concat(keys, filler, axis=-1)
+    """A bitonic sort: about log2(n) ** 2 / 2 steps, in which each element meets one other.
+
+    All steps sort one way, so padding to a power of two would never move, and none is needed.
+    """
+    levels, slots = max(count - 1, 0).bit_length(), np.arange(count)
     places = idioms.expand_like(op, op(slots), keys)
     for level in range(levels):
         for bit in reversed(range(level + 1)):
             # The first step of a level mirrors each block, so that all steps sort one way.
             partners = slots ^ (2 ** (bit + 1) - 1 if bit == level else 2**bit)
+            partners = np.where(partners < count, partners, slots)
             rival, rival_place = (op.Gather(t, partners, axis=-1) for t in (keys, places))
             swaps = op.Xor(_precedes(op, rival, rival_place, keys, places), partners < slots)
             keys, places = select(op, swaps, rival, keys), op.Where(swaps, rival_place, places)
