@@ -11,8 +11,6 @@ from acdc.ir.errors import Error
 _T = ir.DataType
 _DIGITS = {_T.BFLOAT16: 8, _T.FLOAT16: 11, _T.FLOAT: 24, _T.DOUBLE: 53}
 """The bits of each float's significand."""
-_AS_GOOD_AS_INFINITE = 1e8
-"""Exporters write -1e9, or the lowest float, for the places that a mask hides."""
 
 
 def holds_all(wide: ir.DataType, narrow: ir.DataType) -> bool:
@@ -33,26 +31,33 @@ def rounding(dtype: ir.DataType) -> float:
     return 2.0 ** -_DIGITS[dtype]
 
 
-def narrowed(array: NDArray[Any], dtype: ir.DataType, saturates: bool = False) -> NDArray[Any]:
-    """A constant in another type. One that `saturates` only needs to stay beyond all others."""
+def least_positive(dtype: ir.DataType) -> float:
+    return float(dtype.tiny) * 2 * rounding(dtype)
+
+
+def idle_signs(op: tuple[str, str], index: int) -> tuple[int, ...]:
+    """The signs with which an input only limits others, so that all that is beyond them will do."""
+    match op:
+        case "", "Slice" if index:
+            return -1, 1
+        case "", "Clip" if index:
+            return (-1,) if index == 1 else (1,)
+        case "", "Max" | "Min":
+            return (-1,) if op[1] == "Max" else (1,)
+    return ()
+
+
+def narrowed(array: NDArray[Any], dtype: ir.DataType, idle: tuple[int, ...] = ()) -> NDArray[Any]:
+    """A constant in another type. What does not fit is refused, unless its sign is `idle`."""
     if holds_all(dtype, ir.DataType.from_numpy(array.dtype)) or not array.size:
         return array.astype(dtype.numpy())
     if dtype.is_integer():
-        fitted = array.clip(max(dtype.min, np.iinfo(array.dtype).min), dtype.max)
-        if not saturates and (fitted != array).any():
-            raise Error(
-                f"its constant {array[fitted != array].flat[0]} does not fit {dtype.name.lower()}"
-            )
-        return fitted.astype(dtype.numpy())
-    wide = array.astype(np.promote_types(array.dtype, np.float32))
-    size = np.where(np.isfinite(wide), np.abs(wide), 0)
-    if (is_lost := (size > dtype.max) & (size < _AS_GOOD_AS_INFINITE)).any():
-        raise Error(f"its constant {wide[is_lost].flat[0]:g} does not fit {dtype.name.lower()}")
-    # Half of the range is left for what is added to a mask, so that no row becomes all infinite.
-    wide = np.where(size > dtype.max, np.sign(wide) * (float(dtype.max) / 2), wide)
-    least = np.finfo(dtype.numpy()).smallest_subnormal if dtype != _T.BFLOAT16 else 0
-    if array.size == 1 and 0 < size.item() < float(
-        least
-    ):  # an epsilon, which keeps a divisor from zero
-        wide = np.sign(wide) * float(least)
-    return np.asarray(wide).astype(dtype.numpy())
+        limits = np.iinfo(array.dtype)
+        fitted = array.clip(max(int(dtype.min), limits.min), min(int(dtype.max), limits.max))
+    else:
+        array = array.astype(np.promote_types(array.dtype, np.float32))
+        fitted = np.where(np.isinf(array), array, array.clip(dtype.min, dtype.max))
+    for sign, beyond in ((-1, array[array < fitted]), (1, array[array > fitted])):
+        if beyond.size and sign not in idle:
+            raise Error(f"its constant {beyond[0]} does not fit {dtype.name.lower()}")
+    return np.asarray(fitted).astype(dtype.numpy())

@@ -13,7 +13,7 @@ from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr, Results
 from acdc.ir.constants import Unread, stored_tensor
-from acdc.ir.element_types import holds_all, narrowed
+from acdc.ir.element_types import holds_all, idle_signs, narrowed
 from acdc.ir.errors import Error
 from acdc.ir.schemas import OpKey
 from acdc.passes.decompositions.registry import Decomposition
@@ -85,9 +85,9 @@ def _in_type(key: OpKey, denied: ir.DataType, other: ir.DataType) -> Decompositi
             parameter = schema.input(index)
             if x is not None and x.dtype == denied and parameter and parameter.allows(other):
                 changed.add(parameter.type_variable)
-                known, is_bound = x.constant, key == ("", "Slice") and index > 0
+                known, idle = x.constant, idle_signs(key, index)
                 given[index] = (
-                    op.Cast(x, to=other) if known is None else op(narrowed(known, other, is_bound))
+                    op.Cast(x, to=other) if known is None else op(narrowed(known, other, idle))
                 )
         results = op[ops.spell(key)](*given, outputs=outputs, **settings)
         parameters = map(schema.output, range(outputs))
@@ -121,6 +121,8 @@ def needs_guard(side: ir.Value, steps: int = _LONGEST_FORMULA) -> bool:
     Decompositions and gradients write such guards too, and no user has promised anything of those.
     """
     node = side.producer()
+    if carries_infinity(side):
+        return True
     if node is None or not steps or node.op_type not in (*_SINGULAR, *_ARITHMETIC):
         return False
     operands = walk.inputs(node)
@@ -130,12 +132,28 @@ def needs_guard(side: ir.Value, steps: int = _LONGEST_FORMULA) -> bool:
     return any(needs_guard(x, steps - 1) for x in operands)
 
 
+def carries_infinity(value: ir.Value, steps: int = _LONGEST_FORMULA) -> bool:
+    """Whether it holds copies of a constant that is not finite, as the padding of a pool is."""
+    node = value.producer()
+    if node is None or not steps or node.op_type not in (*families.MOVING, "ConstantOfShape"):
+        return False
+    tensors = walk.attribute(node, "value"), *map(stored_tensor, walk.inputs(node))
+    return any(map(_is_not_finite, tensors)) or any(
+        carries_infinity(x, steps - 1) for x in walk.inputs(node)
+    )
+
+
+def _is_not_finite(tensor: object) -> bool:
+    if not isinstance(tensor, ir.TensorProtocol) or isinstance(tensor, Unread):
+        return False
+    return tensor.dtype.is_floating_point() and not np.isfinite(tensor.numpy()).all()
+
+
 def blend(op: Builder, mask: Expr, a: Expr, b: Expr) -> Expr:
     """`a` where the mask is 1, and `b` where it is 0. Each is finite, or a constant infinity."""
 
     def part(x: Expr, own: Expr) -> Expr:
-        tensor = stored_tensor(x.value)
-        if tensor is None or isinstance(tensor, Unread) or np.isfinite(tensor.numpy()).all():
+        if not _is_not_finite(stored_tensor(x.value)):
             return x * own
         if x.constant is None or not np.isinf(x.constant).all():
             raise Error(f"a mask would let the infinities or NaNs of {x.value.name!r} through")

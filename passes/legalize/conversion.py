@@ -22,6 +22,8 @@ from acdc.passes.policy import Unwanted, findings
 class Conversion(ABC):
     def __init__(self, op: Builder, context: Context) -> None:
         self.op, self.context = op, context
+        self.is_probing = False
+        """Whether `build` is only asked if the next round will have a way for a node."""
 
     @abstractmethod
     def concerns(self, node: ir.Node) -> bool:
@@ -29,7 +31,7 @@ class Conversion(ABC):
 
     @abstractmethod
     def build(self, node: ir.Node) -> Sequence[Expr | None]:
-        """What stands for each output. It may be a trial. An Error says why there is no way."""
+        """What stands for each output. An Error says why there is no way."""
 
     @abstractmethod
     def commit(self, node: ir.Node) -> None:
@@ -51,7 +53,7 @@ def convert(
     conversion = kind(op := Builder(model), context)
     is_denied, replacer = Unwanted(context.options, op.shapes), Replacer(op, context)
 
-    def is_unwanted(node: ir.Node) -> bool:
+    def is_stuck(node: ir.Node) -> bool:
         try:
             if conversion.concerns(node):
                 conversion.build(node)
@@ -59,7 +61,7 @@ def convert(
             return True
         finally:
             op.take(())
-        return is_denied(node)
+        return False
 
     stuck: dict[ir.Node, str] = {}
     with replacing_many(op):
@@ -75,9 +77,10 @@ def convert(
                     conversion.commit(node)
                     op.replace(node, *results)
     obstacles = context.obstacles[rule] = []
+    conversion.is_probing = True
     for node, why in reversed(stuck.items()):  # a body comes before its holder
         try:
-            replacer.replace(node, is_unwanted)
+            replacer.replace(node, is_denied, is_stuck)
         except Error as error:
             remedy = f" ({error})" if ": pass --" in str(error) else ""
             obstacles.insert(0, f"{origins.blame(node)}: {why}{remedy}")

@@ -33,15 +33,23 @@ class Replacer:
         self._grouped = set(filter(qdq.is_in_group, walk.nodes(op.model.graph)))
         self._preferred = preferences(context.options, op.shapes)
 
-    def replace(self, node: ir.Node, is_unwanted: IsUnwanted) -> None:
-        """Where bools are forbidden, a way without them comes first: masks may need this op."""
+    def replace(
+        self, node: ir.Node, is_denied: IsUnwanted, is_stuck: IsUnwanted = lambda _: False
+    ) -> None:
+        """Where bools are forbidden, a way without them comes first: masks may need this op.
+
+        A node `is_stuck` if a conversion has no way for it, whatever the policy says of its op.
+        """
         options, shapes = self._context.options, self._op.shapes
 
         def forbidden(node: ir.Node) -> set[ir.DataType | None]:
             held = {shapes[v].dtype for v in (*walk.inputs(node), *node.outputs)}
             return held - {None, *options.types} if options.types else set()
 
-        must_go = sparing_constants(self._op, node, is_unwanted, options.unpack_weights)
+        def sparing(is_unwanted: IsUnwanted) -> IsUnwanted:
+            return sparing_constants(self._op, node, is_unwanted, options.unpack_weights)
+
+        must_go = sparing(lambda n: is_stuck(n) or is_denied(n))
         if options.types and _BOOL not in {*options.types, *forbidden(node)}:
             with suppress(Error):
                 return self._replace(node, lambda n: _BOOL in forbidden(n) or must_go(n), False)
@@ -51,7 +59,8 @@ class Replacer:
             if not options.types or (forbidden(node) and node.op_type in _RETYPED):
                 raise
             try:  # a node on a forbidden type is judged once it has another
-                self._replace(node, lambda n: not forbidden(n) and must_go(n), options.approximate)
+                must_go = sparing(lambda n: is_stuck(n) or (not forbidden(n) and is_denied(n)))
+                self._replace(node, must_go, options.approximate)
             except Error:
                 raise error from None
 

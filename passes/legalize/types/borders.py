@@ -26,9 +26,9 @@ def is_border(node: ir.Node | None) -> bool:
 
 
 def in_type(
-    tensor: ir.TensorProtocol, dtype: ir.DataType, saturates: bool = False
+    tensor: ir.TensorProtocol, dtype: ir.DataType, idle: tuple[int, ...] = ()
 ) -> ir.TensorProtocol:
-    return recast(tensor, dtype, tensor.shape.numpy(), lambda x: narrowed(x, dtype, saturates))
+    return recast(tensor, dtype, tensor.shape.numpy(), lambda x: narrowed(x, dtype, idle))
 
 
 def retype_boundaries(model: ir.Model, context: Context, stand_ins: StandIns) -> None:

@@ -15,7 +15,7 @@ from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
 from acdc.ir.errors import Error
 from acdc.passes.config.options import Options
-from acdc.passes.decompositions.optional import blend, needs_guard
+from acdc.passes.decompositions.optional import blend, carries_infinity, needs_guard
 from acdc.passes.decompositions.rules.elements import element_type, is_float
 from acdc.passes.legalize.types.bounds import Bounds
 from acdc.passes.legalize.types.stand_ins import StandIns
@@ -130,11 +130,12 @@ class Masks:
     def _is_finite(self, *operands: Expr) -> bool:
         if any(element_type(x).is_string() for x in operands):
             raise Error("it works on strings")
-        assumed = self._assumes_finite
-        checked = (
-            x for x in operands if is_float(x) and not (assumed and readable(x.value) is None)
-        )
-        return all(self._bounds.of(x.value) < math.inf for x in checked)
+        checked = (x.value for x in operands if is_float(x) and not self._is_promised(x.value))
+        return all(self._bounds.of(value) < math.inf for value in checked)
+
+    def _is_promised(self, value: ir.Value) -> bool:
+        """`--assume-finite` is about data. It does not outweigh what the constants show."""
+        return self._assumes_finite and readable(value) is None and not carries_infinity(value)
 
 
 def _is_infinity(x: Expr) -> bool:

@@ -12,14 +12,16 @@ from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
 from acdc.ir.cloning import Substitution
 from acdc.ir.constants import stored_tensor
-from acdc.ir.element_types import holds_all, narrowed
+from acdc.ir.element_types import holds_all, idle_signs, narrowed
 from acdc.ir.errors import Error
 from acdc.ir.extraction import is_constant
 from acdc.passes.context import Context
 from acdc.passes.legalize.conversion import Conversion
 from acdc.passes.legalize.types import borders
 from acdc.passes.legalize.types.masks import Masks
+from acdc.passes.legalize.types.spans import Spans
 from acdc.passes.legalize.types.stand_ins import StandIns
+from acdc.passes.legalize.types.widening import witness_of_rounding, wrapped
 from acdc.passes.policy.kernels import missing_kernel
 from acdc.passes.policy.rules import is_setting
 from acdc.passes.targets import stock
@@ -49,15 +51,16 @@ _READ_CONTAINERS = {
 _WIDELY_LOADED = 18
 """A target of few types is no likelier to load a later opset, so a type is no reason for one."""
 
+Stored = dict[tuple[ir.Value, tuple[int, ...]], ir.Value]
+"""By a constant, and by the signs with which it may be cut down to the new type's range."""
+
 
 class Retyping(Conversion):
-    def __init__(
-        self, op: Builder, context: Context, stored: dict[tuple[ir.Value, bool], ir.Value]
-    ) -> None:
+    def __init__(self, op: Builder, context: Context, stored: Stored) -> None:
         """`stored` gains the initializer that stands for each constant."""
         super().__init__(op, context)
         self._types, self._stored = StandIns(context.options), stored
-        self._masks = Masks(op, context.options)
+        self._masks, self._spans = Masks(op, context.options), Spans(op.shapes)
         every = (v for graph in walk.graphs(op.model.graph) for v in walk.values(graph))
         self._namer = names.Namer(value.name for value in every)
 
@@ -92,7 +95,7 @@ class Retyping(Conversion):
         else:
             results = self._same_op(node, inputs, forbidden)
         return [
-            None if y is None else self._border(y, old)
+            None if y is None else self._border(wrapped(self.op, self._spans, y, old), old)
             for y, old in zip(results, node.outputs, strict=True)
         ]
 
@@ -126,17 +129,18 @@ class Retyping(Conversion):
         if maker is not None and borders.is_border(maker):
             return self.op(maker.inputs[0])
         dtype, tensor = self._types[x.dtype], stored_tensor(value)
-        is_bound = ops.key_of(node) == ("", "Slice") and index > 0
+        is_judged_later = self.is_probing and x.dtype.is_floating_point()  # by its uses
+        idle = (-1, 1) if is_judged_later else idle_signs(ops.key_of(node), index)
         if tensor is None and (known := x.constant) is not None:
-            return self.op(narrowed(known, dtype, is_bound))
+            return self.op(narrowed(known, dtype, idle))
         if tensor is None:
             return self.op.Cast(x, to=dtype)
-        key = value, is_bound
+        key = value, idle
         if key not in self._stored:
             is_literal = not value.is_initializer() or not tensor.dtype.is_floating_point()
             mark = roles.LITERAL * (is_literal and dtype.is_floating_point())
             name = self._namer.fresh(f"{value.name}/{dtype.name.lower()}{mark}")
-            held = borders.in_type(tensor, dtype, saturates=is_bound)
+            held = borders.in_type(tensor, dtype, idle)
             self._stored[key] = ir.val(name, dtype, held.shape.numpy(), const_value=held)
             self.op.model.graph.register_initializer(self._stored[key])
         return self.op(self._stored[key])
@@ -158,8 +162,7 @@ class Retyping(Conversion):
         if self._types.forbids(target) and not holds_all(target, source):
             if target == _T.BOOL:
                 return self._masks.nonzero(x)
-            if target.bitwidth < (16 if target.is_floating_point() else 32 * source.is_integer()):
-                raise Error(f"no allowed type rounds or wraps as {target.name.lower()} does")
+            self._refuse_lost_narrowing(node, source, target)
             if (
                 target.is_integer()
                 and source.is_floating_point()
@@ -167,6 +170,26 @@ class Retyping(Conversion):
             ):
                 x = op.Sign(x) * op.Floor(op.Abs(x))
         return idioms.cast(op, x, self._types[target])
+
+    def _refuse_lost_narrowing(
+        self, cast: ir.Node, source: ir.DataType, target: ir.DataType
+    ) -> None:
+        why, new = (
+            f"no allowed type rounds or wraps as {target.name.lower()} does",
+            self._types[target],
+        )
+        if target.bitwidth < (
+            16 if target.is_floating_point() else 32 if source.is_integer() else 8
+        ):
+            raise Error(why)
+        if target.is_integer():
+            may_be_negative = source.is_integer() and source.is_signed()
+            if may_be_negative and not target.is_signed() and not holds_all(new, target):
+                span = self._spans.of(walk.inputs(cast)[0])
+                if span is None or span.low < 0:
+                    raise Error(why)
+        elif not self.context.options.approximate and (witness := witness_of_rounding(cast)):
+            raise Error(f"{why}, and {witness} shows it: pass --approximate to accept it")
 
     def _same_op(
         self, node: ir.Node, inputs: Sequence[Expr | None], forbidden: set[ir.DataType]

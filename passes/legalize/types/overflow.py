@@ -1,9 +1,10 @@
-"""Respells what would overflow in float16 on the way to a result that does not."""
+"""Respells what would leave float16's range on the way to a result that does not."""
 
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from acdc.ir import ops, walk
@@ -11,12 +12,31 @@ from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
 from acdc.ir.errors import PolicyError
+from acdc.passes.legalize.types.uses import magnifier
 from acdc.passes.optimize.patterns import Pattern
 
-_LEAST_NORMAL = 2.0**-14
+_LEAST, _LEAST_NORMAL, _LARGEST = 2.0**-24, 2.0**-14, 65504
+_LONGEST = 10**6
+"""The terms for which a sum of open length has room."""
 _INTEGER_LAYERS = ("ConvInteger", "MatMulInteger", "QGemm", "QLinearConv", "QLinearMatMul")
 
 _Step = Callable[..., Expr]
+
+
+def _terms(x: Expr, axes: Expr | None) -> int | None:
+    """How many elements go into each result of a reduction, if that is known."""
+    shape, named = x.fact.shape, [] if axes is None else axes.fact.integers
+    if shape is None or named is None:
+        return None
+    sizes = [shape[axis] for axis in named] or shape
+    known = [size for size in sizes if isinstance(size, int)]
+    return math.prod(known) if len(known) == len(sizes) else None
+
+
+def _headroom(x: Expr, axes: Expr | None) -> float:
+    """The power of two by which numbers up to 1 must shrink, so that their squares' sum fits."""
+    terms = _terms(x, axes) or _LONGEST
+    return 2.0 ** max(math.ceil(math.log2(terms / _LARGEST) / 2), 0)
 
 
 def _norm(kind: str, square: _Step, floor: _Step | None, power: float, root: _Step) -> Pattern:
@@ -29,19 +49,24 @@ def _norm(kind: str, square: _Step, floor: _Step | None, power: float, root: _St
         assert floor is not None
         return root(op, floor(op, op[kind](square(op, x), axes, keepdims=keepdims), epsilon))
 
-    def scaled(op: Builder, x: Expr, *others: Any, keepdims: int) -> Expr | None:
+    def scaled(op: Builder, x: Expr, *others: Any, keepdims: int, result: Expr) -> Expr | None:
         epsilon, axes = others if floor else (op(0.0), *others)
         known = epsilon.constant
-        if x.dtype != ir.DataType.FLOAT or known is None or known.size != 1 or known.item() < 0:
+        if x.dtype != ir.DataType.FLOAT or known is None or known.size != 1:
             return None
-        if known.ndim > len(x.fact.shape or ()) * keepdims:
+        if not 0 <= known.item() <= _LARGEST or known.ndim > len(x.fact.shape or ()) * keepdims:
             return None
         least = math.sqrt(known.item())
+        if 0 < least < _LEAST and any(map(magnifier, result.value.uses())):
+            return None
+        least = least and float(np.float16(max(least, _LEAST)))
+        room = 1 if kind == "ReduceMean" else _headroom(x, axes)
         wide = op.Max(op.ReduceMax(op.Abs(x), axes), max(least, _LEAST_NORMAL))
         scale = wide if keepdims else op.ReduceMax(wide, axes, keepdims=0)
-        unit, slight = x / wide, least / scale
+        unit, slight = idioms.scaled(x / wide, 1 / room), idioms.scaled(least / scale, 1 / room)
         total = op[kind](square(op, unit), axes, keepdims=keepdims)
-        norm = op.Sqrt(floor(op, total, slight * slight) if floor else total) * scale
+        root = op.Sqrt(floor(op, total, slight * slight) if floor else total)
+        norm = idioms.scaled(root, room) * scale
         return norm if power > 0 else 1 / norm
 
     return Pattern(floored if floor else bare, scaled, tolerance=0, shared=True)
@@ -65,17 +90,37 @@ def _length(op: Builder, x: Expr, axes: Expr | None, *, keepdims: int) -> Expr |
         return None
     wide = op.Max(op.ReduceMax(op.Abs(x), axes), _LEAST_NORMAL)
     scale = wide if keepdims else op.ReduceMax(wide, axes, keepdims=0)
-    return op.ReduceL2(x / wide, axes, keepdims=keepdims) * scale
+    room = _headroom(x, axes)
+    root = op.ReduceL2(idioms.scaled(x / wide, 1 / room), axes, keepdims=keepdims)
+    return idioms.scaled(root, room) * scale
 
 
 def _average(op: Builder, x: Expr, axes: Expr, count: Expr, *, keepdims: int) -> Expr | None:
-    if x.dtype != ir.DataType.FLOAT or not (along := axes.fact.integers):
+    """The number of terms may not fit either, so it never becomes a tensor."""
+    if x.dtype != ir.DataType.FLOAT or not axes.fact.integers:
         return None
-    length = idioms.volume(idioms.extent(op, x, axis) for axis in along)
-    terms = (
-        op(length, x) if isinstance(length, int) else op.Squeeze(idioms.cast(op, length, x), [0])
-    )
-    return op.ReduceMean(x, axes, keepdims=keepdims) / (count / terms)
+    if (terms := _terms(x, axes)) and (known := count.constant) is not None:
+        share = known.astype(np.float64) / terms
+        if ((abs(share) >= _LEAST_NORMAL) & (abs(share) <= _LARGEST)).all():
+            return op.ReduceMean(x, axes, keepdims=keepdims) / op(share, x)
+    wide = op.Max(op.ReduceMax(op.Abs(x), axes), 1)
+    scale = wide if keepdims else op.Squeeze(wide, axes)
+    return op.ReduceSum(x / wide, axes, keepdims=keepdims) / (count / scale)
+
+
+def _log_of_floored(op: Builder, x: Expr, floor: Expr, ceiling: Expr | None = None) -> Expr | None:
+    """The logarithm of a floor fits where the floor does not."""
+    known = floor.constant
+    if x.dtype != ir.DataType.FLOAT or known is None or not 0 < known.min(initial=1) < _LEAST:
+        return None
+    capped = x if ceiling is None else op.Min(x, ceiling)
+    return op.Max(op.Log(op.Relu(capped)), op(np.log(known), x))
+
+
+def _log_of_sum(op: Builder, x: Expr, epsilon: Expr) -> Expr | None:
+    """Such an epsilon shows in no float16 but zero, so it is a floor."""
+    known = epsilon.constant
+    return _log_of_floored(op, x, epsilon) if known is not None and (known < _LEAST).all() else None
 
 
 def _scaled_first(factor: Callable[[float], float]) -> Callable[..., Expr | None]:
@@ -104,6 +149,13 @@ GUARDS = (
     Pattern(
         lambda op, x, axes, n, *, keepdims: op.ReduceSum(x, axes, keepdims=keepdims) / n, _average
     ),
+    Pattern(lambda op, x, floor: op.Log(op.Max(x, floor)), _log_of_floored, shared=True),
+    Pattern(
+        lambda op, x, floor, ceiling=None: op.Log(op.Clip(x, floor, ceiling)),
+        _log_of_floored,
+        shared=True,
+    ),
+    Pattern(lambda op, x, epsilon: op.Log(x + epsilon), _log_of_sum, shared=True),
     Pattern(lambda op, a, b, c: (a @ b) * c, _scaled_first(lambda c: c)),
     Pattern(lambda op, a, b, c: (a @ b) / c, _scaled_first(lambda c: 1 / c)),
 )

@@ -37,6 +37,10 @@ class StandIns:
             "pass --approximate to accept it"
         )
 
+    def narrows(self, dtype: ir.DataType | None) -> bool:
+        """Whether it is a float whose stand-in holds fewer numbers."""
+        return dtype in _FLOATS and (new := self.get(dtype)) is not None and is_lossy(dtype, new)
+
     def _best(self, dtype: ir.DataType) -> ir.DataType | None:
         kinds: tuple[ir.DataType, ...]
         if dtype == _T.BOOL:
@@ -48,6 +52,8 @@ class StandIns:
         else:
             kinds = _FLOATS * dtype.is_floating_point()
         allowed = [kind for kind in kinds if kind in self._allowed]
+        if dtype == _T.UINT32 and _T.INT64 in allowed:  # hashes use all of its bits
+            return _T.INT64
         return min(allowed, key=lambda kind: is_lossy(dtype, kind), default=None)
 
 

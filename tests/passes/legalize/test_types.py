@@ -186,3 +186,114 @@ def test_assuming_finite_values_spares_the_guards_in_a_decomposition(op_type, fl
     model = kit.parse(f"g (float[5] x) => (float[] y) {{ y = {op_type}(x) }}")
     flags = flags | {"deny": [op_type, *flags["deny"]], "assume_finite": True}
     rewritten(model, {"x": kit.floats(-200, -1e-3, 0, 0.7, 200)}, **flags)
+
+
+@pytest.mark.parametrize("types", ["float,int32", "float,int32,bool"])
+@pytest.mark.parametrize("op_type", ["ArgMin", "ArgMax"])
+@pytest.mark.parametrize("settings", ["axis = 1, keepdims = 0", "axis = -2, select_last_index = 1"])
+def test_the_place_of_an_extreme_comes_in_int32(op_type, settings, types):
+    model = kit.parse(f"g (float[3, 4] x) => (int64[] y) {{ y = {op_type}<{settings}>(x) }}")
+    x = kit.floats([3, 1, 1, 3], [3, -np.inf, 2, np.inf], [-2, 1, 2, np.inf])
+    assert rewritten(model, {"x": x}, types=types).report.retyped == {"y": ("int64", "int32")}
+
+
+LIMITS = f"int64 zero = {{0}}, int64 most = {{{2**63 - 1}}}, int64 least = {{{-(2**63) + 1}}}"
+
+
+@pytest.mark.parametrize(
+    "flags", [{"types": "int32"}, {"deny": ["Clip:int64", "Min:int64", "Max:int64"]}]
+)
+@pytest.mark.parametrize(
+    "call", ["Clip(x, zero, most)", "Clip(x, least, zero)", "Min(x, most)", "Max(least, x)"]
+)
+def test_a_bound_beyond_int32_still_bounds_nothing(call, flags):
+    model = kit.parse(f"g (int64[3] x) => (int64[3] y) <{LIMITS}> {{ y = {call} }}")
+    rewritten(model, {"x": np.array([-7, 5, 2**31 - 1])}, 0, **flags)
+
+
+@pytest.mark.parametrize("call", ["Max(x, most)", "Clip(x, most)", "Min(least, x)"])
+def test_a_bound_that_would_be_the_result_must_fit(call):
+    model = kit.parse(f"g (int64[3] x) => (int64[3] y) <{LIMITS}> {{ y = {call} }}")
+    with pytest.raises(acdc.PolicyError, match="does not fit int32"):
+        acdc.rewrite(model, types="int32")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "n = Cast<to = 6>(x) m = Mul(n, factor)",
+        "n = Cast<to = 6>(x) s = Add(n, factor) t = Add(s, factor) m = Div(t, three)",
+        "m = Cast<to = 6>(x)",
+        "m = Cast<to = 12>(x)",
+    ],
+)
+def test_a_widened_integer_still_wraps(body):
+    model = kit.parse(
+        f"""g (int64[4] x) => (int64[4] y)
+        <int32 factor = {{1664525000}}, int32 three = {{3}}> {{
+        {body} y = Cast<to = 7>(m) }}"""
+    )
+    result = rewritten(model, {"x": np.array([7, -3, 2**31, 2**33 + 1])}, 0, types="float,int64")
+    assert types_in(result) == {"int64"}
+
+
+def test_what_is_proven_to_fit_needs_no_wrapping():
+    model = kit.parse(
+        """g (bool[n] p) => (int32[n] y) <int32 step = {1000}> {
+        n = Cast<to = 6>(p) y = Mul(n, step) }"""
+    )
+    assert kit.op_types(rewritten(model, types="int64,bool")) == ["Cast", "Mul"]
+
+
+def test_a_cast_to_an_unsigned_type_is_not_dropped():
+    model = kit.parse(
+        "g (int32[2] x) => (float[2] y) { [bits] u = Cast<to = 12>(x) y = Cast<to = 1>(u) }"
+    )
+    with pytest.raises(acdc.PolicyError, match="'bits': no allowed type rounds or wraps"):
+        acdc.rewrite(model, types="float,int32")
+
+
+@pytest.mark.parametrize("narrow", [10, 16])
+@pytest.mark.parametrize("between", ["t = Identity(h)", "t = Transpose(h)"])
+def test_a_cast_that_is_there_to_round_is_not_dropped_unasked(narrow, between):
+    model = kit.parse(
+        f"""g (float[2, 3] x) => (float[] y) {{
+        [rounding] h = Cast<to = {narrow}>(x) {between} y = Cast<to = 1>(t) }}"""
+    )
+    with pytest.raises(acdc.PolicyError, match=r"'rounding'.*--approximate"):
+        acdc.rewrite(model, types="float")
+    rewritten(model, tolerance=1e-2, types="float", approximate=True)
+
+
+def test_casts_that_only_pick_a_precision_need_no_permission():
+    model = kit.parse(
+        """g (float[2, 3] x) => (float[] y) {
+        h = Cast<to = 10>(x) a = ReduceL2<keepdims = 1>(h) b = ReduceL1(a) y = Cast<to = 1>(b) }"""
+    )
+    rewritten(model, tolerance=2e-3, types="float", deny=["ReduceL2", "ReduceL1"])
+
+
+def test_a_missing_kernel_is_given_as_the_reason_and_with_the_users_node():
+    model = kit.parse("g (float[1, 3] x) => (float[] y) { y = Gemm(x, w) }")
+    with pytest.raises(acdc.PolicyError, match=r"Gemm node that makes 'y': .* no kernel.*bfloat16"):
+        acdc.rewrite(with_weights(model, w=(3, 2)), types="bfloat16", approximate=True)
+
+
+@pytest.mark.parametrize(
+    "flags", [{"types": "float,int32"}, {"types": "float,int64", "deny": "TopK"}]
+)
+def test_assuming_finite_values_keeps_the_indices_of_a_sort_in_range(flags):
+    model = kit.parse(
+        """g (float[2, 11] x, float[2, 11] boxes) => (float[] y) <int64[1] k = {4}> {
+        best, places = TopK(x, k) y = GatherElements<axis = 1>(boxes, places) }"""
+    )
+    rewritten(model, assume_finite=True, **flags)
+
+
+@pytest.mark.parametrize("flags", [{"types": "float,int32"}, {"deny": "Where"}])
+def test_assuming_finite_values_does_not_cover_padding_with_infinity(flags):
+    model = kit.parse(
+        """g (float[3] x, float[4] other) => (float[4] y) <int64[2] pads = {1, 0}> {
+        p = Pad(x, pads, low) above = Greater(p, other) y = Where(above, p, other) }"""
+    )
+    rewritten(with_weights(model, low=np.array(-np.inf, np.float32)), assume_finite=True, **flags)
