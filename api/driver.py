@@ -18,6 +18,7 @@ from acdc.passes.config.file import Config
 from acdc.passes.config.layers import options_for
 from acdc.passes.config.options import Options
 from acdc.passes.default_pipeline import default_pipeline
+from acdc.passes.permissions import compile_or_advise
 from acdc.passes.pipeline import Pipeline
 from acdc.passes.result import Result, compile_loaded, compile_model
 from acdc.passes.training import optimizers
@@ -150,7 +151,7 @@ def rewrite(
                 model, options, pipeline, trials, inputs or {}, examples, engine
             )
     if result is None or dumps is not None:
-        compiled = compile_model(model, options, pipeline, dumps)
+        compiled = compile_or_advise(model, options, pipeline, dumps)
         result = result or compiled
     result.report.narrowing = narrowing
     if inference:
