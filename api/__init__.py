@@ -1,5 +1,6 @@
 """acdc gives ONNX gradients, state and program order, and writes plain ONNX."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
     from acdc.runtime.fitting.failures import FitError
     from acdc.runtime.kernels import kernel
     from acdc.runtime.session import Session
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # else importing it leaves a file of ids
 
 # Imported on first use, so that `acdc --help` loads neither onnx nor onnxruntime.
 _HOMES = {

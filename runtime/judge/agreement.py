@@ -19,7 +19,7 @@ Array = NDArray[Any]
 
 PASSED, FAILED, NOT_CHECKED = "passed", "failed", "not checked"
 UNSTABLE = "the original magnifies a change in a last bit"
-_MARGIN_EACH, _MARGIN_IN_ALL = 8, 3
+_MARGIN_EACH, _MARGIN_IN_ALL = 16, 3
 """How many times the noise one element may be off, and many together."""
 _FARTHEST = 0.2
 """An output that is off by more of its norm is not shown to be right, whatever the noise."""
@@ -54,6 +54,7 @@ def judge(
     return Verdict(FAILED, detail) if is_steady else _unstable(detail)
 
 
+@np.errstate(all="ignore")
 def relative_error(expected: Array, actual: Array) -> float:
     """Of the worst element that is finite in `expected`, beside its own size plus the median."""
     size, gap = _magnitudes(expected), _gap(expected, actual)

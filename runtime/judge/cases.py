@@ -25,6 +25,7 @@ _ELEMENTS = 1 << 19
 """The most that the inputs of a long case hold."""
 _TRIES = 48
 _NAMED = 3
+_GROWTH = 10
 
 
 class Cases:
@@ -44,6 +45,7 @@ class Cases:
         self._reference, self._given, self._data, self._grows = reference, given, data, grows
         self._shapes = Shapes(reference.model)
         self._maker = Maker(self._shapes, is_narrowed)
+        self._is_narrowed, self._largest = is_narrowed, 0.0
         self._tried: set[bytes] = set()
         self._failure: RunError | None = None
         self._reached: set[Branch] = set()
@@ -57,6 +59,8 @@ class Cases:
         for case in self._made_up() if self._data is None else self._real(self._data):
             self._count += 1
             self._reached |= case.branches
+            made = (x for name, x in case.inputs.items() if name not in self._given)
+            self._largest = max(self._largest, _peak(made))
             yield case
 
     def following(self, case: Case, state: Arrays, step: int) -> Case | None:
@@ -89,6 +93,11 @@ class Cases:
             rest = f", nor {len(left) - _NAMED} more" * (len(left) > _NAMED)
             named = ", nor ".join(map(branches.describe, left[:_NAMED]))
             yield f"No input reached {named}{rest}. Give --data or --input that does."
+        if self._is_narrowed and self._largest and self._data is None:
+            yield (
+                f"Made-up inputs went up to {self._largest:.3g}. Larger ones may overflow in 16 "
+                "bits, so give real ones with --data."
+            )
         if self._recipe.caution >= Caution.BINARY:
             yield "The original ran only with made-up integers of 0 and 1. Give --data."
 
@@ -110,14 +119,13 @@ class Cases:
         yield first
         interpreter = self._reference.interpreter
         limit = max(4 * first.work, 6 * _WORK)  # on silence, a loop may never end
-        worst = _irregularity(first)
 
         def usable(recipes: Iterable[Recipe]) -> Iterator[Case]:
             for recipe in recipes:
                 interpreter.work_limit = limit
                 case = self._attempt(recipe, given)
                 interpreter.work_limit = math.inf
-                if case is not None and _irregularity(case) <= worst:
+                if case is not None and self._is_fair(case, first):
                     new = case.branches - self._taken.keys() if case.is_ordinary else ()
                     self._taken |= dict.fromkeys(new, recipe)
                     yield case
@@ -142,6 +150,14 @@ class Cases:
                     yield case
                 if branch in case.branches:
                     break
+
+    def _is_fair(self, case: Case, first: Case) -> bool:
+        """A model whose outputs grow with raw pixels is not for those, and float16 need not be."""
+        if self._is_narrowed and not case.is_ordinary:
+            usual = _peak(first.expected.values())
+            if _peak(case.expected.values()) > _GROWTH * usual:
+                return False
+        return _irregularity(case) <= _irregularity(first)
 
     def _first(self, given: Arrays, label: str | None) -> tuple[Recipe, Case]:
         """The smallest sizes that run, and the least caution with which outputs are finite."""
@@ -253,13 +269,20 @@ def _irregularity(case: Case) -> int:
     return max((1 + bool(np.isnan(y).any()) for y in odd), default=0)
 
 
+def _peak(contents: Iterable[Any]) -> float:
+    floats = (x for x in contents if isinstance(x, np.ndarray) and x.dtype.kind == "f")
+    return max((float(np.abs(x).max(initial=0)) for x in floats), default=0)
+
+
 def _label(recipe: Recipe, made: Mapping[str, Any]) -> str:
     shown = [f"{name} {list(x.shape)}" for name, x in made.items()]
+    has_floats = any(x.dtype.kind == "f" for x in made.values())
+    style = recipe.style.value if has_floats else "values"
     if recipe.steered:
         return (
             f"made-up inputs with {' and '.join(f'{n} near {c:g}' for n, c, _ in recipe.steered)}"
         )
-    return f"made-up {recipe.style.value} in {', '.join(shown[:_NAMED])}"
+    return f"made-up {style} in {', '.join(shown[:_NAMED])}"
 
 
 def _digest(arrays: Mapping[str, Any]) -> bytes:

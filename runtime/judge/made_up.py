@@ -13,6 +13,7 @@ Array = NDArray[Any]
 _SMOOTH_FROM = 16
 """Along a longer axis, neighbours are alike, as in an image or a sound."""
 _FEW = 16
+_EXTREME = 1000
 _SHARE_OF_CONSTANTS = 0.15
 
 
@@ -38,8 +39,8 @@ class Caution(IntEnum):
 class Drawing(NamedTuple):
     style: Style
     caution: Caution
-    extreme: float
-    """How many times as large as ordinary ones large values are, and those as faint ones."""
+    is_narrowed: bool
+    """Then values keep to a range that is usual for their kind, since float16 has little room."""
     length: int
     """Of the sequences that lengths refer to."""
     past: int
@@ -80,8 +81,9 @@ class Drawing(NamedTuple):
             x = (1 + np.tanh(2 * x)) / 2
         if self.caution >= Caution.POSITIVE:
             x = 0.1 + 0.8 * np.tanh(np.abs(x))
-        large = 1 if role.sets_a_size else 255 if role.kind == Kind.PIXELS else self.extreme
-        factors = {Style.LARGE: large, Style.FAINT: 1 / self.extreme, Style.SILENT: 0}
+        large, faint = (1, 1 / 16) if self.is_narrowed else (_EXTREME, 1 / _EXTREME)
+        large = 1 if role.sets_a_size else 255 if role.kind == Kind.PIXELS else large
+        factors = {Style.LARGE: large, Style.FAINT: faint, Style.SILENT: 0}
         return x * factors.get(style, 1) + 0.0  # no zero is negative
 
     def _texture(self, shape: list[int]) -> Array:
@@ -113,7 +115,7 @@ class Drawing(NamedTuple):
         elif role.sets_a_size:
             return np.asarray(random.integers(1, 4, shape))
         else:
-            top = int(self.extreme) if self.style == Style.LARGE else 10
+            top = _EXTREME if self.style == Style.LARGE and not self.is_narrowed else 10
             is_signed = self.style == Style.LARGE and self.caution == Caution.NONE
             numbers = np.asarray(random.integers(-top if is_signed else 1, top, shape))
             numbers *= self.style != Style.SILENT

@@ -18,8 +18,6 @@ from acdc.runtime.judge.roles import Kind, roles_of
 LENGTHS = (7, 32, 96, 224, 480, 1120, 4000, 16_000)
 """Small is quick, but strided layers need room, and many need a multiple of 32."""
 _STRIDE = 32
-_WIDE_RANGE, _NARROW_RANGE = 1000, 16
-"""How many times as large as ordinary values large ones are. float16 has no room for the first."""
 _COMPANIONS = (Kind.MASK, Kind.POSITIONS)
 
 
@@ -46,7 +44,7 @@ class Maker:
         """`is_narrowed` says that the model to be judged computes in 16 bits, and this one not."""
         self._declared = {walk.name(value): value for value in shapes.model.graph.inputs}
         self.roles, self._implied = roles_of(shapes), implied_sizes(shapes)
-        self._extreme = _NARROW_RANGE if is_narrowed else _WIDE_RANGE
+        self._is_narrowed = is_narrowed
         tensors = (v for v in self._declared.values() if isinstance(v.type, ir.TensorType))
         self._sizes = {walk.name(v): list(v.shape) for v in tensors if v.shape is not None}
         self._uses = Counter(
@@ -94,7 +92,9 @@ class Maker:
         every = {n: list(x.shape) for n, x in given.items() if isinstance(x, np.ndarray)} | shapes
         random = np.random.default_rng(recipe.seed)
         length = self._tokens(every) or recipe.length
-        drawing = Drawing(recipe.style, recipe.caution, self._extreme, length, _past(every), random)
+        drawing = Drawing(
+            recipe.style, recipe.caution, self._is_narrowed, length, _past(every), random
+        )
         made = {
             name: drawing.elements(self.roles[name], shape, self._dtype(name))
             for name, shape in shapes.items()
