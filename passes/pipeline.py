@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from acdc.ir import names, ops, opsets, origins, printer, verifier, walk
 from acdc.ir.errors import Error, did_you_mean, some
-from acdc.ir.shapes import remembering
+from acdc.ir.shapes import forget, remembering
 from acdc.ir.variables import Variables
 from acdc.passes.config.keys import flag
 from acdc.passes.context import Context
@@ -96,6 +96,8 @@ class Pipeline:
             if not step.idles or any(getattr(context.options, name) for name in step.serves):
                 before = _wiring(model) if step.foreign else None
                 _run(step, model, context)
+                if step.foreign or step.poses:
+                    forget(model)
                 is_suspect = step.foreign or step.name == "normalize"
                 found = _outline(model) if step.edits else outline
                 if is_suspect or found != outline:

@@ -174,11 +174,13 @@ def sum_to(op: Builder, g: Expr, x: Expr) -> Expr:
         return g
     if g.fact.shape is None or x.fact.shape is None:
         return _sum_to_unknown_rank(op, g, x)
-    extra = g.rank - x.rank
+    extra, symbols = g.rank - x.rank, op.shapes.symbols
     pairs = list(enumerate(zip(x.shape, g.shape[extra:], strict=True), extra))
-    differing = [(axis, size) for axis, (size, full) in pairs if size != full and full != 1]
+    differing = [(axis, size) for axis, (size, full) in pairs if not symbols.absorbs(size, full)]
     certain = [*range(extra), *(axis for axis, size in differing if size == 1)]
-    possible = [axis for axis, size in differing if not isinstance(size, int)]
+    possible = [axis for axis, size in differing if size != 1]
+    if possible and symbols.have_one_volume(g.shape, x.shape):
+        return reshape_like(op, g, x)
     if possible:
         is_one = op.Equal(op.Gather(op.Shape(x), [axis - extra for axis in possible]), 1)
         axes = op.Concat(op(certain, INT64), op.Compress(possible, is_one, axis=0), axis=0)

@@ -2,8 +2,9 @@
 
 A gradient that skips a sum because two sizes look equal is silently wrong when they are not. So
 nothing here is guessed: a size that is not proven is a new symbol, equal only to itself. Two
-declarations are believed: the model's inputs, where one name means one size, and the type and
-rank of values that no schema can infer. Other shapes in the file may be stale, and are ignored.
+declarations are believed: the ranks and fixed sizes of the model's inputs, and the type and rank
+of values that no schema can infer. Other shapes in the file may be stale, and are ignored. A name
+proves nothing, since onnxruntime does not compare two sizes that share one.
 """
 
 from acdc.ir.shapes import (  # noqa: F401  (they add their rules)
@@ -13,7 +14,7 @@ from acdc.ir.shapes import (  # noqa: F401  (they add their rules)
 )
 from acdc.ir.shapes.facts import Fact
 from acdc.ir.shapes.inference import Shapes
-from acdc.ir.shapes.memory import remembering
+from acdc.ir.shapes.memory import forget, remembering
 from acdc.ir.shapes.sizes import Size
 
-__all__ = ["Fact", "Shapes", "Size", "remembering"]
+__all__ = ["Fact", "Shapes", "Size", "forget", "remembering"]

@@ -12,7 +12,7 @@ from acdc.ir import ops
 from acdc.ir.schemas import OpKey
 from acdc.ir.shapes.facts import Fact
 from acdc.ir.shapes.rules import RULES, Shape
-from acdc.ir.shapes.sizes import Size, Symbols, product, quotient
+from acdc.ir.shapes.sizes import Symbols, product
 from acdc.ir.walk import attribute
 
 Rule = Callable[..., Sequence[Fact]]
@@ -42,11 +42,6 @@ def _shape(x: Fact) -> Shape:
 
 def _of_rank(symbols: Symbols, x: Fact, rank: int) -> Fact:
     return Fact(x.type, tuple(symbols.fresh() for _ in range(rank)))
-
-
-def _part(symbols: Symbols, size: Size, parts: int) -> Size:
-    exact = quotient(size, parts)
-    return symbols.of(("/", size, parts)) if exact is None else exact
 
 
 @_rule("RotaryEmbedding", "TensorScatter")
@@ -143,7 +138,7 @@ def _attention(
     *outer, _ = _shape(q)
     width = _shape(v)[-1]
     if len(outer) == 2:
-        head = _part(symbols, width, attribute(node, "kv_num_heads", 0))
+        head = symbols.ratio(width, attribute(node, "kv_num_heads", 0))
         width = product([head, attribute(node, "q_num_heads", 0)])
     return [Fact(q.type, (*outer, width)), *(_of_rank(symbols, x, 4) for x in (k, v, q))]
 
@@ -153,7 +148,7 @@ def _projecting_attention(
     symbols: Symbols, node: ir.Node, x: Fact, weights: Fact, *others: Fact | None
 ) -> list[Fact]:
     widths = attribute(node, "qkv_hidden_sizes")
-    width = widths[2] if widths else _part(symbols, _shape(weights)[1], 3)
+    width = widths[2] if widths else symbols.ratio(_shape(weights)[1], 3)
     return [Fact(x.type, (*_shape(x)[:2], width)), _of_rank(symbols, x, 5)]
 
 
@@ -173,7 +168,7 @@ def _group_query_attention(
     batch, length, width = _shape(q)
     if k is None:  # packed with the keys and values
         heads, shared = attribute(node, "num_heads", 0), attribute(node, "kv_num_heads", 0)
-        width = product([_part(symbols, width, heads + 2 * shared), heads])
+        width = product([symbols.ratio(width, heads + 2 * shared), heads])
     caches = [_of_rank(symbols, past or q, 4) for past in others[:2]]
     return [Fact(q.type, (batch, length, width)), *caches, _of_rank(symbols, q, 4)]
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from acdc.ir import audited, exporters, schemas, walk
 from acdc.ir.constants import stored_tensor
 from acdc.ir.control_flow import is_if, is_loop
-from acdc.ir.shapes import bodies, containers, contents, standard
+from acdc.ir.shapes import bodies, containers, contents, forced, standard
 from acdc.ir.shapes.facts import Fact
 from acdc.ir.shapes.fused import FUSED_RULES
 from acdc.ir.shapes.memory import memory_of
@@ -38,7 +38,8 @@ _ILL_FORMED = (
     ZeroDivisionError,
 )
 
-
+_FORCING_ROUNDS = 4
+"""One equality may show the next. To stop early only proves less."""
 _OPEN = ir.SymbolicDim(None)
 
 
@@ -72,13 +73,27 @@ class Shapes:
             if may_be_stored and (tensor := stored_tensor(current)) is not None:
                 facts[current] = self._stored(current, tensor)
             elif node is None:
-                facts[current] = self._memory.canonical(self._input(current))
+                facts[current] = self._memory.resolved(self._memory.canonical(self._input(current)))
             elif missing := [v for v in _premises(node) if v is not None and v not in facts]:
                 pending += [current, *missing]
             else:
                 for output, fact in zip(node.outputs, self._infer(node), strict=True):
-                    facts.setdefault(output, fact)
+                    facts.setdefault(output, self._memory.resolved(fact))
         return facts[value]
+
+    def learn_forced_sizes(self) -> None:
+        """Take as equal the sizes without which the outputs cannot be computed.
+
+        So a mask that is added to the scores is proven not to lengthen them, by the product with
+        the values that follows. This forgets what was assumed.
+        """
+        nodes = walk.needed_for(self.model.graph, self.model.graph.outputs)
+        for _ in range(_FORCING_ROUNDS):
+            if not sum(starmap(self.symbols.equate, forced.inner_sizes(nodes, self.__getitem__))):
+                break
+            self._facts.clear()
+        for before, after in forced.volumes(nodes, self.__getitem__):
+            self.symbols.equate_volumes(before, after)
 
     def assume(self, value: ir.Value, like: Fact) -> None:
         """Record a type and shape that hold by construction."""
@@ -104,6 +119,24 @@ class Shapes:
             return proven
         pairs = zip(proven, given, strict=True)
         return ir.Shape([m if n == _OPEN and not isinstance(m, int) else n for n, m in pairs])
+
+    def is_disputed(self, node: ir.Node) -> bool:
+        """Whether ONNX's inference, which onnxruntime believes, contradicts the proof."""
+        schema = schemas.of(node, self.model.opset_imports)
+        inputs = [None if value is None else self[value] for value in node.inputs]
+        if schema is None or schema.standard is None or any(x and not x.type for x in inputs):
+            return False
+        try:
+            claimed = self._onnx_facts(node, schema.standard, inputs)[0].shape
+        except _ILL_FORMED:
+            return False
+        proven = self[node.outputs[0]].shape
+        if claimed is None or proven is None or len(claimed) != len(proven):
+            return claimed is not None
+        return any(
+            isinstance(m, int) and m != n and (isinstance(n, int) or self.symbols.is_free(n))
+            for m, n in zip(claimed, proven, strict=True)
+        )
 
     def _stored(self, value: ir.Value, tensor: ir.TensorProtocol) -> Fact:
         fact = self._memory.stored(tensor)
@@ -136,8 +169,7 @@ class Shapes:
         def size(axis: int, declared: int | ir.SymbolicDim) -> Size:
             if isinstance(declared, int) and declared >= 0:
                 return declared
-            name = exporters.size_name(declared)
-            return self.symbols.named(name) if name else self.symbols.unnamed((value, axis))
+            return self.symbols.fed((value, axis), exporters.size_name(declared))
 
         return Fact(value.type, tuple(starmap(size, enumerate(value.shape))))
 
@@ -229,15 +261,23 @@ class Shapes:
     ) -> list[Fact]:
         if any(fact is not None and fact.type is None for fact in inputs):
             return [Fact(value.type) for value in node.outputs]
+        if node.op_type == "Squeeze" and inputs[-1] and inputs[-1].shape == (0,) and inputs[1:]:
+            inputs = [inputs[0], None]  # for the kernel, an empty list of axes is none
+        facts = self._onnx_facts(node, schema, inputs)
+        is_static = all(x is None or x.shape is None or x.static_shape is not None for x in inputs)
+        if is_static or node.op_type in _SOUND_ON_SYMBOLS or node.op_type.startswith("Reduce"):
+            return facts
+        unchanged = inputs[0].shape if inputs[0] else None
+        return [fact if fact.shape == unchanged else self._rank_only(fact) for fact in facts]
+
+    def _onnx_facts(
+        self, node: ir.Node, schema: onnx.defs.OpSchema, inputs: Sequence[Fact | None]
+    ) -> list[Fact]:
         spelled: dict[Size, str] = {}
         operands = [None if fact is None else standard.Operand.of(fact, spelled) for fact in inputs]
         found = standard.infer(node, schema, operands)
         sizes = {name: size for size, name in spelled.items()}
-        facts = [self._from_proto(proto, sizes) for proto in found]
-        if not spelled or node.op_type in _SOUND_ON_SYMBOLS or node.op_type.startswith("Reduce"):
-            return facts
-        unchanged = inputs[0].shape if inputs[0] else None
-        return [fact if fact.shape == unchanged else self._rank_only(fact) for fact in facts]
+        return [self._from_proto(proto, sizes) for proto in found]
 
     def _rank_only(self, fact: Fact) -> Fact:
         shape = None if fact.shape is None else tuple(self.symbols.fresh() for _ in fact.shape)

@@ -1,14 +1,17 @@
 """Keeps what was inferred. Models repeat their layers, and each pass asks about the same nodes.
 
 Equal facts are one object here, so a question is a short tuple. No edit can make an answer stale:
-a node that changed asks another question.
+a node that changed asks another question. What products force stays true while the model
+computes the same.
 """
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, cast
 
+import numpy as np
 import onnx_ir as ir
 
 from acdc.ir.constants import CONTENTS_LIMIT
@@ -26,6 +29,7 @@ class Memory:
         self._canonical: set[Fact] = set()
         self._answers: dict[Hashable, list[Fact]] = {}
         self._small: dict[object, Fact] = {}
+        self._resolved: dict[tuple[Fact, int], Fact] = {}
 
     def canonical(self, fact: Fact) -> Fact:
         if fact in self._canonical:
@@ -38,6 +42,19 @@ class Memory:
         found = self._facts.setdefault((fact.dtype, fact.shape, items), fact)
         self._canonical.add(found)
         return found
+
+    def resolved(self, fact: Fact) -> Fact:
+        """Without the symbols that have turned out to be other sizes."""
+        if not self.symbols.equated or fact.shape is None:
+            return fact
+        key = fact, len(self.symbols.equated)
+        if key not in self._resolved:
+            resolve, contents = self.symbols.resolved, fact.contents
+            if contents is not None:
+                contents = np.array([*map(resolve, contents.flat)], object).reshape(contents.shape)
+            found = replace(fact, shape=tuple(map(resolve, fact.shape)), contents=contents)
+            self._resolved[key] = self.canonical(found)
+        return self._resolved[key]
 
     def stored(self, tensor: ir.TensorProtocol) -> Fact:
         if (found := self._small.get(tensor)) is not None:
@@ -84,6 +101,12 @@ class Memory:
 def memory_of(model: ir.Model) -> Memory:
     owner, memory = model.meta.get(_KEY, (None, None))
     return memory if owner is model else Memory()  # a clone may be in another thread
+
+
+def forget(model: ir.Model) -> None:
+    """After an edit that may let the model run on other inputs than before."""
+    if _KEY in model.meta:
+        model.meta[_KEY] = model, Memory()
 
 
 @contextmanager

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from acdc.ir.constants import CONTENTS_LIMIT
 from acdc.ir.shapes import einsum
 from acdc.ir.shapes.facts import Fact
-from acdc.ir.shapes.sizes import Monomial, Size, Symbols, product, quotient
+from acdc.ir.shapes.sizes import Monomial, Size, Symbols, product
 from acdc.ir.walk import attribute
 
 Shape = tuple[Size, ...]
@@ -23,7 +23,9 @@ Rule = Callable[..., Shape | None]
 
 RULES: dict[str, Rule] = {}
 
-_TO_THE_END, _LARGEST_INT32 = 2**63 - 1, 2**31 - 1
+_TO_THE_END = 2**63 - 1
+OPEN_ENDS = (2**31 - 1, _TO_THE_END)
+"""With these, onnxruntime's Slice goes as far as it can, backwards too."""
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 
 
@@ -148,17 +150,24 @@ def _reshape(symbols: Symbols, node: ir.Node, x: Fact, shape: Fact | None = None
             return None
         if attribute(node, "allowzero", 0) or (isinstance(entry, int) and entry > 0):
             return entry  # type: ignore[no-any-return]
-        # A zero copies the input's size. A symbol is safe if its being zero leaves nothing to copy.
+        if x.shape is None or total is None or (isinstance(entry, int) and entry < 0):
+            return None
+        # A zero copies the input's size, and fails the run where there is none.
+        if index >= len(x.shape):
+            return entry or None  # type: ignore[no-any-return]
         if entry == 0:
-            return x.shape[index] if x.shape and index < len(x.shape) else None
-        return entry if total is not None and quotient(total, entry) is not None else None
+            return x.shape[index]
+        # No other size could make the result as empty as the input.
+        is_alone = all(isinstance(n, int) and n > 0 for i, n in enumerate(entries) if i != index)
+        if is_alone and symbols.vanishes_with(total, entry):
+            return entry  # type: ignore[no-any-return]
+        return symbols.unless_zero(entry, x.shape[index])
 
     sizes = [size(index, entry) for index, entry in enumerate(entries)]
     if total is not None and sizes.count(None) == 1:
         rest = product(size for size in sizes if size is not None)
-        exact = quotient(total, rest)
         if rest != 0:
-            sizes[sizes.index(None)] = symbols.of(("/", total, rest)) if exact is None else exact
+            sizes[sizes.index(None)] = symbols.ratio(total, rest)
     return tuple(symbols.fresh() if size is None else size for size in sizes)
 
 
@@ -174,16 +183,19 @@ def _concat(symbols: Symbols, node: ir.Node, *parts: Fact) -> Shape | None:
     if len(shapes) != len(parts) or len(set(map(len, shapes))) != 1:
         return None
     axis = attribute(node, "axis", 1) % len(shapes[0])
-    # onnxruntime lets an empty part differ in the other sizes, so only agreement proves one.
+    # The other sizes must agree. But onnxruntime lets an empty part differ, such as a first cache.
+    filled = [shape for shape in shapes if 0 not in shape]
+    deciding = [shape for shape in filled if isinstance(shape[axis], int)] or filled or shapes
+    total = symbols.sum(shape[axis] for shape in shapes)
     return tuple(
-        symbols.sum(sizes) if index == axis else _agreed(symbols, sizes)
-        for index, sizes in enumerate(zip(*shapes, strict=True))
+        total if index == axis else _agreed(symbols, sizes)
+        for index, sizes in enumerate(zip(*deciding, strict=True))
     )
 
 
 def _agreed(symbols: Symbols, sizes: Sequence[Size]) -> Size:
-    fixed: set[Size] = {size for size in sizes if isinstance(size, int)} or set(sizes)
-    return fixed.pop() if len(fixed) == 1 else symbols.fresh()
+    fixed = {size for size in sizes if isinstance(size, int)}
+    return symbols.fresh() if len(fixed) > 1 else fixed.pop() if fixed else sizes[-1]
 
 
 @_rule("Slice")
@@ -206,17 +218,16 @@ def _slice(symbols: Symbols, node: ir.Node, x: Fact, *bounds: Fact | None) -> Sh
 
 def reverses(start: Any, end: Any, step: Any) -> bool:
     """Whether a Slice takes all of an axis, backwards."""
-    return start == step == -1 and isinstance(end, int) and end <= -_TO_THE_END
+    return (
+        start == step == -1 and isinstance(end, int) and (end <= -_TO_THE_END or end in OPEN_ENDS)
+    )
 
 
 def _sliced(symbols: Symbols, size: Size, start: Any, end: Any, step: Any) -> Size:
     if reverses(start, end, step):
         return size
-    if isinstance(size, int) and all(isinstance(n, int) for n in (start, end, step)) and step > 0:
-        return len(range(size)[start:end:step])
-    if isinstance(size, int) and all(isinstance(n, int) for n in (start, end, step)) and step < 0:  # noqa: SIM102
-        if start >= -size and end < _LARGEST_INT32:  # past these, runtimes and Python differ
-            return len(range(size)[start:end:step])
+    if isinstance(size, int) and all(isinstance(n, int) for n in (start, end, step)):
+        return len(range(size)[max(start, -size) : None if end in OPEN_ENDS else end : step])
     if start == 0 and step == 1:
         if end in (size, _TO_THE_END):
             return size

@@ -1,9 +1,9 @@
 """Shape rules for convolution, pooling and resampling, where onnxruntime and ONNX may disagree."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from acdc.ir.shapes.facts import Fact
@@ -74,7 +74,9 @@ def _conv_transpose(
 
     def length(axis: int, size: Size) -> Size:
         span, stride = window.spans[axis], window.strides[axis]
-        if span is None or attribute(node, "output_shape"):
+        if wanted := attribute(node, "output_shape"):
+            return int(wanted[axis - len(window.spans)])
+        if span is None:
             return symbols.fresh()
         extra = span + added[axis] - window.padding[axis] - stride
         if window.auto_pad.startswith("SAME"):
@@ -89,6 +91,10 @@ def _conv_transpose(
 
 def _resize(symbols: Symbols, node: ir.Node, x: Fact, *others: Fact | None) -> Shape | None:
     _, scales, sizes = [*others, None, None, None][:3]
+    if len(others) == 1:  # before opset 11 there is no roi
+        scales = others[0]
+    elif listed := attribute(node, "scales"):
+        scales = Fact(contents=np.array(listed, object))
     by_size = sizes is not None and sizes.shape != (0,)
     given = sizes if by_size else scales
     if x.shape is None or given is None:
@@ -106,9 +112,8 @@ def _resize(symbols: Symbols, node: ir.Node, x: Fact, *others: Fact | None) -> S
 def _scaled(symbols: Symbols, size: Size, scale: float) -> Size:
     if scale >= 1 and scale % 1 == 0:
         return product([size, int(scale)])
-    # Releases of onnxruntime multiply in float32 or in double. Only this case is the same in both.
-    if isinstance(size, int) and (size * scale) % 1 < 1 - size * scale * 2**-23:
-        return math.floor(size * scale)
+    if isinstance(size, int):  # in float32, as the kernel does
+        return int(np.float32(size) * np.float32(scale))
     return symbols.of(("scaled", size, scale))
 
 
@@ -123,5 +128,5 @@ RULES.update(
     ConvTranspose=_conv_transpose,
     MaxUnpool=_rank_only,
     Resize=_resize,
-    Upsample=_rank_only,
+    Upsample=_resize,
 )

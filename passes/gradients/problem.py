@@ -77,6 +77,7 @@ class Problem:
         self.sources = list(followed[targets : targets + sources])
         self.stops = list(followed[targets + sources :])
         self.op = Builder(self.model)
+        self.op.shapes.learn_forced_sizes()
         self.path = Path(
             Flow(self.op.shapes, [*self.stops, *self._entering()]), self.sources, self.targets
         )

@@ -20,7 +20,7 @@ def declarations(model: ir.Model, context: Context) -> None:
     if not context.has_changed(model):
         return
     shapes, graph, original = Shapes(model), model.graph, set(context.original_outputs)
-    inner = {value: shapes.declaration(value) for value in _inner_declarations(model)}
+    inner = {v: shapes.declaration(v) for v in may_be_declared(model) if v.shape is not None}
     outputs = [v for v in dict.fromkeys(graph.outputs) if v.name in original and v.producer()]
     claims, can_copy = (
         _Claims(shapes, outputs),
@@ -41,15 +41,15 @@ def declarations(model: ir.Model, context: Context) -> None:
         value.shape = shape
 
 
-def _inner_declarations(model: ir.Model) -> list[ir.Value]:
-    """Without the rows of a loop, whose declaration is the result's shape after no iteration."""
+def may_be_declared(model: ir.Model) -> list[ir.Value]:
+    """The inner values, but for a loop's rows, which declare its result after no iteration."""
     found, kept = [], set(model.graph.outputs)
     for node in walk.nodes(model.graph):
         if node.attributes.data and control_flow.is_loop(node):
             (body,) = walk.bodies(node)
             carried = len(node.inputs) - walk.attribute(node, "num_scan_inputs", 1)
             kept.update(body.outputs[carried:])
-        found += [value for value in node.outputs if value.shape is not None]
+        found += [value for value in node.outputs if value.name]
     return [v for v in found if v not in kept and _is_tensor(v) and not _is_believed(v)]
 
 
@@ -68,10 +68,10 @@ class _Claims:
 
     def __init__(self, shapes: Shapes, outputs: list[ir.Value]) -> None:
         self._shapes = shapes
-        self._meanings: dict[str | None, set[Size]] = defaultdict(set)
+        self._meanings: dict[str | None, set[Size | str]] = defaultdict(set)
         for value in (*shapes.model.graph.inputs, *outputs):
             for declared, size in zip(value.shape or (), shapes[value].shape or (), strict=False):
-                self._meanings[exporters.size_name(declared)].add(size)
+                self._meanings[exporters.size_name(declared)].add(shapes.symbols.name(size) or size)
 
     def corrected(self, value: ir.Value) -> tuple[ir.Shape | None, bool]:
         """The shape to declare, and whether all that it says is proven."""
@@ -99,9 +99,8 @@ class _Claims:
     def _spells(self, name: str, size: Size) -> bool:
         """Whether a name such as `past_length + length` is a true formula."""
         symbols = self._shapes.symbols
-        return "+" in name and size == symbols.sum(
-            symbols.named(n.strip()) for n in name.split("+")
-        )
+        terms = sorted(str(symbols.name(term)) for term in symbols.terms(size))
+        return terms == sorted(term.strip() for term in name.split("+"))
 
 
 def _set_apart(graph: ir.Graph, value: ir.Value) -> None:

@@ -20,11 +20,15 @@ from acdc.passes.context import Context
 from acdc.passes.lowering import tokens
 from acdc.passes.lowering.own_ops import lower_own_op
 from acdc.passes.lowering.random_streams import separate_random_streams
+from acdc.passes.lowering.size_names import tell_sizes_apart
 
 _NODE_METADATA_SINCE = 10  # the IR version in which nodes can bear marks
 
 
 def lower(model: ir.Model, context: Context) -> None:
+    if context.has_changed(model):
+        for part in filter(None, (model, context.backward)):
+            tell_sizes_apart(part)
     effects = context.effects(model)
     if not any(
         effects.of(n) or edges.has_edges(n) or n.domain == ACDC for n in walk.nodes(model.graph)

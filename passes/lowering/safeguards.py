@@ -1,4 +1,4 @@
-"""Spells around the faults of onnxruntime's optimizer, with which a right model fails to load."""
+"""Spells around the faults of onnxruntime's optimizer, with which a right model goes wrong."""
 
 from collections.abc import Iterator
 
@@ -9,6 +9,7 @@ from acdc.ir.build.builder import Builder, scope_of
 from acdc.ir.constants import stored_tensor
 from acdc.ir.shapes import Shapes
 from acdc.passes.context import Context
+from acdc.passes.lowering.disputes import settle_disputes
 from acdc.passes.policy import Policy
 
 _BARRIERS = ("Sum", "Max", "Min", "Mean")
@@ -24,6 +25,7 @@ _Use = tuple[ir.Node, int]
 def safeguards(model: ir.Model, context: Context) -> None:
     if not context.has_changed(model):
         return
+    settle_disputes(model, context)
     op, policy = Builder(model), Policy(context.options)
     barrier = next((name for name in _BARRIERS if not policy.denies(("", name))), None)
     for node in list(walk.nodes(model.graph)):

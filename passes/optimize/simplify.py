@@ -53,6 +53,7 @@ def _round(model: ir.Model, context: Context) -> bool:
     remove_dead_code(model, effects)
     changed = capture_invariants(model, partial(is_pinned, effects=effects))
     op = Builder(model)
+    op.shapes.learn_forced_sizes()
     is_denied = Unwanted(context.options, op.shapes)
 
     def pinned(node: ir.Node) -> bool:
@@ -88,7 +89,9 @@ def tidy(model: ir.Model, context: Context) -> None:
     pinned = partial(is_pinned, effects=effects)
     remove_dead_code(model, effects)
     if not Policy(context.options).own.objection(("", "Constant")):
-        share_sizes(Rewriter(Builder(model), pinned), is_thorough=False)
+        op = Builder(model)
+        op.shapes.learn_forced_sizes()
+        share_sizes(Rewriter(op, pinned), is_thorough=False)
     for graph in walk.graphs(model.graph):
         merge_twins(graph, pinned)
     _skip_final_copies(model, pinned)

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from acdc.ir import edits, interface, names, walk
+from acdc.ir import edits, functions, interface, names, walk
 from acdc.ir.effects.dead_code import remove_dead_code
 from acdc.ir.effects.table import is_random
 from acdc.ir.errors import Error
@@ -13,7 +13,7 @@ from acdc.passes.prepare.specialize import fix_sizes, is_for_a_cut
 
 
 def cut(model: ir.Model, context: Context) -> None:
-    graph, options, shapes, values = model.graph, context.options, Shapes(model), Values(model)
+    graph, options = model.graph, context.options
     known = {value.name for value in walk.values(graph)}
     context.wants_loss_alone = (
         options.loss is not None and options.outputs == ("loss",) and "loss" not in known
@@ -26,8 +26,14 @@ def cut(model: ir.Model, context: Context) -> None:
         listed = (n.strip() for e in entries for n in ([e] if e in known else e.split(",")))
         return list(dict.fromkeys(values.named(name, flag) for name in listed if name))
 
-    inputs = chosen(options.cut, "--cut")
-    outputs = [] if context.wants_loss_alone else chosen(options.outputs, "--outputs")
+    wanted = () if context.wants_loss_alone else options.outputs
+    shapes, values = Shapes(model), Values(model)
+    inputs, outputs = chosen(options.cut, "--cut"), chosen(wanted, "--outputs")
+    if model.functions and any(shapes[value].shape is None for value in (*inputs, *outputs)):
+        functions.inline(model)  # nothing is proven through a call
+        names.settle(model)
+        shapes, values = Shapes(model), Values(model)
+        inputs, outputs = chosen(options.cut, "--cut"), chosen(wanted, "--outputs")
     for value in (*inputs, *outputs):
         if not value.is_graph_input() and (value in inputs or not value.is_graph_output()):
             _declare(value, shapes)

@@ -1,13 +1,13 @@
 """Fixes the sizes of inputs, so that shape arithmetic folds away."""
 
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
 from acdc.ir import exporters, printer, walk
 from acdc.ir.errors import Error, did_you_mean
-from acdc.ir.shapes import Shapes, Size
 from acdc.passes.context import Context
 from acdc.passes.prepare.batch import enlarge_batch
 
@@ -31,34 +31,59 @@ def listed(entries: Iterable[str]) -> list[str]:
 
 
 def fix_sizes(model: ir.Model, context: Context, assignments: Iterable[str]) -> None:
-    """A named size is fixed wherever the inputs have it."""
+    """A size is also fixed where other inputs have its name, unless the assignments tell apart."""
     inputs = {walk.name(value): value for value in model.graph.inputs}
-    shapes, named = Shapes(model), set()
-    sizes: dict[Size | _Place, int] = {}
+    of_inputs: dict[_Place, int] = {}
+    of_names: dict[_Place, int] = {}
     for assignment in assignments:
         name, wanted = _parse(assignment)
         if name in inputs and inputs[name].shape is None:
             inputs[name].shape = ir.Shape(wanted)
-            named.add(inputs[name])
-            shapes = Shapes(model)
-        for (value, axis), length in _places(name, wanted, inputs, assignment):
-            size = (shapes[value].shape or ())[axis]
-            is_batch = size == 1 and length > 1 and not value.is_initializer()
-            key = (value, axis) if is_batch else size
-            if (key if isinstance(key, int) else sizes.setdefault(key, length)) != length:
-                raise _contradiction(assignment, value)
-            named.add(value)
-    for value in inputs.values():
-        if (proven := shapes[value].shape) is not None and value.shape is not None:
-            pairs = zip(proven, value.shape, strict=True)
-            value.shape = ir.Shape([sizes.get(size, declared) for size, declared in pairs])
-    if batch := {place: length for place, length in sizes.items() if isinstance(place, tuple)}:
+        chosen = of_inputs if name in inputs else of_names
+        for place, length in _places(name, wanted, inputs, assignment):
+            may_grow = _fixed(place) == 1 and length > 1 and not place[0].is_initializer()
+            is_allowed = may_grow or _fixed(place) in (None, length)
+            if not is_allowed or chosen.setdefault(place, length) != length:
+                raise _contradiction(assignment, place[0])
+    sizes = of_names | of_inputs
+    named = {value for value, _ in sizes}
+    batch = {place: n for place, n in sizes.items() if _fixed(place) not in (None, n)}
+    for (value, axis), length in (_namesakes(sizes, inputs.values()) | sizes).items():
+        if (value, axis) not in batch:
+            given = enumerate(value.shape or ())
+            value.shape = ir.Shape([length if a == axis else size for a, size in given])
+    if batch:
         enlarge_batch(model, context, batch)
     context.is_edited = context.awaits_optimizer = True
     context.report.fixed_shapes |= {
         name: [size if isinstance(size, int) else -1 for size in value.shape or ()]
         for name, value in inputs.items()
         if value in named
+    }
+
+
+def _declared(place: _Place) -> int | ir.SymbolicDim:
+    value, axis = place
+    assert value.shape is not None
+    return value.shape[axis]
+
+
+def _fixed(place: _Place) -> int | None:
+    size = _declared(place)
+    return size if isinstance(size, int) and size >= 0 else None
+
+
+def _namesakes(sizes: Mapping[_Place, int], inputs: Iterable[ir.Value]) -> dict[_Place, int]:
+    """The length of each place whose name was given just one."""
+    lengths = defaultdict(set)
+    for place, length in sizes.items():
+        lengths[exporters.size_name(_declared(place))].add(length)
+    return {
+        (value, axis): min(lengths[name])
+        for value in inputs
+        if isinstance(value.type, ir.TensorType)
+        for axis, name in enumerate(map(exporters.size_name, value.shape or ()))
+        if name and len(lengths[name]) == 1
     }
 
 

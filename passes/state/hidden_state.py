@@ -120,7 +120,7 @@ def _zeros(
     """A state's first value. An axis that grows has length 0, and another open one length 1."""
     assert variable.shape is not None
     assert variable.dtype is not None
-    shared = {size for value in ordinary for size in shapes[value].shape or ()}
+    shared = {shapes.symbols.name(n) for value in ordinary for n in shapes[value].shape or ()}
     before, after = shapes[variable].shape or (), shapes[following].shape
 
     def length(axis: int, declared: int | ir.SymbolicDim) -> int:
@@ -131,7 +131,7 @@ def _zeros(
             return implied[name]
         if after is not None and size in shapes.symbols.terms(after[axis]):
             return 0
-        if size in shared or (after is not None and after[axis] == size):
+        if (name and name in shared) or (after is not None and after[axis] == size):
             return 1
         renamed = following.shape is not None and following.shape[axis] != declared
         return 0 if renamed and name else 1

@@ -5,10 +5,11 @@ hidden, so any mask is right. A query that sees no key at all gets zeros.
 """
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from acdc.ir import walk
@@ -16,6 +17,7 @@ from acdc.ir.build import idioms, regions
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
 from acdc.ir.shapes import Fact, Size
+from acdc.ir.shapes.sizes import product
 from acdc.passes.decompositions.rules.heads import FEATURES, HEADS, POSITIONS
 from acdc.passes.gradients.lean.chains import Chain
 from acdc.passes.gradients.path import Path
@@ -23,6 +25,7 @@ from acdc.passes.gradients.registry import Gradients
 from acdc.passes.gradients.registry import register_gradient as vjp
 
 BLOCK = 128
+_NORMAL = np.finfo(np.float32)
 _HIDDEN = -1e30
 """Beside a key that is visible, one with such a bias has a weight of exactly zero."""
 
@@ -43,14 +46,20 @@ def fuse(op: Builder, softmax: ir.Node, path: Path, pinned: Container[ir.Value])
     if (found := _find(op, chain, softmax, path)) is None:
         return False
     (q, to_q), (keys, to_k) = chain.unscaled(found.q), chain.unscaled(found.keys)
+    if not float(_NORMAL.tiny) <= abs(scale := found.scale * to_q * to_k) <= float(_NORMAL.max):
+        return False  # the factors together would underflow or overflow
     k, v = _transposed(op, chain, keys), found.v
-    shared = [_before_repeating(chain, x) for x in (k, v)]
+    shared = [_before_repeating(op, chain, x) for x in (k, v)]
     if shared[0].shape[HEADS] == shared[1].shape[HEADS]:
         k, v = shared
     bias, spared, sees = _surveyed(op, found.bias)
-    queries, keys = (op([idioms.extent(op, x, POSITIONS)]) for x in (q, k))
+    # The products and the sum broadcast, and the blocks do not.
+    batch, heads = _joint(op, 0, q, k, v, bias), op(found.last.outputs[0]).shape[HEADS]
+    q = _stretched(op, q, [batch, heads, _joint(op, POSITIONS, q, bias), 1])
+    k, v = (_stretched(op, x, [batch, 1, 1, 1]) for x in (k, v))
+    queries, keys = (op([idioms.extent(op, x, POSITIONS)]) for x in (q, v))
     reach = op.Expand(keys - spared, queries)
-    y = op["acdc::Attend"](idioms.scaled(q, found.scale * to_q * to_k), k, v, bias, reach)
+    y = op["acdc::Attend"](idioms.scaled(q, scale), k, v, bias, reach)
     op.replace(found.last, y * sees)
     return True
 
@@ -69,7 +78,10 @@ def _find(op: Builder, chain: Chain, softmax: ir.Node, path: Path) -> _Found | N
         return None
     q = chain.before(factors[0], "Reshape") if is_stacked else factors[0]
     found = _Found(mixing[0], q, factors[1], mixing[1], bias, scale)
-    return found if _fits(found, products, op(found.last.outputs[0])) else None
+    y = op(found.last.outputs[0])
+    if scores.fact.shape is None or not _fits(found, y):
+        return None
+    return found if not is_stacked or _only_stacks(found, factors[0], products, scores, y) else None
 
 
 def _surveyed(op: Builder, bias: Expr) -> tuple[Expr, Expr, Expr]:
@@ -111,20 +123,39 @@ def _after_weights(
     return None if last is None else (last, op(product.inputs[1]))
 
 
-def _fits(found: _Found, products: Expr, y: Expr) -> bool:
-    """Adjacent heads of the queries may share one of the keys. Nothing else may be broadcast."""
+def _fits(found: _Found, y: Expr) -> bool:
+    """Adjacent heads of the queries may share one of the keys."""
     q, keys, v = found.q, found.keys, found.v
-    if any(len(x.fact.shape or ()) != 4 for x in (q, keys, v, products, y)):
+    if any(len(x.fact.shape or ()) != 4 for x in (q, keys, v, y)):
         return False
-    (batch, heads, length, width), groups = q.shape, keys.shape[HEADS]
+    heads, groups = y.shape[HEADS], keys.shape[HEADS]
     if not (isinstance(heads, int) and isinstance(groups, int) and groups and not heads % groups):
         return False
+    return v.shape[HEADS] == groups and all(isinstance(x.shape[FEATURES], int) for x in (q, v))
+
+
+def _only_stacks(found: _Found, stacked: Expr, products: Expr, scores: Expr, y: Expr) -> bool:
+    """Whether the Reshapes around the products move rows between heads, and nothing else."""
+    q, keys, v = found.q, found.keys, found.v
     return (
-        all(isinstance(size, int) for size in (width, v.shape[FEATURES]))
-        and keys.shape[:POSITIONS] == v.shape[:POSITIONS] == (batch, groups)
-        and products.shape == (batch, heads, length, keys.shape[FEATURES])
-        and (y.shape[HEADS], y.shape[FEATURES]) == (heads, v.shape[FEATURES])
+        (stacked.fact.shape or ())[:POSITIONS] == (q.shape[0], keys.shape[HEADS])
+        and products.fact.shape == (*q.shape[:FEATURES], keys.shape[FEATURES])
+        and y.shape == (*scores.shape[:FEATURES], v.shape[FEATURES])
     )
+
+
+def _joint(op: Builder, axis: int, *operands: Expr) -> Expr:
+    """The size to which they broadcast along an axis."""
+    sizes = [op([idioms.extent(op, x, axis)]) for x in operands]
+    for x, size in zip(operands, sizes, strict=True):
+        if all(op.shapes.symbols.absorbs(x.shape[axis], y.shape[axis]) for y in operands):
+            return size
+    return op.Shape(op.Sum(*map(op.ConstantOfShape, sizes)))
+
+
+def _stretched(op: Builder, x: Expr, sizes: Sequence[Expr | Size]) -> Expr:
+    wide = op.Expand(x, sizes)
+    return x if idioms.same_shape(x, wide) else wide
 
 
 def _transposed(op: Builder, chain: Chain, keys: Expr) -> Expr:
@@ -134,17 +165,24 @@ def _transposed(op: Builder, chain: Chain, keys: Expr) -> Expr:
     return _flipped(op, keys)
 
 
-def _before_repeating(chain: Chain, x: Expr) -> Expr:
+def _before_repeating(op: Builder, chain: Chain, x: Expr) -> Expr:
     """Exporters spell out that each head of the keys serves several of the queries."""
     spread = chain.before(x, "Reshape")
     wide = chain.before(spread, "Expand")
     own = chain.before(wide, "Unsqueeze")
     if [len(one.fact.shape or ()) for one in (own, wide, spread)] != [4, 5, 5]:
         return x
-    batch, groups, length, width = own.shape
-    is_repeated = wide.shape == (batch, groups, 1, length, width) and spread.shape[HEADS] == groups
-    is_kept = (x.shape[0], *x.shape[POSITIONS:]) == (batch, length, width)
-    return own if is_repeated and is_kept and isinstance(groups, int) else x
+    batch, heads, length, width = own.shape
+    groups, copies = spread.shape[HEADS:FEATURES]
+    is_repeated = wide.shape == (batch, heads, 1, length, width)
+    is_kept = (spread.shape[0], *spread.shape[FEATURES:]) == (batch, length, width)
+    is_merged = (x.shape[HEADS], x.shape[FEATURES]) == (product([groups, copies]), width)
+    if not (is_repeated and is_kept and is_merged and isinstance(groups, int)):
+        return x
+    # Then the Reshape moves nothing between the batch and the positions.
+    if x.shape[0] != batch and x.shape[POSITIONS] != length:
+        return x
+    return _stretched(op, own, [1, groups, 1, 1])
 
 
 class _Block:

@@ -112,6 +112,12 @@ def _array(x: Expr) -> Array | None:
     return None if tensor is None or x.dtype not in _FLOATS else tensor.numpy().astype(np.float64)
 
 
+def _is_only_rounded(stored: Array, exact: Array) -> bool:
+    """A weight that underflows may meet a large input, so each must keep its own digits."""
+    with np.errstate(all="ignore"):
+        return bool(np.all(abs(stored - exact) <= abs(exact) * float(np.finfo(stored.dtype).eps)))
+
+
 def _by_channel(c: Expr, w: Expr) -> Array | None:
     """A constant as a vector, if it varies along the second axis of the layer's result alone."""
     shape, rank = c.fact.static_shape, len(w.fact.shape or ())
@@ -152,9 +158,10 @@ def _affine(
     )
     with np.errstate(all="ignore"):
         dtype = element_type(w).numpy()
-        matrix = (weights * spread.reshape(spread.shape + (1,) * (weights.ndim - 2))).astype(dtype)
+        exact = weights * spread.reshape(spread.shape + (1,) * (weights.ndim - 2))
+        matrix = exact.astype(dtype)
         vector = (bias.ravel() * settings.pop("beta", 1) * factor + shift).astype(dtype)
-    if not np.isfinite(matrix).all() or not np.isfinite(vector).all():
+    if not _is_only_rounded(matrix, exact) or not np.isfinite(vector).all():
         return None
     name = constants.origin([w.value])
     if (factor != 1).any():

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from acdc.ir import edges, walk
+from acdc.ir import edges, ops, walk
 from acdc.ir.build import calls, idioms
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
@@ -198,18 +198,26 @@ def nested_concats(op: Builder, *, axis: int, result: Expr) -> Expr | None:
     node, shape = result.value.producer(), result.fact.shape
     assert node is not None
 
-    def parts_of(value: ir.Value) -> list[ir.Value]:
-        inner, sizes = value.producer(), op.shapes[value].shape
-        if inner is None or inner.op_type != "Concat" or edges.has_edges(inner):
-            return (
-                [] if shape and sizes and len(sizes) == len(shape) and sizes[axis] == 0 else [value]
-            )
-        own = walk.attribute(inner, "axis")
-        is_along = own == axis or (shape and (own - axis) % len(shape) == 0)
-        is_private = len(value.uses()) == 1 and not value.is_graph_output()
-        return walk.inputs(inner) if is_along and is_private else [value]
+    def is_absorbed(value: ir.Value) -> bool:
+        inner, uses = value.producer(), value.uses()
+        if inner is None or len(uses) != 1 or value.is_graph_output():
+            return False
+        pair = (inner, next(iter(uses)).node)
+        if any(ops.key_of(one) != ("", "Concat") or edges.has_edges(one) for one in pair):
+            return False
+        own, outer = (walk.attribute(one, "axis") for one in pair)
+        return own == outer or bool(shape and (own - outer) % len(shape) == 0)
 
-    parts = [part for value in walk.inputs(node) for part in parts_of(value)]
+    if is_absorbed(result.value):  # the last of a chain takes all of it at once
+        return None
+    parts, pending = [], walk.inputs(node)[::-1]
+    while pending:
+        value = pending.pop()
+        sizes, inner = op.shapes[value].shape, value.producer()
+        if inner is not None and is_absorbed(value):
+            pending += walk.inputs(inner)[::-1]
+        elif not (shape and sizes and len(sizes) == len(shape) and sizes[axis] == 0):
+            parts.append(value)
     if len(parts) == 1:
         return (
             op(parts[0])

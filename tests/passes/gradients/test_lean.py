@@ -91,6 +91,21 @@ def test_any_bias_is_right(hidden):
     agree(model, map(batch, masks), 2, loss="mse", wrt=["q", "k", "v"], recompute=True)
 
 
+def test_operands_of_one_batch_name_may_broadcast():
+    model = kit.parse(
+        """g (float[B, 2, T, 3] q, float[B, 2, 3, T] k, float[B, 2, T, 5] v, float[B, 1, T, T] bias)
+        => (float[B, 2, T, 5] y) {
+        m = MatMul(q, k) a = Add(m, bias) p = Softmax(a) y = MatMul(p, v) }"""
+    )
+    whole = {"q": (2, 2, 6, 3), "k": (2, 2, 3, 7), "v": (2, 2, 7, 5), "bias": (2, 1, 6, 7)}
+    given = {name: draw(*shape) for name, shape in whole.items()}
+    changes = [{name: x[:1]} for name, x in given.items()]
+    changes += [{name: x[:1] for name, x in given.items() if name != kept} for kept in given]
+    changes += [{"q": given["q"][:, :, :1]}]
+    batches = [given | change | {"target": draw(2, 2, 6, 5)} for change in changes]
+    agree(model, batches, 2, loss="mse", wrt=["q", "k", "v"], recompute=True)
+
+
 @pytest.mark.parametrize("window", [-1, 3])
 def test_onnxruntimes_fused_attention_with_and_without_a_past(window):
     model = kit.parse(

@@ -1,9 +1,11 @@
 import kit
 import numpy as np
+import onnx
 import pytest
 from equivalence import assert_same, made_up, rewritten, with_weights
 
 import acdc
+from acdc.ir.build.builder import Builder
 from acdc.passes.optimize import folding
 
 INTEGERS = """<int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] far = {99},
@@ -181,3 +183,44 @@ def test_an_embedding_has_one_spelling():
     model = kit.parse("g (int64[2] i) => (float[] y) { y = Gather<axis = 0>(table, i) }")
     result = rewritten(with_weights(model, table=(9, 3)), simplify=True)
     assert not result.to_proto().graph.node[0].attribute
+
+
+def test_a_zero_in_a_computed_target_copies_the_size():
+    model = kit.parse(
+        """g (float[A, B, C] x) => (int64[2] y) <int64[2] outer = {0, 1}> {
+        s = Shape(x)  pair = Gather(s, outer)  rows = ReduceProd(pair)  last = Shape<start = 2>(x)
+        t = Concat<axis = 0>(rows, last)  r = Reshape(x, t)  y = Shape(r) }"""
+    )
+    x = np.zeros((4, 0, 0), np.float32)
+    assert kit.run(acdc.rewrite(model, simplify=True), x=x)["y"].tolist() == [4, 0]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "weight", "scale", "large", "folds"),
+    [
+        (np.float16, 1e-3, 2e-5, 6e4, False),
+        (np.float16, 1e-3, 1e-3, 6e4, False),  # what is left has four bits
+        (np.float16, 300, 300, 1e-3, False),
+        (np.float32, 1e-30, 1e-20, 1e30, False),
+        (np.float16, 0.1, 0.2, 6e4, True),
+    ],
+)
+def test_a_scale_moves_into_no_weight_that_would_lose_it(dtype, weight, scale, large, folds):
+    kind = "float16" if dtype is np.float16 else "float"
+    model = kit.parse(f"g ({kind}[1, 2] x) => ({kind}[1, 1] y) {{ h = Gemm(x, w)  y = Mul(h, c) }}")
+    w, c, x = dtype([[weight], [1]]), dtype([scale]), dtype([[large, 0]])
+    model.graph.initializer.extend(map(onnx.numpy_helper.from_array, (w, c), "wc"))
+    result = acdc.rewrite(model, simplify=True)
+    assert ("Mul" not in kit.op_types(result)) == folds
+    np.testing.assert_allclose(kit.run(result, x=x)["y"], x @ w * c, 2e-3)
+
+
+def test_a_chain_of_concats_is_joined_at_once(monkeypatch):
+    """Joining it link by link builds a number of inputs that grows with the square."""
+    links = " ".join(f"h{n + 1} = Concat<axis = 0>(h{n}, x)" for n in range(200))
+    model = kit.parse(f"g (float[N] h0, float[M] x) => (float[] h200) {{ {links} }}")
+    built, emit = [], Builder._emit
+    monkeypatch.setattr(Builder, "_emit", lambda *call: built.extend(call[2]) or emit(*call))
+    result = acdc.rewrite(model, simplify=True)
+    assert kit.op_types(result) == ["Concat"] and len(built) < 1000
+    assert kit.run(result, h0=kit.floats(1), x=kit.floats(2))["h200"].tolist() == [1] + [2] * 200

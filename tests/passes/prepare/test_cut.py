@@ -38,3 +38,12 @@ def test_mistakes_are_named():
         acdc.rewrite(MODEL, outputs="limt")
     with pytest.raises(acdc.Error, match="--cut 'b' leads to no output"):
         acdc.rewrite(MODEL, cut="b", outputs="a")
+
+
+def test_a_cut_after_a_function_call():
+    text = "g (float[n] x) => (float[n] y) { h = local.double(x)  a = Abs(h)  y = Neg(a) }"
+    model = kit.parse(text + kit.function("double (p) => (q) { q = Add(p, p) }"))
+    x = kit.floats(1, -2)
+    for name in ("h", "a"):
+        head, tail = acdc.rewrite(model, outputs=name), acdc.rewrite(model, cut=name)
+        np.testing.assert_equal(kit.run(tail, **kit.run(head, x=x))["y"], [-2, -4])

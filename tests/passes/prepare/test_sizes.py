@@ -84,3 +84,18 @@ def test_a_batch_whose_examples_would_mix_is_refused():
 def test_no_other_fixed_size_changes():
     with pytest.raises(acdc.Error, match="only a batch of 1 can change"):
         acdc.rewrite(with_batch_of_one("y = Relu(x)"), shape="x=1,8,6")
+
+
+@pytest.mark.parametrize(
+    ("shape", "wanted"),
+    [
+        (["n=4"], [4, 4, 4]),
+        (["a=4"], [4, 4, 4]),
+        (["a=1", "b=3"], [1, 3, "n"]),
+        (["a=1", "n=3"], [1, 3, 3]),
+    ],
+)
+def test_namesakes_follow_unless_they_are_told_apart(shape, wanted):
+    model = kit.parse("g (float[n] a, float[n] b, float[n] c) => (float[] y) { y = Sum(a, b, c) }")
+    session = kit.session(acdc.rewrite(model, shape=shape))
+    assert [x.shape[0] for x in session.get_inputs()] == wanted

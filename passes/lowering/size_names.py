@@ -1,0 +1,60 @@
+"""Keeps onnxruntime from taking two sizes for one because they share a name.
+
+It hands the inputs' names on from node to node, and gives values with the same names one buffer.
+The run then fails where they differ. So each size inside gets a name of its own.
+"""
+
+from collections import Counter
+from itertools import count
+
+import onnx_ir as ir
+
+from acdc.ir import exporters, walk
+from acdc.ir.shapes import Shapes, Size
+from acdc.passes.lowering.declarations import may_be_declared
+
+
+def tell_sizes_apart(model: ir.Model) -> None:
+    graph = model.graph
+    named = [v for v in dict.fromkeys([*graph.inputs, *graph.outputs]) if v.uses() and _names(v)]
+    if max(Counter(name for value in named for name in _names(value)).values(), default=0) < 2:
+        return
+    shapes = Shapes(model)
+    meanings: dict[str, Size] = {}
+    sources, shared = set(), set()
+    for value in named:
+        for declared, size in zip(value.shape or (), shapes[value].shape or (), strict=False):
+            if (name := exporters.size_name(declared)) and meanings.setdefault(name, size) != size:
+                sources.add(value)
+                shared.add(name)
+    spelled, numbers = {size: name for name, size in reversed(meanings.items())}, count(1)
+
+    def spell(size: Size) -> int | str:
+        """The first size of a name keeps it."""
+        while not isinstance(size, int) and size not in spelled:
+            if (own := f"{shapes.symbols.name(size) or 'size'}.{next(numbers)}") not in meanings:
+                spelled[size] = own
+        return size if isinstance(size, int) else spelled[size]
+
+    def joins_namesakes(node: ir.Node) -> bool:
+        """onnxruntime would know nothing of the result, and so fuse and share less."""
+        sizes = {size for value in walk.inputs(node) for size in shapes[value].shape or ()}
+        uses = Counter(map(shapes.symbols.name, sizes))
+        return any(uses[name] > 1 for name in shared)
+
+    for value in may_be_declared(model) if shared else ():
+        node, fact = value.producer(), shapes[value]
+        if (
+            node is None
+            or fact.dtype is None
+            or fact.shape is None
+            or fact.static_shape is not None
+        ):
+            continue
+        is_first = not sources.isdisjoint(walk.operands(node))
+        if is_first or not shared.isdisjoint(_names(value)) or joins_namesakes(node):
+            value.type, value.shape = fact.type, ir.Shape(map(spell, fact.shape))
+
+
+def _names(value: ir.Value) -> list[str]:
+    return list(filter(None, map(exporters.size_name, value.shape or ())))
