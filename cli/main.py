@@ -1,7 +1,6 @@
 """The entry point."""
 
 import gc
-import os
 from typing import Any
 
 import click
@@ -29,6 +28,4 @@ class _Commands(click.Group):
 @click.version_option(package_name="acdc-onnx", prog_name="acdc")
 def main() -> None:
     """Give an ONNX model gradients, state and program order. The result is plain ONNX."""
-    # Else importing onnxruntime starts its usage reports, and leaves their id in TMPDIR.
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     gc.set_threshold(100_000)  # a graph is many small objects that all stay alive

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from acdc.ir import exporters, walk
+from acdc.ir import walk
 from acdc.ir.errors import Error, did_you_mean, in_file, some
 from acdc.runtime import feeds, readers
 from acdc.runtime.folders.folder import Folder
+from acdc.runtime.judge.recipes import batch_axes
 from acdc.runtime.readers import arrays
 from acdc.runtime.readers.examples import TARGET
 
@@ -50,20 +51,22 @@ class RealData:
     def batches(self, graph: ir.Graph) -> Iterator[tuple[list[int], Batch]]:
         """The rows that are the likeliest to matter, and then the others in a random order."""
         declared = {walk.name(value): value for value in graph.inputs}
-        path = arrays.path_of(self.source)
+        fed = [value for value in graph.inputs if not value.is_initializer()]
+        path, axes = arrays.path_of(self.source), batch_axes(fed)
         with in_file(path):
             if path is not None and readers.is_readable(path):
                 first, size, collate = self._examples(path, graph)
             elif self.processor or self.columns:
                 raise Error("--processor and --column are for texts, tables and images.")
             else:
-                first, size, collate = self._arrays(declared)
-        fixed = {_batch_size(value) for value in declared.values() if not value.is_initializer()}
-        size = min(fixed - {None}, default=size) if size else 1  # type: ignore[type-var, assignment]
+                first, size, collate = self._arrays(declared, axes)
+        batches = (v.shape[axes[walk.name(v)]] for v in fed if v.shape and len(v.shape) > 1)
+        fixed = [n for n in batches if isinstance(n, int) and n > 0]
+        size = min(fixed, default=size) if size else 1
         order = list(dict.fromkeys([*first, *np.random.default_rng(0).permutation(self._count)]))
         for start in range(0, len(order), size)[:_MOST_BATCHES]:
             rows = sorted(map(int, order[start : start + size]))
-            rows = np.resize(rows, size).tolist() if fixed - {None} else rows
+            rows = np.resize(rows, size).tolist() if fixed else rows
             with in_file(path):
                 batch = {name: x for name, x in collate(rows).items() if name in declared}
                 yield rows, feeds.checked(batch, declared)
@@ -95,7 +98,7 @@ class RealData:
         return [longest, *examples.extremes], size, collate
 
     def _arrays(
-        self, declared: Mapping[str, ir.Value]
+        self, declared: Mapping[str, ir.Value], batch_axes: Mapping[str, int]
     ) -> tuple[list[int], int, Callable[[Sequence[int]], Batch]]:
         """An array with one more axis than its input holds that whole input for each example."""
         found = arrays.read(self.source)
@@ -107,9 +110,7 @@ class RealData:
             n: x.ndim if (s := declared[n].shape) is None else len(s) for n, x in found.items()
         }
         whole = {name for name, x in found.items() if x.ndim > ranks[name]}
-        axes = {
-            n: 0 if n in whole else _batch_axis(declared[n]) for n, x in found.items() if x.ndim
-        }
+        axes = {n: 0 if n in whole else batch_axes.get(n, 0) for n, x in found.items() if x.ndim}
         counts = {name: found[name].shape[axis] for name, axis in axes.items()}
         if len(set(counts.values())) > 1:
             listed = ", ".join(f"{name!r} has {count}" for name, count in counts.items())
@@ -126,13 +127,3 @@ class RealData:
             }
 
         return [], 0 if whole else min(_ROWS_AT_ONCE, _BYTES_AT_ONCE // (each + 1) + 1), collate
-
-
-def _batch_axis(value: ir.Value) -> int:
-    return next((a for a, size in enumerate(value.shape or ()) if exporters.names_batch(size)), 0)
-
-
-def _batch_size(value: ir.Value) -> int | None:
-    """If the input fixes it."""
-    size = value.shape[_batch_axis(value)] if value.shape and len(value.shape) > 1 else None
-    return size if isinstance(size, int) and size > 0 else None

@@ -1,7 +1,7 @@
 """Whole sets of made-up inputs: the sizes that a model leaves open, and what fills them."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -50,7 +50,7 @@ class Maker:
         self._uses = Counter(
             exporters.size_name(size) for sizes in self._sizes.values() for size in sizes
         )
-        self._batch_axes = _batch_axes({n: s for n, s in self._sizes.items() if n in self.roles})
+        self._batch_axes = batch_axes(self._declared[name] for name in self.roles)
 
     @property
     def has_lengths(self) -> bool:
@@ -148,7 +148,8 @@ class Maker:
 
     def _key(self, name: str, axis: int) -> Hashable:
         """Axes with one key get one size."""
-        return exporters.size_name(self._sizes[name][axis]) or (axis, _is_own_cache(name))
+        place = None if axis == self._batch_axes.get(name) else (axis, _is_own_cache(name))
+        return exporters.size_name(self._sizes[name][axis]) or place
 
     def _tokens(self, shapes: Mapping[str, list[int]]) -> int | None:
         """The length of the first input that holds sequences."""
@@ -164,8 +165,9 @@ class Maker:
         return (self._declared[name].dtype or ir.DataType.FLOAT).numpy()
 
 
-def _batch_axes(sizes: Mapping[str, list[int | ir.SymbolicDim]]) -> dict[str, int]:
+def batch_axes(inputs: Iterable[ir.Value]) -> dict[str, int]:
     """A vector's one axis is a batch only if another input has that batch."""
+    sizes = {walk.name(value): list(value.shape) for value in inputs if value.shape is not None}
     named = {
         name: axis
         for name, shape in sizes.items()
@@ -173,7 +175,10 @@ def _batch_axes(sizes: Mapping[str, list[int | ir.SymbolicDim]]) -> dict[str, in
         if exporters.names_batch(size)
     }
     firsts = [shape[0] for shape in sizes.values() if len(shape) > 1 and _is_open(shape[0])]
-    return {name: 0 for name, shape in sizes.items() if len(shape) > 1 or firsts} | named
+    # A recurrent state has its layers first.
+    seconds = {n: 1 for n, s in sizes.items() if firsts and len(s) == 3 and not _is_open(s[0])}
+    seconds = {name: 1 for name in seconds if not exporters.size_name(sizes[name][1])}
+    return {name: 0 for name, shape in sizes.items() if len(shape) > 1 or firsts} | seconds | named
 
 
 def _is_open(size: int | ir.SymbolicDim) -> bool:

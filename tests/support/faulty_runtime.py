@@ -15,6 +15,8 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+BENDS = {"wrong": ["Atan"], "off": ["Mul", 1.005], "capped": ["Min", 50]}
+
 
 def victims(graph, where):
     first, _, second = where.partition(">")
@@ -27,6 +29,14 @@ def victims(graph, where):
     )
 
 
+def bend(graph, node, op_type, *operands):
+    right, node.output[0] = node.output[0], f"{node.output[0]}_unbent"
+    stored = [onnx.numpy_helper.from_array(np.float32(x), f"{right}_by") for x in operands]
+    graph.initializer.extend(stored)
+    inputs = [node.output[0], *(tensor.name for tensor in stored)]
+    graph.node.append(onnx.helper.make_node(op_type, inputs, [right]))
+
+
 def session_of(path):
     model = onnx.load(path)
     for kind, _, where in (entry.partition(":") for entry in os.environ["FAULTS"].split()):
@@ -37,13 +47,16 @@ def session_of(path):
                 os.kill(os.getpid(), signal.SIGKILL)
             if kind == "hang":
                 time.sleep(600)
-            right, node.output[0] = node.output[0], f"{node.output[0]}_unbent"
-            model.graph.node.append(onnx.helper.make_node("Atan", node.output[:1], [right]))
+            bend(model.graph, node, *BENDS[kind])
     return ort.InferenceSession(model.SerializeToString())
 
 
 def run(model, inputs, outputs):
     return session_of(model).run(outputs, inputs)
+
+
+def run_in_float16(model, inputs, outputs):
+    return [y.astype(np.float16).astype(y.dtype) for y in run(model, inputs, outputs)]
 
 
 if __name__ == "__main__":

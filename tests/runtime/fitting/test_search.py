@@ -59,6 +59,42 @@ def test_the_op_to_blame_is_ruled_out(kind, plant):
     assert_same(MODEL, result)
 
 
+@pytest.mark.parametrize("kind", ["off", "capped"])
+def test_half_a_percent_is_wrong_and_so_is_what_only_large_values_show(kind, plant):
+    plant(f"{kind}:Softplus")
+    model = kit.parse("g (float[N, 9] x) => (float[N, 9] y) { y = Softplus(x) }")
+    assert acdc.rewrite(model, on="faulty").report.fit.policy == {"deny": ["Softplus"]}
+
+
+def test_a_runtime_that_keeps_fewer_digits_is_judged_by_those(plant):
+    acdc.register_runtime("faulty")(faulty_runtime.run_in_float16)
+    model = kit.parse("g (float[N, 9] x) => (float[N, 9] y) { s = Sin(x)  y = Softplus(s) }")
+    plant("off:Softplus")
+    report = acdc.rewrite(model, on="faulty").report
+    assert not report.fit.policy and "keeps 11 bits" in report.warnings[0]
+    plant("wrong:Softplus")
+    assert acdc.rewrite(model, on="faulty").report.fit.policy == {"deny": ["Softplus"]}
+
+
+def test_real_data_serves_the_search(plant):
+    plant("capped:Softplus")
+    model = kit.parse("g (float[N, 2] x) => (float[N, 2] y) { y = Softplus(x) }")
+    for largest, policy in ((40, {}), (60, {"deny": ["Softplus"]})):
+        data = {"x": kit.floats([1, 2], [3, largest])}
+        assert acdc.rewrite(model, on="faulty", data=data).report.fit.policy == policy
+
+
+def test_a_candidate_that_is_wrong_on_onnxruntime_is_not_blamed_on_the_runtime(plant):
+    def spoil(model, context):
+        for node in model.graph if context.options.deny else ():
+            node.op_type = "Sin" if node.op_type == "Tanh" else node.op_type
+
+    plant("refuse:Softplus")
+    pipeline = acdc.default_pipeline().insert_after("normalize", spoil)
+    with pytest.raises(acdc.FitError, match="acdc's own result is at fault"):
+        acdc.rewrite(MODEL, on="faulty", pipeline=pipeline)
+
+
 def test_only_the_form_that_fails_is_ruled_out(plant):
     plant("wrong:Conv.dilations")
     result = acdc.rewrite(MODEL, on="faulty")
@@ -155,10 +191,12 @@ def test_a_runtime_that_is_missing_says_what_to_install(monkeypatch):
         acdc.rewrite(MODEL, on="ncnn")
 
 
-def test_random_numbers_cannot_be_compared():
-    model = kit.parse("g (float[2] x) => (float[2] y) { y = RandomNormalLike(x) }")
-    with pytest.raises(acdc.Error, match="draws random numbers"):
-        acdc.rewrite(model, on="faulty")
+def test_random_numbers_can_be_compared_as_an_input():
+    text = "g (float[2] x) => (float[2] y) { noise = RandomNormalLike(x)  y = Add(x, noise) }"
+    with pytest.raises(acdc.Error, match=r"draws random numbers.*--cut noise"):
+        acdc.rewrite(kit.parse(text), on="faulty")
+    result = acdc.rewrite(kit.parse(text), on="faulty", cut="noise")
+    assert kit.run(result, x=kit.floats(1, 2), noise=kit.floats(3, 4))["y"].tolist() == [4, 6]
 
 
 def test_a_config_cannot_name_a_command():
