@@ -12,9 +12,18 @@ from acdc.ir.constants import stored_tensor
 
 FLOAT = ir.DataType.FLOAT
 LOOK_ALIKES = {
-    **{"Add": "Sub", "Sub": "Add", "Relu": "LeakyRelu", "Erf": "Tanh", "Tanh": "Softsign"},
-    **{"Sigmoid": "HardSigmoid", "HardSigmoid": "Sigmoid", "Max": "Min", "Sin": "Cos"},
-    **{"GlobalAveragePool": "GlobalMaxPool", "ReduceMean": "ReduceSum", "Gelu": "Relu"},
+    "Add": "Sub",
+    "Sub": "Add",
+    "Relu": "LeakyRelu",
+    "Erf": "Tanh",
+    "Tanh": "Softsign",
+    "Sigmoid": "HardSigmoid",
+    "HardSigmoid": "Sigmoid",
+    "Max": "Min",
+    "Sin": "Cos",
+    "GlobalAveragePool": "GlobalMaxPool",
+    "ReduceMean": "ReduceSum",
+    "Gelu": "Relu",
 }
 
 

@@ -20,7 +20,7 @@ class Divergence(NamedTuple):
     node: ir.Node
     """Of the model that is judged."""
     counterpart: ir.Node | None
-    """The reference's node that gives what this one, or one soon after it, should."""
+    """The reference's node in its place."""
 
 
 def first(
@@ -51,7 +51,11 @@ def first(
     anchor, counterpart = next((pair for pair in paired if pair[1]), (ordered[-1], None))
     causes = _behind([anchor], lost - harmless) or {anchor}
     node = next(value for value in ordered if value in causes).producer()
-    return None if node is None else Divergence(node, counterpart)
+    if node is None:
+        return None
+    if counterpart is not None and node is not anchor.producer():
+        counterpart = known.first_unmatched(counterpart, set(matches.values()))
+    return Divergence(node, counterpart)
 
 
 class _Known:
@@ -103,6 +107,11 @@ class _Known:
         users = operands[0].consumers() if operands and operands[0] and all(operands) else ()
         twins = [user for user in users if user.op_type == node.op_type]
         return twins[0] if twins and node.op_type not in families.MOVING else None
+
+    def first_unmatched(self, node: ir.Node, matched: set[ir.Value | None]) -> ir.Node | None:
+        """Where the values begin that lead to this node, and that the other model lacks."""
+        lacking = _behind(list(node.outputs), self._contents.keys() - matched)
+        return next((value.producer() for value in self._contents if value in lacking), node)
 
     def _agree(self, expected: Any, actual: Any) -> bool:
         step = expected.size // _SAMPLED + 1

@@ -62,13 +62,13 @@ def test_the_op_to_blame_is_ruled_out(kind, plant):
 @pytest.mark.parametrize("kind", ["off", "capped"])
 def test_half_a_percent_is_wrong_and_so_is_what_only_large_values_show(kind, plant):
     plant(f"{kind}:Softplus")
-    model = kit.parse("g (float[N, 9] x) => (float[N, 9] y) { y = Softplus(x) }")
+    model = kit.parse("g (float[4, 9] x) => (float[4, 9] y) { y = Softplus(x) }")
     assert acdc.rewrite(model, on="faulty").report.fit.policy == {"deny": ["Softplus"]}
 
 
 def test_a_runtime_that_keeps_fewer_digits_is_judged_by_those(plant):
     acdc.register_runtime("faulty")(faulty_runtime.run_in_float16)
-    model = kit.parse("g (float[N, 9] x) => (float[N, 9] y) { s = Sin(x)  y = Softplus(s) }")
+    model = kit.parse("g (float[4, 9] x) => (float[4, 9] y) { s = Sin(x)  y = Softplus(s) }")
     plant("off:Softplus")
     report = acdc.rewrite(model, on="faulty").report
     assert not report.fit.policy and "keeps 11 bits" in report.warnings[0]
@@ -78,7 +78,7 @@ def test_a_runtime_that_keeps_fewer_digits_is_judged_by_those(plant):
 
 def test_real_data_serves_the_search(plant):
     plant("capped:Softplus")
-    model = kit.parse("g (float[N, 2] x) => (float[N, 2] y) { y = Softplus(x) }")
+    model = kit.parse("g (float[2, 2] x) => (float[2, 2] y) { y = Softplus(x) }")
     for largest, policy in ((40, {}), (60, {"deny": ["Softplus"]})):
         data = {"x": kit.floats([1, 2], [3, largest])}
         assert acdc.rewrite(model, on="faulty", data=data).report.fit.policy == policy

@@ -9,8 +9,8 @@ VECTOR = "(float[B, 8] x) => (float[] y)"
 IMAGE = "(float[B, 3, H, W] x) => (float[] y)"
 SEQUENCE = "(float[B, T] x) => (float[] y)"
 STORED = """int64[1] last = {-1}, int64[1] first = {0}, int64[1] one = {1}, int64[1] far = {400},
-    int64 most = {990}, int64 none = {0}, float bright = {250}, float tiny = {1e-9}, float top = {99},
-    uint8 byte = {200}, float zero = {0}"""
+    int64 most = {990}, int64 none = {0}, float bright = {250}, float tiny = {1e-9},
+    float top = {99}, uint8 byte = {200}, float zero = {0}"""
 
 FAULTS = {
     "a dropped mask": (TOKENS, EMBEDDED.format("attention_mask"), "y = Gather(table, ids)"),
