@@ -3,7 +3,6 @@
 import gc
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,26 +15,28 @@ from acdc.ir.errors import Error, in_file
 from acdc.ir.files.load import Source, path_of
 from acdc.passes.config.file import Config
 from acdc.passes.config.layers import options_for
-from acdc.passes.config.options import Options
+from acdc.passes.config.options import FLAGS, Options
+from acdc.passes.config.parts import FED
 from acdc.passes.default_pipeline import default_pipeline
 from acdc.passes.permissions import compile_or_advise
 from acdc.passes.pipeline import Pipeline
-from acdc.passes.result import Result, compile_loaded, compile_model
+from acdc.passes.result import Result, compile_model
 from acdc.passes.training import optimizers
-from acdc.passes.training.step import FED
+from acdc.passes.training.losses import Asked, Traced, settings_among
 from acdc.runtime import calibration
 from acdc.runtime.engine import Engine
 from acdc.runtime.fitting import runners, search
 from acdc.runtime.fitting.trials import TIME_LIMIT, Trials
+from acdc.runtime.folders.export import Export
 from acdc.runtime.judge.real_data import RealData
+from acdc.runtime.objectives.brief import Reading
 from acdc.runtime.readers import columns
 from acdc.runtime.readers.arrays import Data
 from acdc.runtime.replicas.world import join
 from acdc.runtime.training import loop
 from acdc.runtime.training.history import History
-from acdc.runtime.training.original import Original
-from acdc.runtime.training.plan import Plan
-from acdc.runtime.training.task import FIRST_OUTPUT, UNSETTLED
+from acdc.runtime.training.prepared import Prepared
+from acdc.runtime.training.settings import Files, Goal, Schedule, Settings
 from acdc.runtime.verification import compare as comparing
 from acdc.runtime.verification import guesses
 from acdc.runtime.verification import verify as verifying
@@ -43,7 +44,8 @@ from acdc.runtime.verification import verify as verifying
 Names = str | Iterable[str]
 File = str | os.PathLike[str]
 
-_OPTIONS = {field.name for field in fields(Options)}
+_OF_THE_RUN = ("seed", "head", "pooling")
+"""`train` has these flags in another sense than `rewrite`."""
 
 
 def rewrite(
@@ -77,6 +79,7 @@ def rewrite(
     sample_weights: bool = False,
     head: int | None = None,
     classes: Names = (),
+    pooling: str | None = None,
     inference: bool = False,
     shape: Names | Mapping[str, Sequence[int] | int] = (),
     simplify: bool = False,
@@ -123,9 +126,9 @@ def rewrite(
     state = _pairs(state)
     if isinstance(shape, Mapping):
         shape = [f"{name}={np.ravel(sizes).tolist()}" for name, sizes in shape.items()]
-    flags = _spelled({name: value for name, value in locals().items() if name in _OPTIONS})
+    flags = _spelled(locals()) | {"loss": _asked(locals()).make()}
     if callable(loss):
-        flags |= {"grad": grad or "loss", "batch": examples_of(inputs or {})}
+        flags["grad"] = grad or "loss"
     if inference and not optimizer:
         raise Error("--inference needs --optimizer too.")
     if precision not in ("float32", None) and not optimizer:
@@ -139,7 +142,7 @@ def rewrite(
     dumps = None if dump_dir is None else Path(dump_dir)
     pipeline, result = pipeline or default_pipeline(), None
     narrowing = None
-    if options.precision == "int8":
+    if options.gradient.precision == "int8":
         with in_file(path_of(model)):
             compile = partial(compile_model, model, pipeline=pipeline)
             options, narrowing = calibration.calibrated(compile, options, inputs or {}, engine)
@@ -160,11 +163,13 @@ def rewrite(
         guesses.confirm(model, options, result.report, inputs or {}, examples, engine)
     if verify:
         report, judged, mixed = result.report, result, None
-        if options.optimizer:  # the original has no update to compare, so judge what it is made of
-            is_mixed, options = options.precision == "float16", options.without_update()
+        if (
+            options.update.optimizer
+        ):  # the original has no update to compare, so judge what it is made of
+            is_mixed, options = options.gradient.precision == "float16", options.without_update()
             judged = compile_model(model, options, pipeline)
             if is_mixed:
-                mixed = compile_model(model, replace(options, precision="float16"), pipeline)
+                mixed = compile_model(model, options.with_flags(precision="float16"), pipeline)
         given = {name: x for name, x in (inputs or {}).items() if name != report.learning_rate}
         with in_file(path_of(model)):
             checks, cases = verifying.verify(model, judged, options, given, examples, engine, mixed)
@@ -218,11 +223,14 @@ def train(
     lr_for: Names | Mapping[str, float] = (),
     load: File | None = None,
     head: int | str | None = None,
+    pooling: str | None = None,
+    teacher: Source | None = None,
     processor: File | None = None,
     column: Names | Mapping[str, str] = (),
     max_length: int | None = None,
     adapter_format: str = "acdc",
     keep_best: bool = False,
+    keep_last: bool = False,
     patience: int | None = None,
     metrics: File | None = None,
     callback: Callable[[dict[str, Any]], object] | None = None,
@@ -234,6 +242,7 @@ def train(
     checkpoint: File | None = None,
     checkpoint_every: int | None = None,
     resume: bool = False,
+    overwrite: bool = False,
     adapters: File | None = None,
     plot: File | None = None,
     progress: bool = False,
@@ -249,45 +258,52 @@ def train(
     be a function of the outputs and the batch. `progress` reports on stderr.
     """
     check_types(train, locals())
-    flags = {n: value for n, value in locals().items() if n in _OPTIONS - {"seed", "head"}}
-    flags = _spelled(flags) | {"grad": grad or FIRST_OUTPUT, "lr": FED}
+    flags = _spelled({name: x for name, x in locals().items() if name not in _OF_THE_RUN})
+    goal = Goal(
+        reading=Reading(
+            processor=None if processor is None else os.fspath(processor),
+            columns=columns.parse(_pairs(column)),
+            max_length=max_length,
+        ),
+        loss=_asked(locals()),
+        output=grad,
+        head=int(head) if isinstance(head, str) and head.isdecimal() else head,
+        pooling=pooling,
+        teacher=teacher,
+    )
+    flags |= {"grad": "to be settled by the task", "lr": FED}
     if provider in ("cuda", "webgpu"):
         flags["target"] = provider
     with (world := join()).failing_together():
         engine = Engine(provider, threads, custom_ops)
-        rate = optimizers.with_rate(optimizers.parse(optimizer), lr).lr
-        if (rates := optimizers.rates(_pairs(lr_for))) and not rate:
-            raise Error("--lr-for needs an --lr above zero.")
-        flags["lr_for"] = [f"{pattern}={own / rate!r}" for pattern, own in rates.items()]
-        flags["loss"] = flags["loss"] or UNSETTLED
         options = options_for(Config.read(_path(config)), path_of(model), flags)
-        plan = Plan(
+        files = Files(
             output=Path(output),
             writes_folder=_names_folder(output, path_of(model)),
-            lr=rate,
-            head=int(head) if isinstance(head, str) and head.isdecimal() else head,
-            processor=None if processor is None else os.fspath(processor),
-            columns=columns.parse(_pairs(column)),
-            max_length=max_length,
-            adapter_format=adapter_format,
-            keep_best=keep_best or patience is not None,
-            patience=patience,
-            metrics=_path(metrics),
-            callback=callback,
-            epochs=epochs,
-            batch_size=batch_size,
-            schedule=schedule,
-            warmup=warmup,
-            seed=seed,
             checkpoint=_path(checkpoint),
+            adapters=_path(adapters),
+            adapter_format=adapter_format,
+            plot=_path(plot),
+            metrics=_path(metrics),
+            overwrite=overwrite,
+        )
+        rate = optimizers.given_rate(optimizer, lr)
+        settings = Settings(
+            files=files,
+            goal=goal,
+            schedule=Schedule(lr=rate, schedule=schedule, epochs=epochs, warmup=warmup),
+            pipeline=pipeline or default_pipeline(),
+            batch_size=batch_size,
+            seed=seed,
             checkpoint_every=checkpoint_every,
             resume=resume,
-            adapters=_path(adapters),
-            plot=_path(plot),
+            keep_best=keep_best or patience is not None,
+            keep_last=keep_last,
+            patience=patience,
             progress=progress,
-            pipeline=pipeline or default_pipeline(),
+            callback=callback,
         )
-        return loop.train(model, data, validation, options, plan, engine, world)
+        return loop.train(model, data, validation, options, settings, engine, world)
 
 
 def _real_data(
@@ -304,15 +320,23 @@ def _real_data(
     return RealData(data, path_of(model), beside, columns.parse(_pairs(column)))
 
 
-def _spelled(flags: dict[str, Any]) -> dict[str, Any]:
-    """As `Options` holds what Python may give in richer forms."""
-    loss, weights, loaded = flags["loss"], flags["class_weights"], flags["load"]
+def _spelled(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags among these, as `Options` holds what Python may give in richer forms."""
+    flags = {name: x for name, x in given.items() if name in FLAGS - {"loss"}}
+    loaded = flags["load"]
+    return flags | {"lr_for": _pairs(flags["lr_for"]), "load": loaded and os.fspath(loaded)}
+
+
+def _asked(given: Mapping[str, Any]) -> Asked:
+    loss, weights = given["loss"], given["class_weights"]
+    if weights is not None and not isinstance(weights, str):
+        weights = ",".join(str(float(weight)) for weight in weights)
     if callable(loss):
         name = getattr(loss, "__name__", type(loss).__name__)
-        flags |= {"loss": f"{name}()", "traced_loss": partial(trace_loss, loss)}
-    if weights is not None and not isinstance(weights, str):
-        flags["class_weights"] = ",".join(str(float(weight)) for weight in weights)
-    return flags | {"lr_for": _pairs(flags["lr_for"]), "load": loaded and os.fspath(loaded)}
+        loss = Traced(
+            f"{name}()", partial(trace_loss, loss), examples_of(given.get("inputs") or {})
+        )
+    return Asked(loss, settings_among({**given, "class_weights": weights}))
 
 
 def _pairs(given: Names | Mapping[str, Any] | None) -> list[str]:
@@ -327,10 +351,9 @@ def _names_folder(output: File, model: Path | None) -> bool:
 
 
 def _for_inference(model: Source, step: Result, options: Options, pipeline: Pipeline) -> Result:
-    (original := Original(model)).pose(options)
-    with in_file(original.path):
-        forward = original.taking_variables(step)
-        return compile_loaded(forward, None, options.for_inference(), pipeline)
+    prepared = Prepared(Export(model), options, pipeline)
+    forward = prepared.taking(prepared.model.clone(), prepared.variables(step))
+    return prepared.compile(forward, options.for_inference())
 
 
 def _path(file: File | None) -> Path | None:

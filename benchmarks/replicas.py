@@ -18,6 +18,7 @@ from huggingface_hub import hf_hub_download
 from acdc import Session, default_pipeline
 from acdc.passes.config.options import Options
 from acdc.passes.result import compile_model
+from acdc.passes.training.losses import MeanSquaredError
 from acdc.runtime.replicas.session import ReplicaSession
 from acdc.runtime.replicas.world import join
 
@@ -45,14 +46,21 @@ def timed(run):
 
 
 def measure(world, model, rows, tokens, rounds):
-    settings = {"grad": ("last_hidden_state",), "loss": "mse", "optimizer": "adam", "lr": 1e-5}
-    step = compile_model(model, Options(**settings, replicated=True), default_pipeline())
+    settings = {
+        "grad": ("last_hidden_state",),
+        "loss": MeanSquaredError(),
+        "optimizer": "adam",
+        "lr": 1e-5,
+    }
+    step = compile_model(
+        model, Options().with_flags(**settings, replicated=True), default_pipeline()
+    )
     shared, whole = ReplicaSession(step, world, threads=1), batch(rows, tokens)
     own = {name: np.array_split(x, world.size)[world.rank] for name, x in whole.items()}
     sizes = {value.name: value.shape for value in step.model.graph.inputs}
     gradients = np.zeros(sum(np.prod(sizes[w].numpy()) for w in step.report.trained), np.float32)
     if world.rank == 0:
-        plain = compile_model(model, Options(**settings), default_pipeline())
+        plain = compile_model(model, Options().with_flags(**settings), default_pipeline())
         alone = Session(plain, threads=1)
     contenders = [
         lambda: world.rank == 0 and alone.run(whole, ["loss"]),

@@ -56,7 +56,9 @@ def _repeatable(flag: str, metavar: str, help: str) -> Callable[[Command], Comma
 @click.option("--class-weights", metavar="A,B", help="One for each class. train takes `balanced`.")
 @click.option("--soft-targets", is_flag=True, help="The target holds each class's probability.")
 @click.option("--sample-weights", is_flag=True, help="Add the input sample_weight, for each row.")
-@click.option("--temperature", type=float, help="Of the contrastive loss. Default: 0.05.")
+@click.option(
+    "--temperature", type=float, help="Of a loss on embeddings (0.05), or of a teacher (1)."
+)
 @click.option(
     "--optimizer",
     metavar="NAME[:KEY=X,...]",
@@ -77,6 +79,11 @@ def _repeatable(flag: str, metavar: str, help: str) -> Callable[[Command], Comma
 @click.option("--lora-alpha", type=float, help="An adapter's scale is X / rank. Default: the rank.")
 @click.option("--head", type=int, metavar="N", help="A new last layer, for N classes.")
 @_repeatable("--classes", "NAME", "The name of each class of that head, in order.")
+@click.option(
+    "--pooling",
+    type=click.Choice(["mean", "cls", "last", "max", "none"]),
+    help="How the tokens become one vector. With none, a head scores each token.",
+)
 @click.option("--load", metavar="PATH", help="Take in a saved state, adapters, or PEFT's folder.")
 @click.option("--inference", is_flag=True, help="Also write NAME.inference.onnx, fed by the state.")
 @click.option("--cache-length", type=int, metavar="N", help="Give a decoder a cache of fixed size.")

@@ -17,6 +17,7 @@ _OF_THE_STEP = (
     "label_smoothing",
     "class_weights",
     "temperature",
+    "pooling",
     "lr_for",
     "lora_alpha",
     "load",
@@ -64,6 +65,7 @@ class _Replicated(click.Command):
 @click.option(
     "--head", metavar="N|auto", help="Train a new last layer, for N classes or the data's."
 )
+@click.option("--teacher", type=_FILE, metavar="MODEL", help="Learn that model's outputs.")
 @common.loss_option("Default: what the data is for. For arrays, the model's own scalar output.")
 @click.option("--grad", metavar="Y", help="What the loss judges. Default: the first float output.")
 @click.option(
@@ -72,7 +74,9 @@ class _Replicated(click.Command):
     metavar="NAME[:KEY=X,...]",
     help="sgd, momentum, adam, adamw, adamax or adagrad.",
 )
-@click.option("--lr", type=float, help="The learning rate. Default: PyTorch's for the optimizer.")
+@click.option(
+    "--lr", type=float, help="The learning rate. Default: one that suits what is trained."
+)
 @click.option("--epochs", type=int, default=1, show_default=True, help="Passes over the data.")
 @click.option(
     "--batch-size", type=int, help="Default: 32, 4 for a language model, or the model's fixed size."
@@ -84,11 +88,15 @@ class _Replicated(click.Command):
 @click.option("--checkpoint", type=_FILE, help="Default: beside OUT, and removed at the end.")
 @click.option("--checkpoint-every", type=int, metavar="STEPS", help="Default: every ten minutes.")
 @click.option("--resume", is_flag=True, help="Go on from the checkpoint, if there is one.")
+@click.option(
+    "--overwrite", is_flag=True, help="Replace files that acdc did not write, and a checkpoint."
+)
 @click.option("--adapters", type=_FILE, help="Also write the adapters alone.")
 @click.option(
     "--adapter-format", type=click.Choice(["acdc", "peft", "onnxruntime"]), default="acdc"
 )
-@click.option("--keep-best", is_flag=True, help="Write the epoch with the lowest validation loss.")
+@click.option("--keep-best", is_flag=True, help="Write the best epoch, as --validation implies.")
+@click.option("--keep-last", is_flag=True, help="Write the last epoch, even if it is worse.")
 @click.option(
     "--patience", type=int, metavar="EPOCHS", help="Also stop after so many that are no better."
 )
@@ -130,10 +138,8 @@ def train(
         return
     resumed = f", {history.resumed_at} of them before" if history.resumed_at else ""
     steps = len(history.losses)
-    columns = ", ".join(f"{role}={name}" for role, name in history.columns.items())
     lines = [
         f"Trained {history.parameters:,} parameters for {steps} step{'s' * (steps != 1)}{resumed}.",
-        *([f"Columns: {columns}."] if columns else []),
         *([f"Classes: {some(history.classes, 12)}."] if history.classes else []),
         *([f"Kept the weights of epoch {history.kept_epoch}."] if history.kept_epoch else []),
         *([str(history.narrowing)] if history.narrowing else []),

@@ -12,8 +12,8 @@ from acdc.frontend.trace import Trace
 from acdc.ir import walk
 from acdc.ir.errors import Error, some
 from acdc.ir.interface import Interface
-from acdc.passes.config.options import Batch
 from acdc.passes.gradients.selection import unzipped
+from acdc.passes.training.losses import Batch
 
 LossFunction = Callable[[dict[str, Tensor], dict[str, Tensor]], Any]
 

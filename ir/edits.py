@@ -17,6 +17,23 @@ def remove(nodes: Iterable[ir.Node]) -> None:
         graph.remove(members)
 
 
+def remove_unused(value: ir.Value) -> None:
+    """Remove a value that nothing uses any more, and all that only served it."""
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        node, graph = value.producer(), value.graph
+        if graph is None or any(map(walk.is_used, node.outputs if node else [value])):
+            continue
+        if node is not None:
+            pending += walk.inputs(node)
+            remove([node])
+        elif value.is_initializer():
+            if value.is_graph_input():
+                graph.inputs.remove(value)
+            del graph.initializers[walk.name(value)]
+
+
 def detach(node: ir.Node) -> None:
     """Make a node, and its subgraphs, use nothing."""
     for index in range(len(node.inputs)):

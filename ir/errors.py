@@ -42,6 +42,14 @@ class VerificationError(Error):
         super().__init__("\n".join(["\n  ".join([title, *lines]), *remarks]))
 
 
+class NoBetterError(VerificationError):
+    """Training has made the model worse."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__([Check("loss", "failed", message)])
+        self.args = (message,)
+
+
 class RunError(Error):
     """onnxruntime refused a model, or a run failed."""
 

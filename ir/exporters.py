@@ -1,7 +1,9 @@
 """What acdc guesses from the habits of exporters. No standard promises any of this."""
 
 import re
+from collections.abc import Mapping
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -14,6 +16,10 @@ TOKENS, MASK = "input_ids", "attention_mask"
 POSITIONS, TOKEN_TYPES = "position_ids", "token_type_ids"
 DECODER_TOKENS = "decoder_input_ids"
 """The inputs of a text model, as transformers names them."""
+SPAN_ENDS = ("start_logits", "end_logits")
+SENTENCE_EMBEDDING = "sentence_embedding"
+"""The output of optimum's export of sentence-transformers, which is pooled already."""
+SOUNDS = ("input_features", "input_values")
 LENGTH_KEYS = ("max_position_embeddings", "n_positions")
 """Where `config.json` tells how many tokens a model takes."""
 
@@ -23,6 +29,12 @@ _LENGTHS = re.compile(r"length|(^|_)lens?($|_)")
 _ROTARY_TABLE = re.compile(r"(cos|sin)_cache|inv_freq|freqs_(cis|cos|sin)")
 _ANONYMOUS_TENSOR = re.compile(r"(onnx::\w+?_|val_|_v_|const_fold_opt__)?\d+(_\w+)?")
 _PARAMETER = re.compile(r"(\.[wb]_\d+|[._](weights?|bias|offset|bn_scale))$")
+_SCORES = re.compile("logit|prob|score", re.IGNORECASE)
+_FEATURES = re.compile("hidden|embed|pooler|feature", re.IGNORECASE)
+_COUNTS_FROM_PADDING = re.compile(
+    "(xlm-)?roberta.*|camembert|data2vec-text|esm|ibert|layoutlmv3|lilt|longformer|luke|markuplm"
+    "|mpnet|xmod|(altclip|bridgetower|clap)_text_model"
+)
 _MINUS_INFINITY = -1e4  # the mildest stand-in that exporters write
 
 
@@ -45,6 +57,20 @@ def names_positions(name: str) -> bool:
 
 def names_lengths(name: str) -> bool:
     return bool(_LENGTHS.search(name))
+
+
+def names_scores(name: str) -> bool:
+    return bool(_SCORES.search(name))
+
+
+def names_features(name: str) -> bool:
+    return bool(_FEATURES.search(name))
+
+
+def first_position(config: Mapping[str, Any]) -> int:
+    """RoBERTa and its kin give the padding's id as a position to the padding, and count on."""
+    is_offset = _COUNTS_FROM_PADDING.fullmatch(str(config.get("model_type")))
+    return int(config.get("pad_token_id", 1)) + 1 if is_offset else 0
 
 
 def names_cache(name: str) -> bool:

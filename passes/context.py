@@ -33,6 +33,17 @@ class Factors(NamedTuple):
         return Factors(self.a, self.b * self.scale)
 
 
+@dataclass
+class Added:
+    """The names of the weights that preparing a model has added."""
+
+    head: list[str] = field(default_factory=list)
+    adapters: list[str] = field(default_factory=list)
+    """Each A, followed by its B."""
+    scales: list[str] = field(default_factory=list)
+    """Those of the adapters. A step carries them, so that a saved state explains itself."""
+
+
 class AddedLoss(NamedTuple):
     output: str
     terms: ir.Value | None
@@ -61,13 +72,9 @@ class Context:
     """Whether ops were added or taken away, which leaves work for simplification."""
     is_ordered: bool = False
     """Whether the control edges were added."""
-    adapters: list[str] = field(default_factory=list)
-    head: list[str] = field(default_factory=list)
-    """The weights of the layer that `--head` added."""
+    added: Added = field(default_factory=Added)
     loaded: dict[str, Factors] = field(default_factory=dict)
     """The adapters of `--load` that go on training, by the name of their weight."""
-    scales: list[ir.Value] = field(default_factory=list)
-    """Those of the adapters. A step carries them, so that a saved state explains itself."""
     wants_loss_alone: bool = False
     """As the only output, apart from state. It does not exist yet when `--outputs` names it."""
     loss: AddedLoss | None = None
@@ -92,7 +99,7 @@ class Context:
         """The names of the values to differentiate."""
         if self.options.evaluated:
             return ()
-        return self.options.grad if self.loss is None else (self.loss.output,)
+        return self.options.gradient.grad if self.loss is None else (self.loss.output,)
 
     def has_changed(self, model: ir.Model) -> bool:
         """Whether the result is acdc's work. Any other model is left as its author wrote it."""

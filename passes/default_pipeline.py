@@ -22,7 +22,7 @@ from acdc.passes.training.eight_bits import eight_bits
 from acdc.passes.training.head import head
 from acdc.passes.training.loading import load
 from acdc.passes.training.lora import lora
-from acdc.passes.training.objective import loss
+from acdc.passes.training.loss_pass import loss
 from acdc.passes.training.stages import stages
 from acdc.passes.training.step import optimizer
 
@@ -33,10 +33,10 @@ _PASSES = (
     Pass(specialize, serves=("shape",), idles=True, poses=True),
     Pass(cut, serves=("outputs", "cut"), idles=True, poses=True),
     Pass(strip, serves=("strip",), idles=True),
-    Pass(head, serves=("head",), idles=True, poses=True),
-    Pass(load, serves=("load",), idles=True, poses=True),
+    Pass(head, serves=("head",), idles=True, poses=True, prepares=True),
+    Pass(load, serves=("load",), idles=True, poses=True, prepares=True),
     Pass(hidden_state, serves=("state",)),
-    Pass(lora, serves=("lora", "load"), idles=True, poses=True),
+    Pass(lora, serves=("lora", "load"), idles=True, poses=True, prepares=True),
     Pass(loss, serves=("loss",), idles=True, poses=True),
     Pass(gradients, serves=("grad",)),
     Pass(eight_bits, serves=("narrow_products",), idles=True),

@@ -33,6 +33,8 @@ class Pass:
     """Without it the result is not plain ONNX that obeys the policy, so it always runs."""
     poses: bool = False
     """It says what is to be computed, where other passes say how."""
+    prepares: bool = False
+    """It makes the model that is trained, and so its work reaches the trained model."""
     edits: bool = True
     foreign: bool = False
     cleans: bool = False
@@ -82,7 +84,7 @@ class Pipeline:
 
     def run(self, model: ir.Model, context: Context, dump_dir: Path | None = None) -> None:
         for step in self._omitted:
-            for option in filter(lambda name: getattr(context.options, name), step.serves):
+            for option in filter(context.options.flag, step.serves):
                 raise Error(f"{flag(option)} needs the pass {step.name!r}. Add it to --passes.")
         with remembering(model):
             self._run_all(model, context, dump_dir)
@@ -93,7 +95,7 @@ class Pipeline:
         outline = _outline(model)
         for number, step in enumerate(self._passes, 1):
             start = time.perf_counter()
-            if not step.idles or any(getattr(context.options, name) for name in step.serves):
+            if not step.idles or any(map(context.options.flag, step.serves)):
                 before = _wiring(model) if step.foreign else None
                 _run(step, model, context)
                 if step.foreign or step.poses:
@@ -130,6 +132,15 @@ def watched(pipeline: Pipeline, watcher: Watcher) -> Pipeline:
 def posing(pipeline: Pipeline) -> Pipeline:
     """The passes that make of the original the model with which a result must agree."""
     return Pipeline(step for step in pipeline._passes if step.poses)
+
+
+def halves(pipeline: Pipeline) -> tuple[Pipeline, Pipeline]:
+    """The passes that prepare a model, with the user's that come before `loss`, and the others."""
+    names, steps = pipeline.names, pipeline._passes
+    end = names.index("loss") if "loss" in names else 0
+    first = [step for n, step in enumerate(steps) if step.prepares or (step.foreign and n < end)]
+    rest = [step for step in steps if not any(step is one for one in first)]
+    return Pipeline(first, pipeline._omitted), Pipeline(rest, pipeline._omitted)
 
 
 def _run(step: Pass, model: ir.Model, context: Context) -> None:

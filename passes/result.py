@@ -89,9 +89,14 @@ def compile_loaded(
     options: Options,
     pipeline: Pipeline,
     dump_dir: Path | None = None,
+    prepared: Context | None = None,
 ) -> Result:
+    """`prepared` is what the passes left that have run on the model already."""
     with in_file(path):
         context = Context(options, initial_state=init_model.read_beside(model, path))
+        if prepared is not None:
+            context.added, context.is_edited = prepared.added, prepared.is_edited
+            context.awaits_optimizer = prepared.awaits_optimizer
         before = _size(model)
         pipeline.run(model, context, dump_dir)
         after = _size(model)

@@ -34,9 +34,7 @@ def calibrated(
     engine: Engine,
 ) -> tuple[Options, Narrowing]:
     """The most exact products are narrowed, as many as keep the gradient's direction."""
-    exact = compile(
-        replace(options.without_update(), recompute=False, replicated=False, loss_alone=True)
-    )
+    exact = compile(options.without_update().with_flags(recompute=False, loss_alone=True))
     model, gradients = exact.model, list(exact.report.gradients.values())
     declared = {walk.name(value): value for value in model.graph.inputs}
     given = {name: feeds.to_array(tensor) for name, tensor in initial_state(exact).items()}
@@ -78,7 +76,7 @@ def calibrated(
         opsets.harmonize(variant)
         names.settle(variant)
         if (cosine := _cosine(_joined(run(variant, gradients), gradients), wanted)) >= LEAST_COSINE:
-            return replace(options, narrow_products=frozenset(chosen)), Narrowing(
+            return options.with_flags(narrow_products=frozenset(chosen)), Narrowing(
                 len(chosen), len(errors), cosine
             )
         del variant

@@ -244,6 +244,16 @@ class Session:
             raise RunError(f"an earlier step failed. {_spoilt_message(names)}")
 
 
+def present_state(session: Session) -> dict[str, Any]:
+    """On the CPU it is no copy, and so changes with the next step."""
+    session._refuse_if_spoilt(session._spoilt)
+    return {name: session._array(value) for name, value in session._state.items()}
+
+
+def first_state(session: Session) -> Mapping[str, Any]:
+    return session._initial
+
+
 def _spoilt_message(names: set[str]) -> str:
     return (
         f"The step updates {some(sorted(names))} in place, so the state may be half written. "

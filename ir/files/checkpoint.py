@@ -1,6 +1,7 @@
 """Saved state: a safetensors file with one tensor for each variable."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,18 +27,24 @@ def write(path: Path, state: Mapping[str, NDArray[Any]], notes: Mapping[str, str
 
 
 def read(path: Path) -> dict[str, NDArray[Any]]:
-    return read_with_notes(path)[0]
+    with _opened(path) as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
 
 
-def read_with_notes(path: Path) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
+def notes(path: Path) -> dict[str, str]:
+    with _opened(path) as file:
+        return file.metadata() or {}
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     with in_file(path):
         try:
             with safetensors.safe_open(path, "numpy") as file:
-                notes = file.metadata() or {}
-                if (found := notes.get(_FORMAT_KEY, _FORMAT)) != _FORMAT:
+                if (found := (file.metadata() or {}).get(_FORMAT_KEY, _FORMAT)) != _FORMAT:
                     raise Error(
                         f"a later acdc wrote this state, in format {found!r}. Upgrade acdc."
                     )
-                return {name: file.get_tensor(name) for name in file.keys()}, notes  # noqa: SIM118
+                yield file
         except (OSError, safetensors.SafetensorError) as error:
             raise Error(f"cannot read it as saved state: {error}.") from error

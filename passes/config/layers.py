@@ -21,7 +21,7 @@ def read_config(path: Path, model: Path | None = None) -> Options:
 def options_for(
     config: Config, model: Path | None, flags: Mapping[str, Any], outer: tuple[Path, ...] = ()
 ) -> Options:
-    """`flags` are fields of `Options`. None, False and nothing leave the config's value."""
+    """`flags` are among `FLAGS`. None, False and nothing leave the config's value."""
     settings = dict(config.policy)
     for override in config.overrides:
         if config.selects(override.paths, model):
@@ -33,14 +33,14 @@ def options_for(
     for key, given in flags.items():
         if given is None or given is False:
             continue
-        value = _as_tuple(given, key) if getattr(Options, key) == () else given
+        value = _as_tuple(given, key) if Options().flag(key) == () else given
         value = KEYS[key].kind.read(value, flag(key)) if key in KEYS else value
         if key == "target":
             targets += [_target(Path(), name, model, outer) for name in value]
         else:
             settings[key] = settings.get(key, ()) + value if isinstance(value, tuple) else value
     waivers = (w for w in config.waivers if not w.paths or config.selects(w.paths, model))
-    options = Options(effects=config.effects, waivers=tuple(waivers), **settings)
+    options = Options(effects=config.effects, waivers=tuple(waivers)).with_flags(**settings)
     if runtime := config.runtime:
         opset = runtime.kernels.max_opset if runtime.kernels else None
         targets.append(Options(runtimes=(runtime,), max_opset=opset))

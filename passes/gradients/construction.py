@@ -30,8 +30,8 @@ def wants_gradients(model: ir.Model, context: Context) -> bool:
 
 
 def gradients(model: ir.Model, context: Context) -> None:
-    if context.options.evaluated:
-        _expose(model, context.options.grad)
+    if context.options.evaluated and context.loss is None:
+        expose(model, context.options.gradient.grad)
     if not wants_gradients(model, context):
         return
     model.meta[FOR_ANOTHER_RUNTIME] = any(not one.kernels for one in context.options.runtimes)
@@ -43,18 +43,18 @@ def gradients(model: ir.Model, context: Context) -> None:
     for node in gradient_ops(model):
         lower_gradient_op(model, context, node)
     if context.targets:
-        DERIVATIVES[context.options.derivative](_requested(model, context))
+        DERIVATIVES[context.options.gradient.derivative](_requested(model, context))
     forget_custom_gradients(model)
 
 
 def gather_weights(model: ir.Model, options: Options) -> None:
     """A linear model's op stays whole if `--wrt` names only values that exist."""
-    exact = {value.name for value in walk.values(model.graph)}.intersection(options.wrt)
-    wants_weights = not options.wrt or not exact.issuperset(options.wrt)
-    stores.gather(model, options.wrt if options.optimizer else (), wants_weights)
+    exact = {value.name for value in walk.values(model.graph)}.intersection(options.gradient.wrt)
+    wants_weights = not options.gradient.wrt or not exact.issuperset(options.gradient.wrt)
+    stores.gather(model, options.gradient.wrt if options.update.optimizer else (), wants_weights)
 
 
-def _expose(model: ir.Model, wanted: Sequence[str]) -> None:
+def expose(model: ir.Model, wanted: Sequence[str]) -> None:
     functions.inline(model)
     names.settle(model)
     for name in wanted:
@@ -67,19 +67,21 @@ def _prepare(model: ir.Model, context: Context) -> None:
     edits.hoist_all(model.graph)  # where backward bodies see them too
     if context.targets:
         gather_weights(model, context.options)
+    for scale in context.added.scales if context.options.update.optimizer else ():
+        Interface(model).let_callers_feed(model.graph.initializers[scale])
     make_range_limits_scalars(model)
 
 
 def _requested(model: ir.Model, context: Context) -> Problem:
     options, values = context.options, Values(model)
     targets = [values.target(name) for name in dict.fromkeys(context.targets)]
-    stops = [values.named(name, "--stop-gradient") for name in options.stop_gradient]
+    stops = [values.named(name, "--stop-gradient") for name in options.gradient.stop_gradient]
     flow = Flow(Shapes(model), stops)
     upstream = flow.upstream(targets)
     sources = values.sources(upstream - flow.stops, context)
     _refuse_integers(flow, [*targets, *sources])
     unused = [walk.name(source) for source in sources if source not in upstream]
-    if unused and not options.allow_unused:
+    if unused and not options.gradient.allow_unused:
         raise Error(
             f"{some(context.targets)} does not depend on {some(unused)}, or only through integers "
             "or a stop-gradient. Leave that out of --wrt, or pass --allow-unused to get zeros."
@@ -90,7 +92,7 @@ def _requested(model: ir.Model, context: Context) -> Problem:
             boundary.let_callers_feed(source)
         else:
             boundary.expose(source, flow.shapes)
-    for target in targets if options.split else ():
+    for target in targets if options.gradient.split else ():
         boundary.expose(target, flow.shapes)  # the host computes the seed from it
     return Problem(model, context, targets, sources, stops)
 

@@ -18,7 +18,7 @@ def gradient(problem: Problem) -> list[ir.Value]:
     op, graph = problem.op, problem.model.graph
     sources = [Terminal.of(op, source) for source in problem.sources]
     seeds = [terminals.seed(problem, op(target)) for target in problem.targets]
-    if problem.context.options.precision == "float16":
+    if problem.context.options.gradient.precision == "float16":
         scale = op(precision.add_loss_scale(problem.model))
         problem.context.loss_scale = scale.value
         seeds = [seed * idioms.cast(op, scale, seed) for seed in seeds]
@@ -30,7 +30,7 @@ def gradient(problem: Problem) -> list[ir.Value]:
         for g, source in zip(found, problem.sources, strict=True)
     ]
     placed = op.append(graph, *results)
-    if problem.context.options.recompute or problem.is_lean:
+    if problem.context.options.gradient.recompute or problem.is_lean:
         recompute(problem, placed, [seed.value for seed in seeds])
     if problem.is_lean:
         lean.spell_out(op)

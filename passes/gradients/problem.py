@@ -50,7 +50,7 @@ class Problem:
             self._survey()
         while self._decompose_ops_without_rule():
             self._survey(tidies=self.is_lean)
-        if context.options.precision == "float16" and narrow_products(self.op):
+        if context.options.gradient.precision == "float16" and narrow_products(self.op):
             self._survey()
         if self.is_lean and lean.fuse(self.op, self.path, {*self.sources, *self.stops}):
             self._survey()

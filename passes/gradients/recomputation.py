@@ -39,7 +39,7 @@ def recompute(problem: Problem, backward: Sequence[ir.Node], seeds: Sequence[ir.
         is_seen = any(value.is_graph_output() or value in compared for value in node.outputs)
         return is_seen or bool(effects.of(node) or walk.bodies(node)) or key_of(node) in _COSTLY
 
-    if problem.context.options.recompute:
+    if problem.context.options.gradient.recompute:
         groups = _segments(forward, _cuts(problem, forward, needed), is_fixed)
     else:
         sizes = {
@@ -59,7 +59,7 @@ def recompute(problem: Problem, backward: Sequence[ir.Node], seeds: Sequence[ir.
             waits.append((latest, node))
         for user in walk.nodes([node]):
             for index, value in enumerate(user.inputs):
-                is_read = user.op_type != "Shape" or problem.context.options.recompute
+                is_read = user.op_type != "Shape" or problem.context.options.gradient.recompute
                 if value and is_read and latest and (group := groups.get(value.producer())):
                     again = [cloning.clone(n, copies, f"{scope_of(n)}/again", {}) for n in group]
                     group.clear()

@@ -47,11 +47,11 @@ class Values:
 
     def sources(self, upstream: Container[ir.Value], context: Context) -> list[ir.Value]:
         """An exact name matches any value, a glob only weights; the default is all that matter."""
-        adapters = [v for name in context.adapters if (v := self._by_name[name]) in upstream]
-        if context.adapters and not adapters:
+        adapters = [v for name in context.added.adapters if (v := self._by_name[name]) in upstream]
+        if context.added.adapters and not adapters:
             raise Error("the target depends on no layer that --lora matches.")
         matched: list[ir.Value] = []
-        if not context.options.wrt and not adapters and not context.head:
+        if not context.options.gradient.wrt and not adapters and not context.added.head:
             matched = [value for value in self._stored if _is_needed(value, upstream)]
             if not (chosen := _weights(matched, context)):
                 inputs = [walk.name(value) for value in self._graph.inputs]
@@ -60,10 +60,14 @@ class Values:
                     f"Give --wrt; the inputs are {inputs}."
                 )
         else:
-            chosen = [v for one in context.options.wrt for v in self._match(one, matched, context)]
+            chosen = [
+                v
+                for one in context.options.gradient.wrt
+                for v in self._match(one, matched, context)
+            ]
         if set(adapters).isdisjoint(chosen):  # --wrt adds to them, unless it chooses among them
             chosen += adapters
-        chosen += (self._by_name[name] for name in context.head)
+        chosen += (self._by_name[name] for name in context.added.head)
         for value in chosen:
             context.report.skipped_weights.pop(walk.name(value), None)
         taken = set(chosen)
@@ -170,7 +174,7 @@ def _is_in_a_layer(value: ir.Value) -> bool:
 
 def _as_before(chosen: list[ir.Value], context: Context) -> list[ir.Value]:
     """A checkpoint keeps its weights, though a later acdc finds more under the same flags."""
-    resumed = context.options.resumed
+    resumed = context.options.gradient.resumed
     if resumed is None or not (left := [v for v in chosen if v.name not in resumed]):
         return chosen
     context.warn(

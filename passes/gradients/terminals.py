@@ -35,7 +35,11 @@ class Terminal(NamedTuple):
 
 
 def seed(problem: Problem, y: Expr) -> Expr:
-    op, kind, target = problem.op, problem.context.options.seed, Terminal.of(problem.op, y.value)
+    op, kind, target = (
+        problem.op,
+        problem.context.options.gradient.seed,
+        Terminal.of(problem.op, y.value),
+    )
     op.scope = f"{target.name}/seed"
     if kind == "ones" or y.fact.shape == ():
         return containers.ones(op, y)

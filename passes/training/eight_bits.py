@@ -37,7 +37,7 @@ class Use(NamedTuple):
 
 
 def eight_bits(model: ir.Model, context: Context) -> None:
-    narrow(model, context.options.narrow_products)
+    narrow(model, context.options.gradient.narrow_products)
     context.is_edited = True
 
 

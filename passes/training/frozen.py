@@ -18,12 +18,14 @@ def features(model: ir.Model, y: str, changing: Collection[str]) -> list[str]:
     graph, shapes, effects = model.graph, Shapes(model), Context().effects(model)
     fed = {value for value in graph.inputs if not value.is_initializer()}
     live = {value for value in walk.values(graph) if value.name in changing}
+    lasting: list[ir.Value] = []
     for node in graph:
         inner = list(walk.nodes([node]))
         stores_changing = any(
             v.name in changing for body in walk.bodies(node) for v in walk.values(body)
         )
         varies = any(is_random(n) or is_training_batch_norm(n) for n in inner) or effects.of(node)
+        lasting += node.outputs[:1] or [ir.Value()] if varies else []
         if varies or stores_changing or not live.isdisjoint(walk.operands(node)):
             live.update(node.outputs)
         if not fed.isdisjoint(walk.operands(node)):
@@ -49,6 +51,8 @@ def features(model: ir.Model, y: str, changing: Collection[str]) -> list[str]:
             fresh = [v for v in dict.fromkeys(walk.operands(maker)) if v not in seen]
             pending += fresh
             seen.update(fresh)
+    if not seen.issuperset(lasting):  # it would have to run without its inputs
+        return []
     stored = {v: t.size for v in graph.initializers.values() if (t := v.const_value) is not None}
     is_most = sum(size for value, size in stored.items() if value not in seen) * 2 > sum(
         stored.values()

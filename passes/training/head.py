@@ -1,20 +1,19 @@
 """`--head`: a new last layer for a classifier, or pooling and a layer for an encoder."""
 
 import json
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from acdc.ir import edits, functions, interface, names, opsets, walk
+from acdc.ir import edits, exporters, functions, interface, names, walk
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
 from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error
 from acdc.ir.interface import Interface
-from acdc.passes.config.options import Options
+from acdc.passes.config.parts import PER_TOKEN
 from acdc.passes.context import Context
 from acdc.passes.gradients.selection import Values, first_float_output
 from acdc.passes.training import lora
@@ -31,7 +30,6 @@ _AFTER_THE_LAYER = {
     *("Reshape", "Squeeze"),
 }
 _INTEGER_LAYERS = {"ConvInteger": 1, "MatMulInteger": 0}  # the axis of the weight that is summed
-_NAMES_SCORES = re.compile("logit|prob|score", re.IGNORECASE)
 _DEVIATION = 0.01  # so that all classes start alike
 
 
@@ -42,18 +40,14 @@ class _Classifier(NamedTuple):
 
 
 def head(model: ir.Model, context: Context) -> None:
-    context.head = context.report.head = attach(model, context.options)
-    context.is_edited = True
-
-
-def attach(model: ir.Model, options: Options) -> list[str]:
-    """The scores become the first output. Returns the names of the new weights."""
-    assert options.head is not None
+    """The scores become the first output."""
+    options, wanted = context.options, context.options.preparation
+    assert wanted.head is not None
     functions.inline(model)
     names.settle(model)
     graph, op = model.graph, Builder(model)
     op.scope = "head"
-    named = [value for value in graph.outputs if value.name in options.grad[:1]]
+    named = [value for value in graph.outputs if value.name in options.gradient.grad[:1]]
     old = op(named[0] if named else Values(model).target(first_float_output(model)))
     name, classifier = walk.name(old.value), _classifier(old)
     if class_labels(model) is not None:
@@ -61,16 +55,16 @@ def attach(model: ir.Model, options: Options) -> list[str]:
             "it picks its own labels from its scores, so it can take no new head. Train it "
             "without --head, or fit it anew for other classes."
         )
-    if classifier is None and _NAMES_SCORES.search(name):
+    if classifier is None and exporters.names_scores(name):
         raise Error(
             f"{name!r} seems to hold scores, but no layer with a stored matrix makes them. "
             "Make the features the output first, with `acdc rewrite --outputs`."
         )
     x = op(classifier.features) if classifier else old
-    stays_spread = classifier and x.rank == old.rank and not options.pooled
-    x = x if stays_spread else pooled(op, x)
+    keeps_shape = classifier and x.rank == old.rank and not wanted.pooling
+    x = x if keeps_shape or wanted.pooling == PER_TOKEN else pooled(op, x, wanted.pooling)
     width = classifier.width if classifier else _width(old, x)
-    matrix, bias = _new_weights(model, x, [options.head, width, *[1] * (x.rank - 2) * (x.rank > 3)])
+    matrix, bias = _new_weights(model, x, [wanted.head, width, *[1] * (x.rank - 2) * (x.rank > 3)])
     if x.rank > 3:
         y = op.Conv(x, matrix, bias)
     else:
@@ -81,7 +75,7 @@ def attach(model: ir.Model, options: Options) -> list[str]:
         y = squash(y) if classifier.squashing == "Sigmoid" else squash(y, axis=axis)
     op.append(graph, y)
     sizes = list(op.shapes.declaration(old.value) or [None] * old.rank)[: x.rank]
-    sizes[axis] = options.head
+    sizes[axis] = wanted.head
     if classifier:
         graph.outputs[:] = [value for value in graph.outputs if value is not old.value]
         _remove_unused(old.value)
@@ -90,11 +84,10 @@ def attach(model: ir.Model, options: Options) -> list[str]:
     )
     graph.outputs[:] = [scores, *graph.outputs[:-1]]
     model.metadata_props.pop(CLASSES, None)
-    if options.classes:
-        model.metadata_props[CLASSES] = json.dumps(options.classes, ensure_ascii=False)
-    opsets.harmonize(model)
-    names.settle(model)
-    return [walk.name(matrix), walk.name(bias)]
+    if wanted.classes:
+        model.metadata_props[CLASSES] = json.dumps(wanted.classes, ensure_ascii=False)
+    context.added.head = context.report.head = [walk.name(matrix), walk.name(bias)]
+    context.is_edited = True
 
 
 def _classifier(y: Expr) -> _Classifier | None:
@@ -171,16 +164,4 @@ def _remove_unused(scores: ir.Value) -> None:
             f"the model computes more from {scores.name!r}, which a new head would leave behind, "
             f"for one of {users}. Keep that output alone first, with `acdc rewrite --outputs`."
         )
-    pending = [scores]
-    while pending:
-        value = pending.pop()
-        node, graph = value.producer(), value.graph
-        if graph is None or any(map(walk.is_used, node.outputs if node else [value])):
-            continue
-        if node is not None:
-            pending += walk.inputs(node)
-            edits.remove([node])
-        elif value.is_initializer():
-            if value.is_graph_input():
-                graph.inputs.remove(value)
-            del graph.initializers[walk.name(value)]
+    edits.remove_unused(scores)

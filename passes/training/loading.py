@@ -4,62 +4,60 @@ import glob
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from acdc.ir import functions, names, opsets
+from acdc.ir import functions, names
 from acdc.ir.errors import Error, in_file, some
 from acdc.ir.files import checkpoint
-from acdc.passes.config.options import Options
+from acdc.passes.config.parts import Preparation
 from acdc.passes.context import Context, Factors
 from acdc.passes.training import lora, optimizers, peft
 from acdc.passes.training.modes import switch_to_inference
-from acdc.passes.weights.stores import Store, stores
+from acdc.passes.weights.stores import Store, name_apart, stores
+
+RUN, POOLING = "acdc.run", "acdc.pooling"
+"""The notes of a checkpoint that say which run it is, and what its head reads."""
 
 _RENAMED = re.compile(r"_\d+$")  # a step gives a weight another name when it needs that one
 _FACTOR = re.compile(rf"(.+){re.escape(lora.MARK)}(A|B|scale)")
 
 
-class Loaded(NamedTuple):
-    changed: list[str]
-    continued: dict[str, Factors]
-    """The adapters that go on training, and so are not in the model yet."""
-
-
 def load(model: ir.Model, context: Context) -> None:
-    context.report.loaded, context.loaded = apply(model, context.options)
-    if not context.options.grad:
-        switch_to_inference(model)
-
-
-def apply(model: ir.Model, options: Options) -> Loaded:
+    """The adapters that go on training are left to the pass `lora`."""
+    options, wanted = context.options, context.options.preparation
     functions.inline(model)
     names.settle(model)
-    path = Path(options.load or "")
+    name_apart(model)
+    path = Path(wanted.load or "")
     changed: list[str] = []
     if path.name == peft.WEIGHTS or path.is_dir():
         adapters = peft.read(path if path.is_dir() else path.parent, model)
     else:
-        changed, adapters = _take_state(model, path)
-    if options.lora:
-        going_on = {adapter.weight for adapter in lora.adapters(model, options.lora)}
+        changed, adapters = _take_state(model, path, wanted)
+    if wanted.lora:
+        going_on = {adapter.weight for adapter in lora.adapters(model, wanted.lora)}
     else:
-        going_on = set(adapters) if options.optimizer and not options.wrt else set()
+        trains_all = options.update.optimizer and not options.gradient.wrt
+        going_on = set(adapters) if trains_all else set()
     with in_file(path):
         found = lora.adapters(model, list(map(glob.escape, adapters)))
         fitted = {one: one.fitted(adapters[one.weight]) for one in found if one.weight in adapters}
     lora.merge(model, {one: x for one, x in fitted.items() if one.weight not in going_on})
-    opsets.harmonize(model)
-    names.settle(model)
-    continued = {name: factors for name, factors in adapters.items() if name in going_on}
-    return Loaded([*changed, *adapters], continued)
+    context.loaded = {name: factors for name, factors in adapters.items() if name in going_on}
+    context.report.loaded = [*changed, *adapters]
+    if not options.gradient.grad:
+        switch_to_inference(model)
 
 
-def _take_state(model: ir.Model, path: Path) -> tuple[list[str], dict[str, Factors]]:
+def _take_state(
+    model: ir.Model, path: Path, wanted: Preparation
+) -> tuple[list[str], dict[str, Factors]]:
     """Writes its weights. Returns their names, and its adapters."""
-    state, places = checkpoint.read(path), {store.name: store for store in stores(model)}
+    state, notes = checkpoint.read(path), checkpoint.notes(path)
+    places = {store.name: store for store in stores(model)}
     own = {
         name: array
         for name, array in state.items()
@@ -72,6 +70,9 @@ def _take_state(model: ir.Model, path: Path) -> tuple[list[str], dict[str, Facto
     with in_file(path):
         if not own:
             raise Error("it holds no weights.")
+        pooling = notes.get(POOLING, "mean" if RUN in notes else None)
+        if wanted.head and pooling not in (None, wanted.pooling or "mean"):
+            raise Error(f"its head has another pooling. Give --pooling {pooling}.")
         strangers = [name for name in weights if _place(name, places) is None]
         strangers += [name for name, found in factors.items() if found[1] not in places]
         if strangers:

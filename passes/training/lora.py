@@ -2,6 +2,7 @@
 
 import glob
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,8 +19,8 @@ from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error
 from acdc.ir.files import data_files
 from acdc.ir.ops import key_of
-from acdc.passes.config.options import Options
-from acdc.passes.context import Context, Factors
+from acdc.passes.config.parts import Preparation
+from acdc.passes.context import Added, Context, Factors
 from acdc.passes.weights import naming
 
 _PACKED = ("com.microsoft", "MatMulNBits")
@@ -27,6 +28,7 @@ _LAYERS = {("", "MatMul"), ("", "Gemm"), _PACKED}
 _EXACT = ("Identity", "Transpose")
 _ROUNDING = ("Cast", "DequantizeLinear", "QuantizeLinear")
 MARK = ".lora_"
+_SCOPE = "/lora"
 
 
 @dataclass(frozen=True)
@@ -67,12 +69,12 @@ class Adapter:
     def weight(self) -> str:
         return walk.name(self.layers[0].weight)
 
-    def initial(self, options: Options) -> Factors:
+    def initial(self, wanted: Preparation) -> Factors:
         """As in the paper: A is Gaussian and B is zero, so the model starts as it was."""
-        layer, rank = self.layers[0], options.rank
+        layer, rank = self.layers[0], wanted.rank
         noise = np.random.default_rng(zlib.crc32(ascii(self.a).encode()))
         a = noise.standard_normal((rank, layer.inputs)) / np.sqrt(layer.inputs)
-        scale = (options.lora_alpha or rank) / rank
+        scale = (wanted.lora_alpha or rank) / rank
         return self.fitted(Factors(a, np.zeros((layer.outputs, rank)), scale))
 
     def fitted(self, factors: Factors) -> Factors:
@@ -107,26 +109,17 @@ class Adapter:
 
 
 def lora(model: ir.Model, context: Context) -> None:
-    chosen = starts(model, context.options, context.loaded)
-    attach(model, chosen)
-    context.adapters = [name for adapter in chosen for name in (adapter.a, adapter.b)]
-    context.report.adapters = list(context.adapters)
-    stored = model.graph.initializers
-    context.scales = [stored[adapter.scale] for adapter in chosen if adapter.scale in stored]
-    for scale in context.scales if context.options.optimizer else ():
-        interface.Interface(model).let_callers_feed(scale)
-
-
-def starts(
-    model: ir.Model, options: Options, loaded: Mapping[str, Factors]
-) -> dict[Adapter, Factors]:
-    """The adapters that are to be trained, with their first values."""
-    if not options.lora and not loaded:
-        return {}
-    return {
-        one: one.fitted(loaded[one.weight]) if one.weight in loaded else one.initial(options)
-        for one in adapters(model, options.lora or list(map(glob.escape, loaded)))
+    wanted, loaded = context.options.preparation, context.loaded
+    if not wanted.lora and not loaded:
+        return
+    chosen = {
+        one: one.fitted(loaded[one.weight]) if one.weight in loaded else one.initial(wanted)
+        for one in adapters(model, wanted.lora or list(map(glob.escape, loaded)))
     }
+    attach(model, chosen)
+    context.added.adapters = [name for adapter in chosen for name in (adapter.a, adapter.b)]
+    context.added.scales = [one.scale for one, x in chosen.items() if x.scale != 1]
+    context.report.adapters = list(context.added.adapters)
 
 
 def layers(model: ir.Model) -> Iterator[Layer]:
@@ -166,6 +159,46 @@ def attach(model: ir.Model, chosen: Mapping[Adapter, Factors]) -> None:
         stored = [_store(model.graph, *entry) for entry in adapter.arrays(factors).items()]
         for layer in adapter.layers:
             _add_branch(op, layer.node, *stored)
+
+
+def detach(model: ir.Model, added: Added) -> dict[Adapter, Factors]:
+    """Undo `attach`. A branch that a user's pass has changed stays."""
+    stored, found = model.graph.initializers, {}
+    branches: dict[ir.Value, list[Layer]] = defaultdict(list)
+    scales: dict[ir.Value, ir.Value] = {}
+    for layer in layers(model):
+        if ends := _branch_ends(layer):
+            branches[ends[0]].append(layer)
+            scales |= dict.fromkeys(ends[:1] * (len(ends) > 2), ends[-1])
+    for a, b in zip(added.adapters[::2], added.adapters[1::2], strict=True):
+        if a not in stored or not (group := branches[stored[a]]):
+            continue
+        scale = scales.get(stored[a])
+        factor = 1.0 if scale is None else float(_tensor(scale).numpy())
+        factors = Factors(_tensor(stored[a]).numpy(), _tensor(stored[b]).numpy(), factor)
+        name = f"{a.rpartition(MARK)[0]}{MARK}scale" if scale is None else walk.name(scale)
+        found[Adapter(a, b, name, tuple(group))] = factors
+        for frozen in (layer.node.outputs[0] for layer in group):
+            total = frozen.consumers()[0].outputs[0]
+            edits.succeed(total, frozen)
+            edits.remove_unused(total)
+    return found
+
+
+def _branch_ends(layer: Layer) -> list[ir.Value]:
+    """A, B and perhaps the scale, if the layer has a branch as `attach` made it."""
+    frozen, ends = layer.node.outputs[0], set()
+    if len(users := frozen.consumers()) != 1 or users[0].op_type != "Add":
+        return []
+    pending = [users[0].outputs[0]]
+    for value in pending:
+        if value.is_initializer() and MARK in walk.name(value):
+            ends.add(value)
+        elif value is not frozen and value is not layer.node.inputs[0]:
+            if (node := value.producer()) is None or f"{_SCOPE}/" not in (node.name or ""):
+                return []
+            pending += walk.inputs(node)
+    return sorted(ends, key=walk.name)
 
 
 def merge(model: ir.Model, chosen: Mapping[Adapter, Factors]) -> None:
@@ -219,7 +252,7 @@ def _store(graph: ir.Graph, name: str, array: NDArray[Any]) -> ir.Value:
 def _add_branch(
     op: Builder, node: ir.Node, a: ir.Value, b: ir.Value, scale: ir.Value | None = None
 ) -> None:
-    op.scope = f"{scope_of(node)}/lora"
+    op.scope = scope_of(node) + _SCOPE
     frozen = ir.Value()
     names.propose(frozen, f"{node.outputs[0].name}/frozen")
     walk.graph_of(node).insert_before(node, edits.twin(node, node.inputs, [frozen]))

@@ -59,6 +59,8 @@ class SGD:
 
     slots: ClassVar[tuple[str, ...]] = ()
     """What is kept for each weight. Each starts as zeros, in float32 at least."""
+    is_adaptive: ClassVar[bool] = False
+    """Whether the size of a step is independent of that of the gradient."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -111,6 +113,7 @@ class Adagrad(SGD):
     eps: float = 1e-10
 
     slots = ("squares",)
+    is_adaptive = True
 
     def _move(self, op: Builder, count: Count, g: Expr, *slots: Expr) -> Sequence[Expr]:
         squares = slots[0] + g * g
@@ -128,6 +131,7 @@ class Adam(SGD):
     eps: float = 1e-8
 
     slots: ClassVar[tuple[str, ...]] = ("velocity", "squares")
+    is_adaptive = True
 
     def _move(self, op: Builder, count: Count, g: Expr, *slots: Expr) -> Sequence[Expr]:
         velocity, squares = slots[0] * self.beta1 + g, slots[1] * self.beta2 + g * g
@@ -198,6 +202,12 @@ def parse(spelled: str) -> SGD:
         except ValueError:
             raise Error(f"{entry!r} is not KEY=NUMBER, as in adamw:weight_decay=0.1.") from None
     return named(name, **settings)
+
+
+def given_rate(spelled: str, lr: float | str | None) -> float | None:
+    """By `--lr`, or among the optimizer's settings."""
+    formula = with_rate(parse(spelled), lr)
+    return formula.lr if lr is not None or re.search(r"[:,]\s*lr\s*=", spelled) else None
 
 
 def with_rate(formula: SGD, lr: float | str | None) -> SGD:

@@ -177,3 +177,17 @@ def class_labels(model: ir.Model) -> NDArray[Any] | None:
         elif node.domain == "ai.onnx.ml" and (named := labels_of(node)) is not None:
             found.append(named)
     return found[0] if len({tuple(labels.tolist()) for labels in found}) == 1 else None
+
+
+def table_rows(ids: ir.Value) -> int | None:
+    """The length of the shortest stored table from which all these values pick."""
+    lengths = []
+    for node, index in ids.uses():
+        if node.op_type in {*_RESHAPES, "Cast", "Identity"} and index == 0:
+            lengths.append(table_rows(node.outputs[0]))
+        elif node.op_type in ("Gather", "GatherBlockQuantized") and index == 1:
+            table = stored_tensor(walk.inputs(node)[0])
+            axis = walk.attribute(node, "axis", walk.attribute(node, "gather_axis", 0))
+            if table is not None and node.graph is ids.graph:  # a branch may never be taken
+                lengths.append(table.shape.numpy()[axis])
+    return min(filter(None, lengths), default=None)

@@ -14,6 +14,7 @@ from acdc.ir.errors import Error
 from acdc.ir.files.init_model import Zeros
 from acdc.ir.interface import Interface
 from acdc.ir.schemas import ACDC
+from acdc.passes.config.parts import FED
 from acdc.passes.context import Context
 from acdc.passes.gradients import lean
 from acdc.passes.gradients.precision import next_scale
@@ -21,15 +22,14 @@ from acdc.passes.training import optimizers
 from acdc.passes.training.standard_ops import lower_optimizer_ops
 from acdc.passes.weights import naming
 
-FED = "input"
-"""The `--lr` that asks for the input `learning_rate`."""
+LEARNING_RATE = "learning_rate"
 _SMALL_BYTES = 64 * 1024  # a session updates larger weights in place
 
 
 def optimizer(model: ir.Model, context: Context) -> None:
     lower_optimizer_ops(model, context)
-    if context.options.optimizer is not None:
-        _Step(model, context, optimizers.parse(context.options.optimizer)).build()
+    if context.options.update.optimizer is not None:
+        _Step(model, context, optimizers.parse(context.options.update.optimizer)).build()
 
 
 class _Step:
@@ -49,14 +49,14 @@ class _Step:
         self._op = Builder(model)
 
     def build(self) -> None:
-        op, steps = self._op, self._options.accumulate
+        op, steps = self._op, self._options.update.accumulate
         op.scope = "optimizer"
         lr, gradients = self._learning_rate(), list(map(op, self._gradients))
         if steps == 1:
             self._update(lr, gradients)
         else:
             self._accumulate(lr, gradients, steps)
-        for scale in self._context.scales:
+        for scale in map(self._graph.initializers.__getitem__, self._context.added.scales):
             self._assign(scale, op.Identity(scale))
         op.append(self._graph)
 
@@ -91,10 +91,10 @@ class _Step:
         return self._variable(f"{weight.name}.{name}", dtype, stored.shape.numpy())
 
     def _learning_rate(self) -> Expr:
-        given = self._options.lr
+        given = self._options.update.lr
         if given == FED:
             fed = ir.val("", ir.DataType.FLOAT, ())
-            name = Interface(self._model).add_input(fed, "learning_rate")
+            name = Interface(self._model).add_input(fed, LEARNING_RATE)
             self._context.learning_rate = self._context.report.learning_rate = name
             return self._op(fed)
         dtype = optimizers.scalar_type(_stored(weight).dtype for weight in self._weights)
@@ -102,10 +102,10 @@ class _Step:
 
     def _rate_factors(self) -> dict[ir.Value, float]:
         """Of the learning rate. A fed one is not known, so `--lr-for` gives factors then."""
-        given = self._options.lr
+        given = self._options.update.lr
         factors: dict[ir.Value, float] = {}
         base = 1 if given == FED else optimizers.with_rate(self._formula, given).lr
-        for pattern, rate in optimizers.rates(self._options.lr_for).items():
+        for pattern, rate in optimizers.rates(self._options.update.lr_for).items():
             named = {weight: naming.names_of(weight) for weight in self._weights}
             if not (matched := naming.matching(pattern, named)):
                 hint = naming.nearest(pattern, (known.own for known in named.values()))
@@ -135,7 +135,7 @@ class _Step:
         )[0]
 
     def _move_weights(self, lr: Expr, gradients: Sequence[Expr]) -> Expr:
-        op, limit = self._op, self._options.clip_norm
+        op, limit = self._op, self._options.update.clip_norm
         count = self._assign(self._count, op(self._count) + 1)
         shared = optimizers.Count(op, count)
         if limit is not None:

@@ -1,6 +1,6 @@
 """The places where files keep weights: initializers, Constant nodes, and attributes."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,7 +25,6 @@ class Store(NamedTuple):
 
 
 def stores(model: ir.Model) -> Iterator[Store]:
-    """In an order that is the same for a clone."""
     for graph in walk.graphs(model.graph):
         for name, value in graph.initializers.items():
             if value.const_value is not None:
@@ -45,6 +44,17 @@ def constants(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
         if key_of(node) == ("", "Constant") and "value" in node.attributes.data
         if (tensor := stored_tensor(node.outputs[0])) and tensor.dtype.is_floating_point()
     }
+
+
+def name_apart(model: ir.Model, reserved: Iterable[str] = ()) -> None:
+    """Give each store a name that it keeps in a step. Two branches may use one name."""
+    graphs, outer = walk.graphs(model.graph), {*model.graph.inputs, *model.graph.outputs}
+    taken = set(reserved)
+    namer = names.Namer([*taken, *(value.name for g in graphs for value in walk.values(g))])
+    for value in [*(v for graph in graphs for v in graph.initializers.values()), *constants(model)]:
+        if value.name in taken and value not in outer:
+            value.name = namer.fresh(walk.name(value))
+        taken.add(walk.name(value))
 
 
 def gather(model: ir.Model, named: Container[str] = (), linear_models: bool = True) -> None:

@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -84,17 +84,16 @@ class Folder:
         return [f for f in files if f not in stale], stale
 
     def copy_the_rest(
-        self, copy: Path, spared: Collection[Path], classes: Sequence[str]
+        self, copy: Path, spared: Collection[Path], changes: Mapping[str, Any]
     ) -> list[str]:
         """Returns the files that stay out for their old weights."""
         copied, stale = self.the_rest(spared)
         for file in copied:
             (target := copy / file.relative_to(self.root)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, target)
-        if classes and (copy / _CONFIG).exists():
-            config = {key: value for key, value in self.config.items() if key != "num_labels"}
-            config["id2label"] = dict(enumerate(classes))
-            config["label2id"] = {name: number for number, name in enumerate(classes)}
+        if changes and (copy / _CONFIG).exists():
+            merged = {**self.config, **changes}
+            config = {key: x for key, x in merged.items() if x is not None or key not in changes}
             (copy / _CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
         return [f.relative_to(self.root).as_posix() for f in stale]
 

@@ -103,7 +103,7 @@ class Cases:
 
     def _real(self, data: RealData) -> Iterator[Case]:
         work = 0
-        for rows, batch in data.batches(self._reference.model.graph):
+        for rows, batch in data.batches(self._reference.model):
             given, label = {**batch, **self._given}, data.label(rows)
             self._tried.clear()
             self._recipe, case = self._first(given, label)

@@ -11,9 +11,12 @@ import onnx_ir as ir
 
 from acdc.ir import walk
 from acdc.ir.errors import Error, did_you_mean, in_file, some
-from acdc.runtime import feeds, readers
+from acdc.runtime import feeds, objectives, readers
+from acdc.runtime.folders.description import Description
 from acdc.runtime.folders.folder import Folder
 from acdc.runtime.judge.recipes import batch_axes
+from acdc.runtime.objectives.brief import Brief, Reading
+from acdc.runtime.objectives.unlabelled import Unlabelled
 from acdc.runtime.readers import arrays
 from acdc.runtime.readers.examples import TARGET
 
@@ -48,14 +51,15 @@ class RealData:
         share = f"{rows:,} of the " if rows < self._count else ""
         return f"{share}{self._count:,} example{'s' * (self._count > 1)} of {self._name}"
 
-    def batches(self, graph: ir.Graph) -> Iterator[tuple[list[int], Batch]]:
+    def batches(self, model: ir.Model) -> Iterator[tuple[list[int], Batch]]:
         """The rows that are the likeliest to matter, and then the others in a random order."""
+        graph = model.graph
         declared = {walk.name(value): value for value in graph.inputs}
         fed = [value for value in graph.inputs if not value.is_initializer()]
         path, axes = arrays.path_of(self.source), batch_axes(fed)
         with in_file(path):
             if path is not None and readers.is_readable(path):
-                first, size, collate = self._examples(path, graph)
+                first, size, collate = self._examples(path, model)
             elif self.processor or self.columns:
                 raise Error("--processor and --column are for texts, tables and images.")
             else:
@@ -72,20 +76,12 @@ class RealData:
                 yield rows, feeds.checked(batch, declared)
 
     def _examples(
-        self, path: Path, graph: ir.Graph
+        self, path: Path, model: ir.Model
     ) -> tuple[list[int], int, Callable[[Sequence[int]], Batch]]:
         folder = None if self.model is None else Folder.of(self.model)
-        request = readers.Request(
-            inputs={walk.name(v): v for v in graph.inputs if not v.is_initializer()},
-            output_rank=next((len(v.shape) for v in graph.outputs if v.shape is not None), None),
-            processor=self.processor or str(folder.root if folder else "."),
-            config=lambda: folder.config if folder else {},
-            columns=self.columns,
-            max_length=None,
-            classifies=False,
-            needs_labels=False,
-        )
-        examples = readers.read(path, request)
+        described = Description(model, walk.name(model.graph.outputs[0]), folder)
+        reading = Reading(processor=self.processor, columns=self.columns)
+        examples = objectives.read(Unlabelled(Brief(described, reading)), path)
         self._count = examples.rows
         self.warnings = [f"{path.name}: {warning}" for warning in examples.warnings()]
         longest, size = int(np.argmax(examples.lengths)), _ROWS_AT_ONCE

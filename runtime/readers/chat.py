@@ -24,6 +24,26 @@ def turns(value: Any) -> Turns:
     return list(map(_turn, listed))
 
 
+def history(value: Any) -> Turns:
+    """Earlier turns, as a conversation or as a list of questions and their answers."""
+    listed = json.loads(value) if isinstance(value, str) else value
+    if isinstance(listed, list) and all(isinstance(one, list) and len(one) == 2 for one in listed):
+        roles = ("user", "assistant")
+        listed = [
+            {"role": r, "content": x} for one in listed for r, x in zip(roles, one, strict=True)
+        ]
+    return turns(listed)
+
+
+def preceded(said: Turns, system: Any, earlier: Turns) -> Turns:
+    """ShareGPT's form and Alpaca's keep the system's turn and the history in other columns."""
+    own = said[:1] if said and said[0]["role"] == "system" else []
+    if own and system is not None and own[0]["content"].strip() != str(system).strip():
+        raise Error("its system turn and its column 'system' differ. Keep one of them.")
+    first = own or ([] if system is None else [{"role": "system", "content": str(system)}])
+    return [*first, *earlier, *said[len(own) :]]
+
+
 def tokenized(
     tokenizer: Any, said: Turns, tools: Any = None, first: int = 0
 ) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from numpy.typing import NDArray
 
@@ -17,23 +17,19 @@ TARGET = "target"
 Arrays = dict[str, NDArray[Any]]
 
 
-class Kind(NamedTuple):
-    """What such data is trained with, unless flags say otherwise."""
-
-    loss: str = "cross-entropy"
-    shift: bool = False
-    batch_size: int = 32
-
-
 class Examples:
-    def __init__(self, kind: Kind, collate: Callable[[Sequence[Any]], Arrays]) -> None:
+    def __init__(self, collate: Callable[[Sequence[Any]], Arrays]) -> None:
         """`collate` makes a batch of some items. Its `target` is the loss's."""
-        self.kind, self._collate = kind, collate
+        self._collate = collate
         self.labels = Labels()
+        self.targets: NDArray[Any] | None = None
+        """For each of the labels, what the loss is given."""
         self.lengths = array("q")
         self.weights = array("d")
         self.columns: dict[str, str] = {}
         """The column that was taken for each role."""
+        self.unused: list[str] = []
+        """The other columns."""
         self.features: list[str] = []
         """The columns of a table that fill a model's one input."""
         self.remarks: Counter[str] = Counter()

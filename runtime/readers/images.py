@@ -12,7 +12,7 @@ from acdc.ir.errors import Error, some
 from acdc.ir.files.texts import is_hidden
 from acdc.passes.training.modes import is_training_switch
 from acdc.runtime.readers import records
-from acdc.runtime.readers.examples import Arrays, Examples, Kind
+from acdc.runtime.readers.examples import Arrays, Examples
 from acdc.runtime.readers.request import Request, blamed, library
 
 _SPLITS = {"dev", "test", "train", "training", "val", "valid", "validation"}
@@ -40,7 +40,7 @@ def read(folder: Path, request: Request) -> Examples:
         raise Error(f"images feed one input, and the model has {some(names)}.")
     formats = library("PIL.Image").registered_extensions().items()
     suffixes = {suffix for suffix, kind in formats if kind in _FORMATS}
-    examples = Examples(Kind(), partial(_batch, request, names[0]))
+    examples = Examples(partial(_batch, request, names[0]))
     if request.needs_labels:
         examples.remarks["Skipped {} images that are in no class's folder."] = sum(
             path.suffix.lower() in suffixes for path in loose

@@ -4,7 +4,7 @@ import math
 import unicodedata
 from array import array
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,13 @@ class Labels:
         self._places: list[str] = []
         self._known: dict[str | float, int] = {}
 
+    @classmethod
+    def of(cls, words: NDArray[Any]) -> Self:
+        labels = cls()
+        for place, word in enumerate(words.flat):
+            labels.add(str(word), f"element {place} of 'target'")
+        return labels
+
     def add(self, label: str, place: str) -> None:
         code = self._known.setdefault(key := _key(label), len(self.names))
         if code == len(self.names):
@@ -34,6 +41,14 @@ class Labels:
     def are_measures(self) -> bool:
         numbers = [key for key in self._known if isinstance(key, float)]
         return len(numbers) == len(self.names) and not all(map(float.is_integer, numbers))
+
+    @property
+    def are_numbers(self) -> bool:
+        return all(isinstance(key, float) for key in self._known)
+
+    @property
+    def are_shares(self) -> bool:
+        return all(isinstance(key, float) and 0 <= key <= 1 for key in self._known)
 
     def classes(self, count: int | None) -> list[str]:
         """For a head of `count` classes, or of as many as there are."""

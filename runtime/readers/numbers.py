@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from acdc.ir.errors import Error, some
 from acdc.passes.training.modes import is_training_switch
 from acdc.runtime.readers.columns import Row, Table
-from acdc.runtime.readers.examples import Arrays, Examples, Kind
+from acdc.runtime.readers.examples import Arrays, Examples
 from acdc.runtime.readers.records import plain
 from acdc.runtime.readers.request import Request, blamed
 
@@ -22,7 +22,7 @@ def read(path: Path, request: Request) -> Examples:
     features = given.pop("features", None)
     table = Table(path, given)
     inputs = {name: v for name, v in request.inputs.items() if not is_training_switch(v)}
-    examples = Examples(Kind(), _stacked)
+    examples = Examples(_stacked)
     table.take("label", optional=not request.needs_labels)
     table.take("weight", optional=True)
     if all(plain(name) in table.others() for name in inputs) and len(inputs) != 1:
@@ -42,6 +42,8 @@ def read(path: Path, request: Request) -> Examples:
             item = {name: _input(row, columns, inputs[name]) for name, columns in sources.items()}
             examples.add(item, b"".join(x.tobytes() for x in item.values()), row=row)
     examples.columns = table.columns | {name: ",".join(found) for name, found in sources.items()}
+    taken = {column for found in sources.values() for column in found}
+    examples.unused = [name for name in table.unused() if name not in taken]
     return examples
 
 

@@ -14,19 +14,18 @@ import onnx_ir as ir
 from acdc.ir import exporters
 from acdc.ir.errors import Error
 
+_TOKENIZER_FILES, _IMAGE_FILES = ("tokenizer*", "vocab*", "*.model"), ("*processor_config.json",)
+
 
 @dataclass(frozen=True)
 class Request:
     inputs: Mapping[str, ir.Value]
     """Those that must be fed."""
-    output_rank: int | None
     processor: str
     """A folder, or a name on the Hugging Face Hub."""
     config: Callable[[], Mapping[str, Any]]
     columns: Mapping[str, str]
     max_length: int | None
-    classifies: bool
-    """Whether a new head is asked for."""
     features: Sequence[str] = ()
     """Those of the training data, whose order a file for validation need not have."""
     needs_labels: bool = True
@@ -36,22 +35,28 @@ class Request:
     def takes_tokens(self) -> bool:
         return exporters.TOKENS in self.inputs
 
+    @property
+    def has_processor(self) -> bool:
+        """Whether its folder holds what prepares the model's inputs."""
+        files = _TOKENIZER_FILES if self.takes_tokens else _IMAGE_FILES
+        return bool(self.processor) and _holds(Path(self.processor), files)
+
     @cached_property
     def tokenizer(self) -> Any:
-        return self._loaded("AutoTokenizer", "tokenizer", "tokenizer*", "vocab*", "*.model")
+        return self._loaded("AutoTokenizer", "tokenizer", _TOKENIZER_FILES)
 
     @cached_property
     def image_processor(self) -> Any:
-        return self._loaded("AutoImageProcessor", "image settings", "*processor_config.json")
+        return self._loaded("AutoImageProcessor", "image settings", _IMAGE_FILES)
 
     def fixed_size(self, name: str, axis: int) -> int | None:
         shape = self.inputs[name].shape if name in self.inputs else None
         size = shape[axis] if shape is not None and axis < len(shape) else None
         return size if isinstance(size, int) and size > 0 else None
 
-    def _loaded(self, kind: str, what: str, *files: str) -> Any:
+    def _loaded(self, kind: str, what: str, files: Sequence[str]) -> Any:
         folder, remedy = Path(self.processor), "Give --processor a folder or a Hub name that has"
-        if folder.is_dir() and not any(next(folder.glob(name), None) for name in files):
+        if folder.is_dir() and not _holds(folder, files):
             raise Error(f"{self.processor!r} has no {what} for it. {remedy} the model's.")
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that PyTorch is missing
         transformers = library("transformers")
@@ -59,6 +64,10 @@ class Request:
             return getattr(transformers, kind).from_pretrained(
                 self.processor, trust_remote_code=False
             )
+
+
+def _holds(folder: Path, files: Sequence[str]) -> bool:
+    return any(next(folder.glob(name), None) for name in files)
 
 
 def library(name: str) -> Any:

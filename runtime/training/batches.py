@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from acdc.ir.errors import Error
+from acdc.passes.training.loss_pass import SAMPLE_WEIGHT
+from acdc.runtime.objectives.objective import Objective
 from acdc.runtime.readers import Examples, arrays
 from acdc.runtime.readers.arrays import Arrays
 from acdc.runtime.readers.examples import TARGET
@@ -19,7 +21,7 @@ from acdc.runtime.training import randomness
 from acdc.runtime.training.data import Dataset
 from acdc.runtime.training.signature import Signature
 
-_POOL = 32
+_POOL, _KEPT = 32, 8
 
 
 class Rows(Protocol):
@@ -43,16 +45,22 @@ class Batches(Protocol):
 
     def epoch(self, number: int) -> Iterator[Batch]: ...
 
+    def some(self) -> Iterator[Batch]:
+        """Batches that were trained on, without going through the data again."""
+
 
 class Collated:
-    """The rows that a reader gave. `beside` holds an array for each name, with all rows."""
+    """The rows that a reader gave."""
 
-    def __init__(self, examples: Examples, signature: Signature) -> None:
-        self._examples, self._signature = examples, signature
-        self.beside: Arrays = {}
+    def __init__(self, examples: Examples, objective: Objective, signature: Signature) -> None:
+        self.examples, self._objective, self._signature = examples, objective, signature
         self.rows = examples.rows
         self.lengths = np.array(examples.lengths) if any(examples.lengths) else None
         self.fixed_batch: int | None = None
+
+    @property
+    def targets(self) -> NDArray[Any] | None:
+        return self.examples.targets
 
     def sample(self) -> Dataset:
         """The first rows, and those that are the likeliest not to fit."""
@@ -60,7 +68,7 @@ class Collated:
         self.fixed_batch = self._dataset(first).fixed_batch
         if self.fixed_batch and self._dataset(first).rows > len(first):
             raise Error("to learn from pairs, export the model with a dynamic first axis.")
-        self._dataset(np.array(self._examples.extremes or [0]))
+        self._dataset(np.array(self.examples.extremes or [0]))
         return self._dataset(first)
 
     def batch(self, rows: NDArray[Any], training: bool) -> Arrays:
@@ -68,16 +76,17 @@ class Collated:
         return data.batch(np.arange(data.rows), training)
 
     def digest(self) -> str:
-        return self._examples.digest()
+        return self.examples.digest()
 
     def _dataset(self, rows: NDArray[Any]) -> Dataset:
-        named = self._examples.arrays(rows.tolist())
-        # One row may hold several texts, each of which is a row for the model.
-        each = np.repeat(rows, len(next(iter(named.values()))) // len(rows))
-        named |= {name: array[each] for name, array in self.beside.items()}
-        if self._signature.target is not None:
-            named[self._signature.target] = named.pop(TARGET)
-        return Dataset(named, self._signature, is_batch=True)
+        signature, named = self._signature, self._objective.batch(self.examples, rows.tolist())
+        named |= signature.for_decoder(named, named.get(TARGET))
+        target = named.pop(TARGET, None)
+        own = {*signature.inputs, SAMPLE_WEIGHT}
+        named = {name: array for name, array in named.items() if name in own}
+        if target is not None and (signature.target or signature.has_function):
+            named[signature.target or TARGET] = target
+        return Dataset(named, signature, is_batch=True)
 
 
 class Drawn:
@@ -100,6 +109,9 @@ class Drawn:
             starts = starts if seed is None else randomness.order(seed, number, starts)
         return (Batch(self.data, order[start : start + size]) for start in starts)
 
+    def some(self) -> Iterator[Batch]:
+        return self.epoch(0)
+
 
 class Iterated:
     """In its own order. Rank 0 alone goes through it, so all replicas have the same batches."""
@@ -108,6 +120,7 @@ class Iterated:
         self._source, self._world = source, world
         self.count = world.from_first(_length(source))
         self.signature: Signature
+        self._kept: list[Batch] = []
         started = iter(source) if world.rank == 0 else iter(())
         self._spool: Spool[Arrays] | None = Spool() if repeats and started is source else None
         batches = self._shared(started)
@@ -126,9 +139,14 @@ class Iterated:
         for place, named in enumerate(batches, 1):
             with blamed(f"batch {place}"):
                 data = Dataset(named, self.signature, is_batch=True)
-            yield Batch(data, np.arange(data.rows))
+            batch = Batch(data, np.arange(data.rows))
+            self._kept += [batch] * (len(self._kept) < min(place, _KEPT))
+            yield batch
         if not place:
             raise Error("the data gave batches once, and then none. Make a list of them.")
+
+    def some(self) -> Iterator[Batch]:
+        return iter(self._kept)
 
     def _shared(self, started: Iterator[Mapping[str, Any]] | None) -> Iterator[Arrays]:
         own = self._own(started) if self._world.rank == 0 else iter(())

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,12 @@ import numpy as np
 from acdc.ir.errors import Error, in_file
 from acdc.ir.files import checkpoint
 from acdc.passes.config.keys import flag
+from acdc.passes.training.loading import POOLING, RUN
 from acdc.runtime.readers.arrays import Arrays
 from acdc.runtime.training.history import Epoch, History
+from acdc.runtime.training.settings import Settings
 
-_RUN, _LOSSES = "acdc.run", "acdc.losses"
-_BEST = "acdc.best/"
+_LOSSES, _BEST = "acdc.losses", "acdc.best/"
 _NO_FLAGS = ("model", "data", "validation")
 
 
@@ -27,39 +28,87 @@ class Checkpoints:
     tuning: Mapping[str, Any]
     """What may change on the way, as after a loss that was not finite."""
 
-    def write(self, state: Arrays, best: Arrays, history: History) -> None:
+    def write(self, state: Arrays, best: Arrays, history: History, is_finished: bool) -> None:
         state = state | {_BEST + name: array for name, array in best.items()}
-        epochs = [*map(asdict, history.epochs)]
-        notes = json.dumps({"identity": self.identity, "tuning": self.tuning, "epochs": epochs})
-        checkpoint.write(self.path, state | {_LOSSES: np.array(history.losses)}, {_RUN: notes})
+        run = {"identity": self.identity, "tuning": self.tuning, "is_finished": is_finished}
+        notes = {RUN: _json(run | {"epochs": [*map(asdict, history.epochs)]})}
+        notes[POOLING] = self.identity["pooling"] or "mean"
+        checkpoint.write(self.path, state | {_LOSSES: np.array(history.losses)}, notes)
 
     def read(self, history: History) -> tuple[Arrays, Arrays]:
         """Returns the variables and those of the best epoch, and fills `history`."""
-        state, metadata = checkpoint.read_with_notes(self.path)
+        state, run = checkpoint.read(self.path), _run(self.path)
         with in_file(self.path):
             try:
-                notes, history.losses = json.loads(metadata[_RUN]), state.pop(_LOSSES).tolist()
-                history.epochs = [Epoch(**epoch) for epoch in notes["epochs"]]
-                others = _changes(notes["identity"], self.identity)
-                changed = _changes(notes["tuning"], self.tuning)
-            except (KeyError, TypeError, ValueError):
+                history.losses = state.pop(_LOSSES).tolist()
+                history.epochs = [Epoch(**epoch) for epoch in run["epochs"]]
+            except (KeyError, TypeError):
                 raise Error("it is no checkpoint of `acdc train`.") from None
-            if others:
+            if others := _changes(run["identity"], self.identity):
                 raise Error(
-                    f"it belongs to another run, with {others}. Leave --resume out to start anew, "
-                    "or name another --checkpoint."
+                    f"it belongs to another run, with {others}. To start anew, give --overwrite in "
+                    "place of --resume, or name another --checkpoint."
                 )
-        if changed:
+        if changed := _changes(run["tuning"], self.tuning):
             history.warnings.append(f"The checkpoint was made with {changed}.")
         history.resumed_at = len(history.losses)
         best = [name for name in state if name.startswith(_BEST)]
         return state, {name.removeprefix(_BEST): state.pop(name) for name in best}
 
 
+def earlier_run(settings: Settings) -> Mapping[str, Any] | None:
+    """What the checkpoint says that a run resumes. One that it would destroy is refused."""
+    path = settings.files.checkpoint_file
+    if not path.is_file() or (settings.files.overwrite and not settings.resume):
+        return None
+    run = _run(path, "" if settings.resume else " Choose another name, or give --overwrite.")
+    if settings.resume:
+        return run
+    done = max((epoch.get("number", 0) for epoch in run["epochs"]), default=0)
+    if not run.get("is_finished", done >= run["tuning"].get("epochs", 0)):
+        with in_file(path):
+            raise Error(
+                "it is the checkpoint of a run that did not finish. Give --resume to go on with "
+                "that, or --overwrite to start anew."
+            )
+    return None
+
+
+def with_defaults_of(run: Mapping[str, Any], settings: Settings) -> Settings:
+    """A resumed run keeps what acdc chose for it, though this version might choose otherwise."""
+    goal, schedule = settings.goal, settings.schedule
+    if schedule.lr is None:
+        schedule = replace(schedule, lr=run["tuning"].get("lr"))
+    if "pooling" not in run["identity"]:
+        loss = goal.loss.loss or run["identity"].get("loss")
+        goal = replace(goal, heeds_sentences=False, loss=replace(goal.loss, loss=loss))
+    return replace(settings, goal=goal, schedule=schedule)
+
+
+def _run(path: Path, remedy: str = "") -> dict[str, Any]:
+    with in_file(path):
+        try:
+            run = json.loads(checkpoint.notes(path)[RUN])
+            return dict(
+                run,
+                identity=dict(run["identity"]),
+                tuning=dict(run["tuning"]),
+                epochs=[*map(dict, run["epochs"])],
+            )
+        except Error as error:
+            raise Error(error.args[0] + remedy) from None
+        except (KeyError, TypeError, ValueError):
+            raise Error(f"it is no checkpoint of `acdc train`.{remedy}") from None
+
+
 def _changes(saved: Mapping[str, Any], present: Mapping[str, Any]) -> str:
-    now = json.loads(json.dumps(present))
+    now = json.loads(_json(present))
     return ", ".join(
         f"different {key}" if key in _NO_FLAGS else f"{flag(key)} {saved[key]}, not {now[key]}"
         for key in now
         if key in saved and saved[key] != now[key]  # an earlier acdc had fewer flags
     ).replace("different model", "another model")
+
+
+def _json(facts: Mapping[str, Any]) -> str:
+    return json.dumps(facts, default=lambda number: number.item())  # NumPy's

@@ -5,39 +5,27 @@ from typing import Any
 import numpy as np
 
 from acdc.ir.errors import Error
+from acdc.passes.training.losses import Loss
 from acdc.runtime.readers.arrays import Arrays, Data
 from acdc.runtime.replicas.world import World
 from acdc.runtime.training import randomness
 from acdc.runtime.training.batches import Batches, Drawn, Iterated, Rows
-from acdc.runtime.training.data import Dataset
-from acdc.runtime.training.history import History
-from acdc.runtime.training.plan import Plan
+from acdc.runtime.training.settings import Settings
 from acdc.runtime.training.task import Task
-
-_BATCH_SIZE = 32
 
 
 class Course:
     def __init__(
-        self,
-        task: Task,
-        data: Data,
-        validation: Data | float | None,
-        plan: Plan,
-        world: World,
-        history: History,
+        self, task: Task, validation: Data | float | None, settings: Settings, world: World
     ) -> None:
-        self._plan, self._warnings = plan, history.warnings
-        if validation is None and (plan.keep_best or plan.patience):
-            raise Error("--keep-best and --patience need --validation too.")
-        source = task.training(data, history)
-        sample = source if isinstance(source, Dataset) else source.sample()
-        self.names, self._sample = sample.names, sample
-        self._size = self._batch_size(task, sample.fixed_batch, world)
+        self._settings, self.warnings = settings, list[str]()
+        source, sample, loss = task.training, task.sample, task.options.loss
+        self._sample, self._size = sample, self._batch_size(task, sample.fixed_batch, world)
+        is_language = loss is not None and loss.predicts_next_token
         # A language model's scores for a single row take hundreds of megabytes.
-        self._judged = world.size if task.options.shift and not sample.fixed_batch else self._size
-        if task.options.loss == "contrastive" and world.size > 1:
-            self._warnings.append(
+        self._judged = world.size if is_language and not sample.fixed_batch else self._size
+        if isinstance(loss, Loss) and loss.compares_rows and world.size > 1:
+            self.warnings.append(
                 "Each replica compares only the rows of its own slice, so the loss is lower than "
                 f"in one process. For as many negatives, multiply --batch-size by {world.size}."
             )
@@ -45,7 +33,7 @@ class Course:
         self.training: Batches
         self.held_out: Batches | None = None
         if isinstance(source, Iterated):
-            if plan.batch_size or isinstance(validation, int | float):
+            if settings.batch_size or isinstance(validation, int | float):
                 raise Error(
                     "an iterable makes its own batches, so it takes no batch_size, and needs other "
                     "data as its validation."
@@ -54,15 +42,17 @@ class Course:
         else:
             self.training = self._draw(source, validation)
         if validation is not None and not isinstance(validation, int | float):
-            apart = task.validation(validation, history)
+            apart = task.validation(validation)
             self.identity["validation"] = None if isinstance(apart, Iterated) else apart.digest()
             self.held_out = (
                 apart
                 if isinstance(apart, Iterated)
                 else Drawn(apart, np.arange(apart.rows), self._judged, None)
             )
-        self.steps = None if self.training.count is None else self.training.count * plan.epochs
-        self.updates = self._count_updates(task.options.accumulate)
+        self.steps = (
+            None if self.training.count is None else self.training.count * settings.schedule.epochs
+        )
+        self.updates = self._count_updates(task.options.update.accumulate)
 
     @property
     def drawn(self) -> list[Drawn]:
@@ -71,6 +61,16 @@ class Course:
         found = [one for one in both if isinstance(one, Drawn)]
         return found if len(found) == len(both) else []
 
+    @property
+    def summary(self) -> str:
+        def counted(batches: Batches) -> str:
+            return f"{len(batches.rows):,}" if isinstance(batches, Drawn) else "batches"
+
+        held_out = "" if self.held_out is None else f", {counted(self.held_out)} to validate"
+        steps = "" if self.steps is None else f"; {self.steps:,} step{'s' * (self.steps != 1)}"
+        size = f" of {self._size}" * isinstance(self.training, Drawn)
+        return f"{counted(self.training)} to train on{held_out}{steps}{size}"
+
     def first_rows(self) -> Arrays:
         """A small batch, the same in every run."""
         data = self.training.data if isinstance(self.training, Drawn) else self._sample
@@ -78,12 +78,12 @@ class Course:
 
     def _batch_size(self, task: Task, fixed: int | None, world: World) -> int:
         whole = fixed and fixed * world.size
-        if whole and self._plan.batch_size not in (None, whole):
+        if whole and self._settings.batch_size not in (None, whole):
             raise Error(
                 f"the model takes batches of exactly {fixed}. Leave --batch-size out and use "
                 "--accumulate, or export the model with a dynamic first axis."
             )
-        return int(whole or task.batch_size or _BATCH_SIZE)
+        return int(whole or self._settings.batch_size or task.objective.batch_size)
 
     def _draw(self, source: Rows, validation: object) -> Drawn:
         rows, self.identity["data"] = np.arange(source.rows), source.digest()
@@ -94,20 +94,20 @@ class Course:
                     f"--validation {validation} must be a fraction that leaves some of the "
                     f"{source.rows} rows on either side."
                 )
-            rows, rest = randomness.split(self._plan.seed, source.rows, count)
+            rows, rest = randomness.split(self._settings.seed, source.rows, count)
             self.held_out, self.identity["validation"] = (
                 Drawn(source, rest, self._judged, None),
                 count,
             )
         if source.fixed_batch and (left := len(rows) % self._size):
-            self._warnings.append(
+            self.warnings.append(
                 f"The model's batch size is fixed, so each epoch skips {left} rows."
             )
-        return Drawn(source, rows, self._size, self._plan.seed)
+        return Drawn(source, rows, self._size, self._settings.seed)
 
     def _count_updates(self, accumulate: int) -> int:
         if self.steps is None:
-            if self._plan.schedule != "constant":
+            if self._settings.schedule.schedule != "constant":
                 raise Error("a schedule needs the number of batches, and the data has no len().")
             return 0
         updates, unused = divmod(self.steps, accumulate)
@@ -122,5 +122,5 @@ class Course:
                 "for one update."
             )
         if unused:
-            self._warnings.append(f"The last {unused} batches are too few for an update.")
+            self.warnings.append(f"The last {unused} batches are too few for an update.")
         return updates

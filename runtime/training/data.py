@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from acdc.ir import exporters
 from acdc.ir.errors import Error, did_you_mean, some
 from acdc.ir.printer import type_text
+from acdc.passes.training.loss_pass import SAMPLE_WEIGHT
 from acdc.passes.training.losses import IGNORED, CrossEntropy
 from acdc.passes.training.modes import is_training_switch
-from acdc.passes.training.objective import SAMPLE_WEIGHT
 from acdc.runtime.readers.arrays import Arrays
 from acdc.runtime.training.signature import Signature, is_open
 
@@ -99,7 +99,7 @@ class Dataset:
             self._convert(name, dtype)
         if self._target is not None:
             self._fit_target(self._target)
-        if self._target is not None and SAMPLE_WEIGHT in self.extras:
+        if self._signature.weighs and SAMPLE_WEIGHT in self.extras:
             if SAMPLE_WEIGHT not in self._types:
                 del self._arrays[SAMPLE_WEIGHT]  # the training data has none
             elif self._arrays[SAMPLE_WEIGHT].shape != (self.rows,):
@@ -124,7 +124,7 @@ class Dataset:
         self._convert(name, y.dtype if loss.target_type is None else loss.target_type.numpy())
         if demand := loss.demand(y.shape, y.name):
             self._refuse(name, *demand)
-        if isinstance(loss, CrossEntropy) and not self._is_batch:
+        if isinstance(loss, CrossEntropy) and not (loss.soft_targets or self._is_batch):
             counts = (loss.labels(chunk).size for _, chunk in self._chunks(name))
             if not any(counts):
                 raise Error(f"every label is {IGNORED}, which is ignored.")
@@ -164,7 +164,7 @@ class Dataset:
                 self._caches.append(name)
             else:
                 missing.append(name)
-        unknown = [n for n in self.extras if not (self._target and n == SAMPLE_WEIGHT)]
+        unknown = [n for n in self.extras if not (self._signature.weighs and n == SAMPLE_WEIGHT)]
         if missing:
             held = f"It has {some(self._arrays)}" if self._arrays else "It has none at all"
             raise Error(

@@ -1,44 +1,68 @@
 """Running the model for inference on data: a trial before the first step, and validation."""
 
-from typing import Any
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from acdc.ir import walk
+from acdc.ir import edits, schemas, walk
 from acdc.ir.errors import Error, RunError
 from acdc.passes.config.options import Options
+from acdc.passes.context import Context
+from acdc.passes.default_pipeline import default_pipeline
+from acdc.passes.gradients import expose
 from acdc.passes.gradients.selection import Values
-from acdc.passes.result import Result
-from acdc.passes.training import losses
+from acdc.passes.result import Result, compile_loaded
+from acdc.passes.training.modes import switch_to_inference
 from acdc.runtime.engine import Engine
+from acdc.runtime.readers.arrays import Arrays
+from acdc.runtime.replicas.world import World
 from acdc.runtime.session import Session
-from acdc.runtime.training.batches import Rows
+from acdc.runtime.training.batches import Batch, Rows
 from acdc.runtime.training.data import Dataset
+from acdc.runtime.training.prepared import State
 from acdc.runtime.training.signature import Prediction
+
+_NOT_PLAIN = (schemas.ACDC, "ai.onnx.preview.training")
 
 
 class _BesideTheStep(Session):
+    def __init__(self, model: Result, engine: Engine) -> None:
+        super().__init__(
+            model, provider=engine.provider, threads=engine.threads, custom_ops=engine.custom_ops
+        )
+
     def _trains(self, step: ir.Model) -> bool:
         return True
 
 
-class Evaluator:
-    """`forward` is compiled with `options.for_evaluation`. Only `sums` needs its loss."""
+class Predictor:
+    """Gives one value of a model. A plain one runs as it is, without a compilation."""
 
-    def __init__(self, forward: Result, options: Options, engine: Engine) -> None:
-        self._kind, self._names = losses.chosen(options), forward.report.loss
-        self._y = walk.name(Values(forward.model).target(options.grad[0]))
-        self._session = _BesideTheStep(
-            forward, provider=engine.provider, threads=engine.threads, custom_ops=engine.custom_ops
-        )
+    def __init__(self, model: ir.Model, name: str, options: Options, engine: Engine) -> None:
+        switch_to_inference(model := model.clone())
+        expose(model, [name])
+        graph, y = model.graph, Values(model).target(name)
+        self._y = walk.name(y)
+        if options.strip or any(domain in model.opset_imports for domain in _NOT_PLAIN):
+            plain = Options(effects=options.effects, strip=options.strip)
+            result = compile_loaded(model, None, plain, default_pipeline())
+        else:
+            graph.outputs[:] = [y]
+            edits.remove(set(graph).difference(walk.needed_for(graph, [y])))
+            result = Result(model, Context(), None)
+        self._session = _BesideTheStep(result, engine)
 
-    def predict(self, data: Dataset) -> Prediction:
-        """For the first rows."""
+    def __call__(self, feeds: Arrays) -> NDArray[Any]:
+        return np.asarray(self._session.run(feeds, [self._y])[self._y])
+
+    def trial(self, data: Dataset) -> Prediction:
+        """On the first rows."""
         rows = np.arange(data.fixed_batch or 2) % data.rows
         try:
-            y = self._session.run(data.batch(rows, training=False), [self._y])[self._y]
+            y = self(data.batch(rows, training=False))
         except RunError as error:
             rest = f", with {data.made_up}" if data.made_up else ""
             raise Error(
@@ -46,22 +70,46 @@ class Evaluator:
             ) from error
         return Prediction(self._y, y.shape, y.dtype, len(rows))
 
-    def sums(self, data: Rows, rows: NDArray[Any]) -> NDArray[np.float64]:
-        """The summed loss and its divisor, then the number of right classes and theirs."""
+
+class Score(NamedTuple):
+    loss: float | None = None
+    accuracy: float | None = None
+
+
+class Evaluator:
+    """`forward` takes the weights as inputs, and gives the loss. It is opened once."""
+
+    def __init__(
+        self, forward: Result, loss: str, weights: Collection[str], engine: Engine, world: World
+    ) -> None:
+        self._names, self._world = {"output": loss} | forward.report.loss, world
+        self._weights = {value.name for value in forward.model.graph.inputs}.intersection(weights)
+        self._session = _BesideTheStep(forward, engine)
+
+    def score(self, state: State, batches: Iterable[Batch]) -> Score:
+        """All replicas take part."""
+        sums, weights = np.zeros(4), {name: state[name] for name in state if name in self._weights}
+        self._session.reset()
+        for data, rows in batches:
+            if len(own := self._world.share(rows)):
+                sums += self._filled_sums(weights, data, own)
+        self._world.add_up(sums)
+        loss, terms, right, counted = sums.tolist()
+        return Score(loss / terms, right / counted if counted else None) if terms else Score()
+
+    def _filled_sums(self, weights: Arrays, data: Rows, rows: NDArray[Any]) -> NDArray[np.float64]:
         missing = (data.fixed_batch or len(rows)) - len(rows)
         if not missing:
-            return self._sums(data, rows)
+            return self._sums(weights, data, rows)
         # A fixed batch is filled with copies of one row, whose part is then taken out.
         filled = np.pad(rows, (0, missing), "edge")
-        copies = self._sums(data, np.full_like(filled, rows[-1]))
-        return self._sums(data, filled) - copies * missing / len(filled)
+        copies = self._sums(weights, data, np.full_like(filled, rows[-1]))
+        return self._sums(weights, data, filled) - copies * missing / len(filled)
 
-    def _sums(self, data: Rows, rows: NDArray[Any]) -> NDArray[np.float64]:
-        feeds, kind, names = data.batch(rows, training=False), self._kind, self._names
-        loss, terms = names.get("output", self._y), names.get("terms", "")
-        scores = self._y if isinstance(kind, losses.OfClasses) else ""
-        outputs = self._session.run(feeds, filter(None, [loss, terms, scores]))
-        count, hits = float(outputs.get(terms, len(rows))), (0, 0)
-        if isinstance(kind, losses.OfClasses):
-            hits = kind.hits(outputs[scores], feeds[names["target"]])
-        return np.array([float(outputs[loss]) * count, count, *hits], np.float64)
+    def _sums(self, weights: Arrays, data: Rows, rows: NDArray[Any]) -> NDArray[np.float64]:
+        """The summed loss and its divisor, then the number of right predictions and theirs."""
+        defaults = {"output": 0, "terms": len(rows), "right": 0, "counted": 0}
+        names = {key: self._names[key] for key in defaults if key in self._names}
+        outputs = self._session.run(data.batch(rows, training=False) | weights, names.values())
+        loss, terms, *hits = (defaults | {k: float(outputs[n]) for k, n in names.items()}).values()
+        return np.array([loss * terms, terms, *hits], np.float64)

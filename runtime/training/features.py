@@ -2,79 +2,57 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 
 from acdc.ir import interface, walk
 from acdc.passes.config.options import Options
-from acdc.passes.result import Result, compile_loaded
+from acdc.passes.result import Result
 from acdc.passes.training import frozen
+from acdc.passes.training.losses import Loss
 from acdc.runtime.engine import Engine
 from acdc.runtime.readers.arrays import Arrays
 from acdc.runtime.readers.spool import Spool
 from acdc.runtime.session import Session
 from acdc.runtime.training.batches import Drawn, Rows
-from acdc.runtime.training.original import Original
-from acdc.runtime.training.plan import Plan
 from acdc.runtime.training.progress import Display
+from acdc.runtime.training.task import Task
 
 _ROWS_AT_ONCE = 8
 
 
-class Rest(NamedTuple):
-    step: Result
-    inputs: list[str]
-
-
-def split_off(
-    original: Original,
-    whole: Result,
-    options: Options,
-    sources: Sequence[Drawn],
-    plan: Plan,
-    engine: Engine,
-) -> Rest | None:
-    """The step from the features on, if there is one. The sources then give those."""
-    is_plain = options.loss in ("bce", "cross-entropy", "mse") and options.precision != "int8"
-    if not sources or not is_plain or whole.report.adapters:
-        return None
-    if not (names := tuple(frozen.features(original.model, options.grad[0], original.variables))):
-        return None
-
-    def compiled(options: Options) -> Result:
-        return compile_loaded(original.model.clone(), None, options, plan.pipeline)
-
-    trained = tuple(whole.report.trained)
-    step = compiled(replace(options.posed(), cut=names, outputs=options.grad, wrt=trained))
-    if (step.report.state, step.report.loss) != (whole.report.state, whole.report.loss):
-        return None
-    first = compiled(Options(effects=options.effects, strip=options.strip, outputs=names))
-    of_the_loss = [step.report.loss["target"], *step.report.batch_inputs.values()]
-    extract, data = Extractor(first, of_the_loss, engine), dict.fromkeys(s.data for s in sources)
+def split_off(task: Task, sources: Sequence[Drawn], engine: Engine, shown: bool) -> tuple[str, ...]:
+    """The values from which a step can start, if there are any. The sources then give those."""
+    options, prepared, loss = task.options, task.prepared, task.options.loss
+    if not sources or not isinstance(loss, Loss) or loss.compares_rows or prepared.added.adapters:
+        return ()
+    (y,) = options.gradient.grad
+    if not (names := tuple(frozen.features(task.model, y, prepared.trainable))):
+        return ()
+    first = Options(effects=options.effects, strip=options.strip, outputs=names)
+    extract = Extractor(prepared.compile(task.model.clone(), first), task.model, engine)
+    data = dict.fromkeys(source.data for source in sources)
     if not all(map(extract.suits, data)):
-        return None
-    with Display(0, sum(rows.rows for rows in data), plan.progress) as display:
+        return ()
+    with Display(0, sum(rows.rows for rows in data), shown) as display:
         kept = {rows: Features(rows, extract, display.advance) for rows in data}
     for source in sources:
         source.data = kept[source.data]
-    step.report.warnings = whole.report.warnings
-    return Rest(step, list(names))
+    return names
 
 
 class Extractor:
-    def __init__(self, first: Result, of_the_loss: Collection[str], engine: Engine) -> None:
-        """`of_the_loss` are the inputs that the rest of the step takes as they are."""
+    def __init__(self, first: Result, whole: ir.Model, engine: Engine) -> None:
         self._frozen = Session(
             first, provider=engine.provider, threads=engine.threads, custom_ops=engine.custom_ops
         )
         self._names = [walk.name(v) for v in first.model.graph.outputs if v.name != interface.DONE]
-        self._inputs, self._of_the_loss = (
-            set(map(walk.name, first.model.graph.inputs)),
-            of_the_loss,
+        self._inputs, self._of_the_model = (
+            set(map(walk.name, model.graph.inputs)) for model in (first.model, whole)
         )
 
     def suits(self, data: Rows) -> bool:
@@ -91,7 +69,7 @@ class Extractor:
     def __call__(self, data: Rows, rows: NDArray[Any]) -> Arrays:
         feeds = data.batch(rows, training=True)
         found = self._frozen.run({name: x for name, x in feeds.items() if name in self._inputs})
-        return found | {name: feeds[name] for name in self._of_the_loss}
+        return found | {name: x for name, x in feeds.items() if name not in self._of_the_model}
 
 
 class Features:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from acdc.passes.report import Narrowing
+from acdc.runtime.training.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class History:
     """The column of the data that was taken for each role."""
     features: list[str] = field(default_factory=list, repr=False)
     """The values that were computed once, and kept for all epochs."""
+    plan: Plan | None = None
     narrowing: Narrowing | None = None
     kept_epoch: int | None = None
     """The one whose weights were written, if that is not the last."""

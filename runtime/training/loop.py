@@ -6,41 +6,36 @@ Under MPI every rank runs this same loop. Rank 0 alone prints, and touches the f
 import math
 import time
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import islice
 
 import numpy as np
 
-from acdc.ir.errors import Error, RunError, in_file, some
+from acdc.ir.errors import Error, NoBetterError, RunError, in_file
 from acdc.ir.files import load
 from acdc.ir.files.atomic import remove_leftovers
 from acdc.passes.config.options import Options
-from acdc.passes.result import Result, compile_loaded, stages_of
-from acdc.passes.training.optimizers import is_bookkeeping, may_be_absent
-from acdc.runtime.calibration import calibrated
+from acdc.passes.training.optimizers import is_bookkeeping
 from acdc.runtime.engine import Engine
+from acdc.runtime.folders.export import Export
 from acdc.runtime.readers import arrays
 from acdc.runtime.readers.arrays import Arrays, Data
 from acdc.runtime.replicas.session import ReplicaSession
 from acdc.runtime.replicas.world import World
-from acdc.runtime.session import Session
-from acdc.runtime.training import features, randomness
+from acdc.runtime.session import Session, first_state, present_state
+from acdc.runtime.training import checkpoints, outcome, randomness
 from acdc.runtime.training.batches import Batch
-from acdc.runtime.training.checkpoints import Checkpoints
 from acdc.runtime.training.course import Course
 from acdc.runtime.training.delivery import Delivery
+from acdc.runtime.training.evaluation import Evaluator, Score
 from acdc.runtime.training.history import Epoch, History
-from acdc.runtime.training.original import Original
-from acdc.runtime.training.plan import Plan
+from acdc.runtime.training.programs import Programs
 from acdc.runtime.training.progress import Display
+from acdc.runtime.training.settings import Settings
 from acdc.runtime.training.task import Task
 from acdc.runtime.training.watchers import Watchers
 
 _CHECKPOINT_SECONDS = 600
-_IDENTIFYING = (
-    *("grad", "loss", "shift", "wrt", "lora", "rank", "optimizer", "accumulate", "strip"),
-    *("class_axis", "precision", "head", "classes", "load", "lora_alpha", "temperature"),
-    *("class_weights", "label_smoothing"),
-)
 
 
 def train(
@@ -48,37 +43,33 @@ def train(
     data: Data,
     validation: Data | float | None,
     options: Options,
-    plan: Plan,
+    settings: Settings,
     engine: Engine,
     world: World,
 ) -> History:
     cores = world.threads()  # a collective, so also where the number is given
     engine = replace(engine, threads=engine.threads or cores)
+    if validation is None and settings.keep_best:
+        raise Error("--keep-best and --patience need --validation too.")
+    export, earlier = Export(source), None
+    delivery = Delivery(export, settings)
+    if world.rank == 0:
+        read = (data, validation, options.preparation.load, settings.goal.teacher)
+        delivery.check_files(options, filter(None, map(arrays.path_of, read)))
+        earlier = checkpoints.earlier_run(settings)
+    if earlier := world.from_first(earlier):
+        settings = checkpoints.with_defaults_of(earlier, settings)
     with randomness.own_draws():
-        return _Run(source, data, validation, options, plan, engine, world).finish()
+        task = Task(export, data, options, settings, engine, world)
+        course = Course(task, validation, settings, world)
+        return _Run(Programs(task, course, settings, engine, world), delivery, world).finish()
 
 
 class _Run:
-    def __init__(
-        self,
-        source: load.Source,
-        data: Data,
-        validation: Data | float | None,
-        options: Options,
-        plan: Plan,
-        engine: Engine,
-        world: World,
-    ) -> None:
-        self._plan, self._engine, self._world = plan, engine, world
-        self._history, self._original = History(), Original(source)
-        self._delivery = Delivery(self._original, plan)
-        if world.rank == 0:
-            read = filter(None, map(arrays.path_of, (data, validation, options.load)))
-            self._delivery.check_files(options, read)
-        self._task = Task(self._original, options, plan, engine, world)
-        self._course = Course(self._task, data, validation, plan, world, self._history)
-        self._options = self._task.options
-        self._checkpoints = self._name_the_run()
+    def __init__(self, programs: Programs, delivery: Delivery, world: World) -> None:
+        self._programs, self._delivery, self._world = programs, delivery, world
+        self._settings, self._course = programs.settings, programs.course
+        self._history, self._checkpoints = programs.history(), programs.checkpoints()
         world.require_same({**self._checkpoints.identity, **self._checkpoints.tuning})
         self._saved_at: int | None = None
         self._best: Arrays = {}
@@ -87,109 +78,63 @@ class _Run:
         self._history, self._saved_at, variables = world.from_first(
             (self._history, self._saved_at, list(saved))
         )
-        self._session = self._open(self._compile(frozenset(variables) or None))
+        with in_file(self._checkpoints.path if variables else None):
+            step = programs.step(frozenset(variables) or None, self._history)
+        if world.rank == 0:
+            delivery.check_step(programs.task.prepared, programs.variables, self._history)
+        randomness.seed_draws(self._settings.seed, len(self._history.losses), world.rank)
+        engine, self._report = programs.engine, step.report
+        kind = partial(ReplicaSession, world=world) if world.size > 1 else Session
+        self._session = kind(
+            step, provider=engine.provider, threads=engine.threads, custom_ops=engine.custom_ops
+        )
         self._clock = time.monotonic()
         for name in variables:
             self._session.set_state({name: world.from_first(saved.pop(name, None))})
 
     def finish(self) -> History:
-        plan, history, leads = self._plan, self._history, self._world.rank == 0
-        for path in plan.files if leads else ():
+        settings, history, leads = self._settings, self._history, self._world.rank == 0
+        for path in settings.files.every if leads else ():
             remove_leftovers(path)
-        self._watchers, self._is_stopped = Watchers(plan, self._world, len(history.losses)), False
-        with Display(len(history.losses), self._course.steps, plan.progress and leads) as display:
+        self._watchers, self._is_stopped = (
+            Watchers(settings, self._world, len(history.losses)),
+            False,
+        )
+        with Display(
+            len(history.losses), self._course.steps, settings.progress and leads, history.plan
+        ) as display:
             if self._course.held_out is not None and not history.losses:
                 self._end_epoch(Epoch(0, 0, None, *self._validate()), display)
-            for epoch in range(history.epochs[-1].number if history.epochs else 0, plan.epochs):
+            done = history.epochs[-1].number if history.epochs else 0
+            for epoch in range(done, settings.schedule.epochs):
                 if self._is_stopped or self._is_out_of_patience():
                     break
                 self._run_epoch(epoch, display)
-        if len(history.losses) < self._options.accumulate and not self._is_stopped:
+        if len(history.losses) < self._programs.accumulate and not self._is_stopped:
             raise Error(f"the data gave {len(history.losses)} batches, too few for one update.")
-        state = self._finite_state()
-        history.parameters = sum(state[name].size for name in history.trained)
-        self._judge_epochs()
+        self._check_finite()
+        try:
+            self._judge()
+        except NoBetterError:
+            if history.resumed_at is None:
+                self._remove_own_checkpoint()
+            raise
+        state = self._best if history.kept_epoch else self._of_the_model()
         del self._session  # merging needs its memory
+        vars(self).pop("_evaluator", None)
         if leads:
-            self._delivery.write(self._best if history.kept_epoch else state, history)
-            if plan.checkpoint is None and self._saved_at is not None:
-                plan.checkpoint_file.unlink(missing_ok=True)
+            self._delivery.write(self._programs.task.objective, state, history)
+        self._remove_own_checkpoint()
         self._world.gather(None)  # no rank returns before the files exist
         return history
 
-    def _compile(self, resumed: frozenset[str] | None) -> Result:
-        original, history = self._original, self._history
-        options = replace(
-            self._options, replicated=self._world.size > 1, resumed=resumed, loss_alone=True
-        )
-
-        def compile(options: Options) -> Result:
-            return compile_loaded(original.given.clone(), None, options, self._plan.pipeline)
-
-        with in_file(original.path):
-            if options.precision == "int8":
-                measured = calibrated(compile, options, self._course.first_rows(), self._engine)
-                options, history.narrowing = measured
-            step = compile(options)
-        original.locate(step)
-        if rest := self._after_frozen_layers(step, options):
-            step, history.features = rest
-            self._task.cut_at(history.features)
-        self._report, history.trained = step.report, step.report.trained
-        history.warnings += step.report.warnings
-        is_tied = original.folder is not None and len(original.folder.trained) > 1
-        if (shared := step.report.shared_weights) and not is_tied:
-            history.warnings.append(
-                f"Several nodes share {some(shared, 3)}, and keep doing so. If the exporter merged "
-                "weights that were only equal, make them differ and export again."
-            )
-        if self._world.rank == 0:
-            self._delivery.check_step(history)
-        self._loss = step.report.loss.get("output", options.grad[0])
-        if not any(value.name == self._loss for value in step.model.graph.outputs):
-            raise Error(
-                f"{self._loss!r} is no output of the model, so its loss cannot be followed."
-            )
-        if fed := self._course.names & step.report.state.keys():
-            raise Error(
-                f"the data holds {some(sorted(fed))}, which the step updates. Leave it out."
-            )
-        for stage in stages_of(step):
-            randomness.unpin(stage.model)
-        unrepeatable = randomness.unpin(step.model)
-        if resumed:
-            self._check_resumed(resumed, unrepeatable)
-        randomness.seed_draws(self._plan.seed, len(history.losses), self._world.rank)
-        return step
-
-    def _after_frozen_layers(self, whole: Result, options: Options) -> features.Rest | None:
-        """Each rank would run them over all rows, so the epochs must outnumber the ranks."""
-        plan, world = self._plan, self._world
-        if plan.epochs <= world.size:
-            return None
-        plan = replace(plan, progress=plan.progress and world.rank == 0)
-        return features.split_off(
-            self._original, whole, options, self._course.drawn, plan, self._engine
-        )
-
-    def _open(self, step: Result) -> Session:
-        engine, world = self._engine, self._world
-        kind = partial(ReplicaSession, world=world) if world.size > 1 else Session
-        return kind(
-            step, provider=engine.provider, threads=engine.threads, custom_ops=engine.custom_ops
-        )
-
-    def _name_the_run(self) -> Checkpoints:
-        plan, options = self._plan, self._options
-        identity = {name: getattr(options, name) for name in _IDENTIFYING} | self._course.identity
-        identity |= {"model": self._original.digest, "seed": int(plan.seed)}
-        tuning = {"lr": plan.lr, "schedule": plan.schedule, "clip_norm": options.clip_norm}
-        tuning |= {"epochs": int(plan.epochs), "warmup": int(plan.warmup)}
-        return Checkpoints(plan.checkpoint_file, identity, tuning)
+    @cached_property
+    def _evaluator(self) -> Evaluator:
+        return self._programs.evaluator()
 
     def _resume(self) -> Arrays:
         history, path, steps = self._history, self._checkpoints.path, self._course.steps
-        if not self._plan.resume:
+        if not self._settings.resume:
             return {}
         if not path.exists():
             history.warnings.append(f"There was no {str(path)!r}, so the run started anew.")
@@ -199,22 +144,12 @@ class _Run:
         with in_file(path):
             if steps is not None and self._saved_at > steps:
                 raise Error(f"it is at step {self._saved_at} of {steps}. Raise --epochs.")
-            if self._plan.keep_best and history.best is not None and not self._best:
+            if self._settings.keep_best and history.best is not None and not self._best:
                 raise Error("it was made without --keep-best, so it lacks the best weights.")
         return state
 
-    def _check_resumed(self, variables: frozenset[str], unrepeatable: list[str]) -> None:
-        needed = {
-            name for name in self._report.state if name in variables or not may_be_absent(name)
-        }
-        if missing := needed ^ variables:
-            with in_file(self._checkpoints.path):
-                raise Error(f"it and this run's step differ in {some(sorted(missing))}.")
-        if unrepeatable:
-            self._history.warnings.append(f"{some(unrepeatable)} drew anew from the checkpoint on.")
-
     def _run_epoch(self, epoch: int, display: Display) -> None:
-        history, sizes = self._history, []
+        history, sizes, schedule = self._history, [], self._settings.schedule
         losses, first = history.losses, history.epochs[-1].step if history.epochs else 0
         for step, batch in enumerate(self._course.training.epoch(epoch), first):
             sizes.append(len(batch.rows))
@@ -222,7 +157,7 @@ class _Run:
                 continue
             if step not in (first, self._saved_at) and self._is_checkpoint_due():
                 self._save()
-            rate = self._plan.rate(step // self._options.accumulate, self._course.updates)
+            rate = schedule.rate(step // self._programs.accumulate, self._course.updates)
             losses.append(self._step(step, batch, rate))
             display.step(losses[-1])
             if self._watchers.tell(step=step + 1, epoch=epoch + 1, loss=losses[-1], lr=rate):
@@ -230,18 +165,19 @@ class _Run:
                 break
         if len(sizes) < len(losses) - first:
             raise Error("the data ends before the checkpoint's step. Leave --resume out.")
-        if self._is_stopped and self._plan.checkpoint:
+        is_named = self._settings.files.checkpoint is not None
+        if self._is_stopped and is_named:
             self._save()  # before the epoch counts as ended, so that a resumed run completes it
         is_whole, mean = not self._is_stopped, float(np.average(losses[first:], weights=sizes))
         self._end_epoch(Epoch(epoch + 1, len(losses), mean, *self._validate()), display)
-        if is_whole and (epoch + 1 < self._plan.epochs or self._plan.checkpoint):
-            self._save()
+        is_last = epoch + 1 == schedule.epochs or self._is_out_of_patience()
+        if is_whole and (is_named or not is_last):
+            self._save(is_finished=is_last)
 
     def _end_epoch(self, epoch: Epoch, display: Display) -> None:
         self._history.epochs.append(epoch)
-        if self._history.best is epoch:
-            state = self._finite_state() if self._plan.keep_best and self._world.rank == 0 else {}
-            self._best = {name: x for name, x in state.items() if not is_bookkeeping(name, state)}
+        if self._history.best is epoch and self._world.rank == 0:
+            self._best = {} if self._settings.keep_last else self._of_the_model()
         display.epoch(epoch)
         self._is_stopped |= self._watchers.tell(
             step=epoch.step,
@@ -252,59 +188,53 @@ class _Run:
         )
 
     def _is_out_of_patience(self) -> bool:
-        best, patience = self._history.best, self._plan.patience
+        best, patience = self._history.best, self._settings.patience
         return bool(best and patience and self._history.epochs[-1].number - best.number >= patience)
 
-    def _judge_epochs(self) -> None:
-        history, best = self._history, self._history.best
-        if best is None:
-            return
-        first, last, lowest = history.epochs[0], history.epochs[-1], best.validation_loss or 0.0
-        if self._plan.keep_best and best is not last:
-            history.kept_epoch = best.number
-        elif lowest < (last.validation_loss or 0):
-            history.warnings.append(
-                f"The validation loss was {lowest:.4g} after epoch {best.number}, and the model "
-                f"has {last.validation_loss:.4g}. --keep-best writes the best epoch's."
-            )
-        if not first.number and lowest > (first.validation_loss or math.inf):
-            history.warnings.append("The validation loss was lowest before training. Lower --lr.")
+    def _judge(self) -> None:
+        keeps_last = self._settings.keep_last
+        if self._history.best is not None:
+            keeps_best = self._world.from_first(bool(self._best)) and not keeps_last
+            outcome.judge_by_validation(self._history, keeps_best, keeps_last)
+        elif not keeps_last:
+            outcome.judge_by_training(self._history, self._losses_before_and_after)
+
+    def _losses_before_and_after(self, count: int) -> tuple[float, float]:
+        states = first_state(self._session), present_state(self._session)
+        batches = list(islice(self._course.training.some(), count))
+        before, after = (self._evaluator.score(state, batches).loss or 0.0 for state in states)
+        return before, after
 
     def _step(self, step: int, batch: Batch, rate: float) -> float:
-        own = self._world.share(batch.rows)
+        own, name = self._world.share(batch.rows), self._programs.loss
         feeds = batch.data.batch(own if len(own) else batch.rows[:1], training=True)
         feeds[self._report.learning_rate or ""] = np.array(rate, np.float32)
-        randomness.seed_draws(self._plan.seed, step, self._world.rank)
+        randomness.seed_draws(self._settings.seed, step, self._world.rank)
         if isinstance(self._session, ReplicaSession):
             self._session.is_idle = not len(own)
-        loss = float(self._session.run(feeds, [self._loss])[self._loss])
-        if not math.isfinite(loss):
+        if not math.isfinite(loss := float(self._session.run(feeds, [name])[name])):
             raise self._diverged(f"the loss is {loss} in step {step + 1}")
         return loss
 
-    def _validate(self) -> tuple[float | None, float | None]:
+    def _validate(self) -> Score:
         if (held_out := self._course.held_out) is None:
-            return None, None
-        evaluator, sums = self._task.evaluator(self._finite_state()), np.zeros(4)
-        for data, rows in held_out.epoch(0):
-            if len(own := self._world.share(rows)):
-                sums += evaluator.sums(data, own)
-        self._world.add_up(sums)
-        loss, terms, correct, count = sums.tolist()
-        if not terms:
-            return None, None
-        if not math.isfinite(loss):
-            raise self._diverged(f"the validation loss is {loss}")
-        return loss / terms, correct / count if count else None
+            return Score()
+        self._check_finite()
+        score = self._evaluator.score(present_state(self._session), held_out.epoch(0))
+        if not math.isfinite(score.loss or 0):
+            raise self._diverged(f"the validation loss is {score.loss}")
+        return score
 
-    def _finite_state(self) -> Arrays:
-        state = self._session.get_state()
-        for name in self._report.trained:
-            if not np.isfinite(state[name]).all():
-                raise self._diverged(
-                    f"{name!r} is not finite after step {len(self._history.losses)}"
-                )
-        return state
+    def _of_the_model(self) -> Arrays:
+        """A copy of the state, without what only training needs."""
+        state = present_state(self._session)
+        kept = (n for n in state if n in self._programs.variables or not is_bookkeeping(n, state))
+        return {name: np.array(state[name]) for name in kept}
+
+    def _check_finite(self) -> None:
+        state, steps = present_state(self._session), len(self._history.losses)
+        for name in (name for name in self._report.trained if not np.isfinite(state[name]).all()):
+            raise self._diverged(f"{name!r} is not finite after step {steps}")
 
     def _diverged(self, what: str) -> RunError:
         if not self._history.losses:
@@ -314,12 +244,19 @@ class _Run:
         return RunError(f"{what}. Try a lower --lr, or --clip-norm.{resume}")
 
     def _is_checkpoint_due(self) -> bool:
-        if every := self._plan.checkpoint_every:
+        if every := self._settings.checkpoint_every:
             return len(self._history.losses) % every == 0
         return self._world.rank == 0 and time.monotonic() - self._clock > _CHECKPOINT_SECONDS
 
-    def _save(self) -> None:
-        state = self._finite_state()
+    def _save(self, is_finished: bool = False) -> None:
+        self._check_finite()
         if self._world.rank == 0:
-            self._checkpoints.write(state, self._best, self._history)
+            state = present_state(self._session)
+            self._checkpoints.write(state, self._best, self._history, is_finished)
         self._saved_at, self._clock = len(self._history.losses), time.monotonic()
+
+    def _remove_own_checkpoint(self) -> None:
+        files = self._settings.files
+        is_there = self._saved_at is not None or files.overwrite
+        if self._world.rank == 0 and files.checkpoint is None and is_there:
+            files.checkpoint_file.unlink(missing_ok=True)

@@ -1,84 +1,94 @@
-"""What a run is asked to do beyond its step, and the learning rate of each update."""
+"""What a run is about to do, as it says before its first step."""
 
-import math
-from collections.abc import Callable, Mapping
+import re
 from dataclasses import dataclass, field
-from pathlib import Path
+from itertools import groupby
 from typing import Any
 
-from acdc.ir.errors import Error
-from acdc.passes.config.keys import flag
-from acdc.passes.pipeline import Pipeline
+from acdc.ir import exporters
+from acdc.ir.errors import some
+from acdc.passes.training.losses import Loss
+from acdc.runtime.objectives import embeddings
+from acdc.runtime.objectives.objective import Objective
+from acdc.runtime.readers import Examples
+from acdc.runtime.training.prepared import Prepared
 
-SCHEDULES = ("constant", "cosine")
-ADAPTER_FORMATS = ("acdc", "peft", "onnxruntime")
-
-_LEAST = {"epochs": 1, "batch_size": 1, "checkpoint_every": 1, "warmup": 0, "seed": 0}
-_LEAST |= {"max_length": 2, "patience": 1}
+_LONGEST_RUN, _LONGEST_EXAMPLE, _SEQUENCES = 240, 900, 3
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass
 class Plan:
-    output: Path
-    pipeline: Pipeline
-    lr: float
-    epochs: int = 1
-    batch_size: int | None = None
-    schedule: str = "constant"
-    warmup: int = 0
-    seed: int = 0
-    checkpoint: Path | None = None
-    checkpoint_every: int | None = None
-    resume: bool = False
-    adapters: Path | None = None
-    plot: Path | None = None
-    progress: bool = False
-    writes_folder: bool = False
-    head: int | str | None = None
-    """A number of classes, or "auto" for those of the data."""
-    processor: str | None = None
-    columns: Mapping[str, str] = field(default_factory=dict)
-    max_length: int | None = None
-    adapter_format: str = "acdc"
-    keep_best: bool = False
-    patience: int | None = None
-    metrics: Path | None = None
-    callback: Callable[[dict[str, Any]], object] | None = None
+    task: str
+    loss: str
+    rows: str
+    trained: str
+    rate: float
+    columns: dict[str, str] = field(default_factory=dict)
+    unused_columns: list[str] = field(default_factory=list)
+    example: str | None = None
+    """The first row. What the loss counts stands in double brackets."""
 
-    def __post_init__(self) -> None:
-        for name, least in _LEAST.items():
-            number = getattr(self, name)
-            if number is not None and (not hasattr(number, "__index__") or number < least):
-                raise Error(f"{flag(name)} must be a whole number from {least} on, not {number!r}.")
-        if not 0 <= self.lr < math.inf:
-            raise Error(f"--lr must be a number from 0 on, not {self.lr!r}.")
-        if self.schedule not in SCHEDULES:
-            raise Error(f"the schedule must be one of {SCHEDULES}, not {self.schedule!r}.")
-        if self.adapter_format not in ADAPTER_FORMATS:
-            raise Error(f"the adapter format must be one of {ADAPTER_FORMATS}.")
-        if self.adapter_format != "acdc" and not self.adapters:
-            raise Error("--adapter-format needs --adapters too.")
-        if isinstance(self.head, str) and self.head != "auto":
-            raise Error(f"--head takes a number of classes or `auto`, not {self.head!r}.")
+    def lines(self) -> dict[str, str]:
+        used = ", ".join(role if role == n else f"{role}={n}" for role, n in self.columns.items())
+        unused = f"; not used: {some(self.unused_columns, 12)}" * bool(self.unused_columns)
+        found = {
+            "Task": self.task,
+            "Loss": self.loss,
+            "Columns": used + unused,
+            "Rows": self.rows,
+            "Trained": self.trained,
+            "Rate": f"{self.rate:g}",
+            "Example": self.example,
+        }
+        return {title: text for title, text in found.items() if text}
 
-    @property
-    def checkpoint_file(self) -> Path:
-        if self.checkpoint is None and self.writes_folder and self.output.name in ("", ".."):
-            return self.output / "checkpoint.safetensors"
-        stem = self.output.name.removesuffix(".onnx")
-        return self.checkpoint or self.output.with_name(f"{stem}.checkpoint.safetensors")
 
-    @property
-    def files(self) -> list[Path]:
-        """All that the run may write."""
-        others = self.adapters, self.plot, self.metrics
-        return [self.output, self.checkpoint_file, *filter(None, others)]
+def loss_of(objective: Objective, output: str) -> str:
+    if (loss := objective.loss) is None:
+        return f"the model's own, {output!r}"
+    is_embedding = isinstance(loss, Loss) and objective.embeds
+    pooling = f", by {embeddings.described(objective.brief)}" * is_embedding
+    return f"{loss.name} on {output!r}{pooling}"
 
-    def rate(self, update: int, updates: int) -> float:
-        """Updates count from 0. None of them is wasted on a rate of zero."""
-        if update < self.warmup:
-            return self.lr * (update + 1) / self.warmup
-        if self.schedule == "constant":
-            return self.lr
-        passed = (update - self.warmup) / max(updates - self.warmup, 1)
-        return self.lr * (1 + math.cos(math.pi * passed)) / 2
+
+def trained(prepared: Prepared, sizes: dict[str, int]) -> str:
+    """`sizes` has the number of elements of each trained weight."""
+    head, adapters = (
+        sizes.keys() & names for names in (prepared.added.head, prepared.added.adapters)
+    )
+    others = len(sizes) - len(head) - len(adapters)
+    parts = {
+        "a new head": head,
+        f"{len(adapters) // 2} adapters": adapters,
+        f"{others} of the model's weights": others,
+    }
+    listed = " and ".join(text for text, count in parts.items() if count)
+    return f"{listed}, {sum(sizes.values()):,} parameters"
+
+
+def example(objective: Objective, examples: Examples) -> str | None:
+    batch = objective.batch(examples, [0])
+    label = objective.label(batch)
+    if exporters.TOKENS not in batch:
+        return None if label is None else f"the first row -> {label}"
+    tokenizer, marks, texts = objective.request.tokenizer, objective.marks(batch), []
+    for ids, mask in list(zip(batch[exporters.TOKENS], batch[exporters.MASK], strict=True)):
+        texts.append(_marked(tokenizer, ids[mask > 0].tolist(), marks))
+    shown = _shortened(" | ".join(texts[:_SEQUENCES]), _LONGEST_EXAMPLE)
+    return re.sub("\n", r"\\n", shown if label is None else f"{shown} -> {label}")
+
+
+def _marked(tokenizer: Any, ids: list[int], marks: dict[int, str]) -> str:
+    """Each run is what decoding it adds to the text, so that the spaces stay right."""
+    parts, done = [], 0
+    for (mark, _), run in groupby(range(len(ids)), lambda n: (marks.get(n), marks.get(n) and n)):
+        whole = tokenizer.decode(ids[: max(run) + 1], clean_up_tokenization_spaces=False)
+        text, done = _shortened(whole[done:], _LONGEST_RUN), len(whole)
+        space = " " * text.startswith(" ")
+        marked = f"{space}[[{text.removeprefix(' ')}{f' {mark}' * bool(mark)}]]"
+        parts.append(text if mark is None else marked)
+    return "".join(parts)
+
+
+def _shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"

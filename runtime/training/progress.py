@@ -1,16 +1,20 @@
-"""A bar on a terminal, and a line for each epoch. Both go to stderr."""
+"""The plan, a bar on a terminal, and a line for each epoch. All go to stderr."""
 
 from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from acdc.ir.errors import printable
 from acdc.runtime.training.history import Epoch
+from acdc.runtime.training.plan import Plan
 
 
 class Display:
-    def __init__(self, done: int, steps: int | None, shown: bool) -> None:
+    def __init__(self, done: int, steps: int | None, shown: bool, plan: Plan | None = None) -> None:
         self._console = Console(stderr=True, quiet=not shown, highlight=False)
+        for title, text in plan.lines().items() if plan else ():
+            self._console.out(printable(f"{title + ':':9}{text}"))
         self._bar = Progress(
             *(BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()),
             TextColumn("{task.description}"),

@@ -9,16 +9,13 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from acdc.ir import exporters, walk
-from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error
 from acdc.ir.names import Namer
 from acdc.ir.shapes import Shapes
 from acdc.ir.shapes.implied import implied_sizes
-from acdc.passes.config.options import Options
-from acdc.passes.training import losses
-from acdc.passes.training.predictions import class_labels
-
-_KEEP_ELEMENTS = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
+from acdc.passes.training.loss_pass import TARGET
+from acdc.passes.training.losses import IGNORED, CrossEntropy, Loss, Traced
+from acdc.passes.training.predictions import class_labels, table_rows
 
 
 class Prediction(NamedTuple):
@@ -34,19 +31,28 @@ class Signature:
     """A trial of the model on the first rows completes it."""
 
     def __init__(
-        self, model: ir.Model, options: Options, config: Callable[[], Mapping[str, Any]]
+        self, model: ir.Model, loss: Loss | Traced | None, config: Callable[[], Mapping[str, Any]]
     ) -> None:
         self._model, self._config, graph = model, config, model.graph
         self.inputs = {walk.name(value): value for value in graph.inputs}
-        self.loss, self.has_function = losses.chosen(options), options.traced_loss is not None
+        self.loss, self.has_function = (
+            loss if isinstance(loss, Loss) else None,
+            isinstance(loss, Traced),
+        )
         taken = (value.name for value in (*graph.inputs, *graph.outputs))
-        self.target = Namer(taken).fresh("target") if self.loss else None
-        has_classes = isinstance(self.loss, losses.OfClasses)
+        self.target = Namer(taken).fresh(TARGET) if self.loss else None
+        has_classes = isinstance(self.loss, CrossEntropy)
         self.labels: NDArray[Any] | None = class_labels(model) if has_classes else None
         """The model's own names for its classes."""
+        self.is_taught = False
         self.prediction: Prediction | None = None
         self.extras: Mapping[str, tuple[str, np.dtype[Any]]] | None = None
         """For each further array that the loss reads, its input and its type."""
+
+    @property
+    def weighs(self) -> bool:
+        """Whether rows may have weights. A teacher's targets do not come with the data."""
+        return self.target is not None or self.is_taught
 
     @cached_property
     def implied_sizes(self) -> Mapping[str, int]:
@@ -54,7 +60,7 @@ class Signature:
 
     @cached_property
     def table_rows(self) -> Mapping[str, int | None]:
-        return {name: _table_rows(value) for name, value in self.inputs.items()}
+        return {name: table_rows(value) for name, value in self.inputs.items()}
 
     def is_cache(self, name: str) -> bool:
         value = self.inputs[name]
@@ -74,7 +80,12 @@ class Signature:
             return {}
         found = {exporters.TOKEN_TYPES: np.zeros_like(tokens)}
         mask = arrays.get(exporters.MASK, np.ones_like(tokens))
-        found[exporters.POSITIONS] = np.maximum(np.cumsum(mask, -1, np.int64) - 1, 0)
+        counted = np.cumsum(mask, -1, np.int64)
+        start = (
+            exporters.first_position(self._config()) if exporters.POSITIONS in self.inputs else 0
+        )
+        positions = counted * mask + start - 1 if start else np.maximum(counted - 1, 0)
+        found[exporters.POSITIONS] = positions
         return {
             name: x.astype(dtype.numpy())
             for name, x in found.items()
@@ -92,7 +103,7 @@ class Signature:
         if (start := self._config().get("decoder_start_token_id")) is None:
             raise Error("the model's config.json must give its decoder_start_token_id.")
         before = np.insert(labels[:, :-1], 0, start, axis=1)
-        return {exporters.DECODER_TOKENS: np.where(before == losses.IGNORED, start, before)}
+        return {exporters.DECODER_TOKENS: np.where(before == IGNORED, start, before)}
 
     def can_derive(self, name: str) -> bool:
         if name not in (exporters.POSITIONS, exporters.TOKEN_TYPES) or name not in self.inputs:
@@ -103,17 +114,3 @@ class Signature:
 
 def is_open(size: int | ir.SymbolicDim) -> bool:
     return not isinstance(size, int) or size < 0
-
-
-def _table_rows(ids: ir.Value) -> int | None:
-    """The length of the shortest stored table from which all these values pick."""
-    lengths = []
-    for node, index in ids.uses():
-        if node.op_type in _KEEP_ELEMENTS and index == 0:
-            lengths.append(_table_rows(node.outputs[0]))
-        elif node.op_type in ("Gather", "GatherBlockQuantized") and index == 1:
-            table = stored_tensor(walk.inputs(node)[0])
-            axis = walk.attribute(node, "axis", walk.attribute(node, "gather_axis", 0))
-            if table is not None and node.graph is ids.graph:  # a branch may never be taken
-                lengths.append(table.shape.numpy()[axis])
-    return min(filter(None, lengths), default=None)

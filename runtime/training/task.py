@@ -1,8 +1,6 @@
-"""What is to be learnt: the data, read and checked, and the options that it settles."""
+"""What is to be learnt: the objective, the prepared model, and data that fits both."""
 
-import json
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,284 +8,214 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from acdc.ir import exporters, walk
+from acdc.ir import exporters
 from acdc.ir.errors import Error, in_file
 from acdc.passes.config.options import Options
-from acdc.passes.gradients.selection import first_float_output, unzipped
-from acdc.passes.result import Result, compile_loaded
-from acdc.passes.training import head, losses, objective
-from acdc.passes.training.objective import SAMPLE_WEIGHT
-from acdc.passes.training.predictions import class_labels
-from acdc.runtime import readers
+from acdc.passes.training import loss_pass
+from acdc.passes.training.loss_pass import SAMPLE_WEIGHT
+from acdc.passes.training.losses import CrossEntropy, Loss, Traced
+from acdc.runtime import objectives, readers
 from acdc.runtime.engine import Engine
+from acdc.runtime.folders.description import Kind
+from acdc.runtime.folders.export import Export
+from acdc.runtime.objectives.distillation import Distillation
+from acdc.runtime.objectives.given import Given
+from acdc.runtime.objectives.next_token import NextToken
 from acdc.runtime.readers import Examples, arrays
 from acdc.runtime.readers.arrays import Arrays, Data
-from acdc.runtime.readers.examples import TARGET
-from acdc.runtime.readers.labels import Labels
 from acdc.runtime.replicas.world import World
-from acdc.runtime.training.batches import Collated, Iterated
+from acdc.runtime.training import briefing
+from acdc.runtime.training.batches import Collated, Iterated, Rows
 from acdc.runtime.training.data import Dataset
-from acdc.runtime.training.evaluation import Evaluator
-from acdc.runtime.training.history import History
-from acdc.runtime.training.original import Original, State
-from acdc.runtime.training.plan import Plan
-from acdc.runtime.training.signature import Signature
-
-FIRST_OUTPUT = ""
-"""As `grad`: the first float output, or without a loss the first scalar one."""
-UNSETTLED = "?"
-"""As `loss`, when none was given. The data may imply one, to which other flags then apply."""
+from acdc.runtime.training.evaluation import Predictor
+from acdc.runtime.training.prepared import Prepared
+from acdc.runtime.training.settings import Settings
+from acdc.runtime.training.signature import Prediction, Signature
+from acdc.runtime.training.teacher import Teacher
 
 Source = Dataset | Collated | Iterated
 _Read = Arrays | Examples | Iterated
 _BALANCED = "balanced"
-_EMBEDDING = "sentence_embedding"  # pooled already, as the model was trained to be
 
 
 class Task:
     def __init__(
-        self, original: Original, options: Options, plan: Plan, engine: Engine, world: World
+        self,
+        export: Export,
+        data: Data,
+        options: Options,
+        settings: Settings,
+        engine: Engine,
+        world: World,
     ) -> None:
-        self._original, self._plan, self._engine, self._world = original, plan, engine, world
-        self.options, self.batch_size = options, plan.batch_size
-        self._cut: tuple[str, ...] = ()
-        self._inputs = original.given.graph.inputs
-        outputs = map(unzipped, original.given.graph.outputs)
-        folder = original.folder
-        self._request = readers.Request(
-            inputs={walk.name(v): v for v in self._inputs if not v.is_initializer()},
-            output_rank=next((len(v.shape) for v in outputs if v.shape is not None), None),
-            processor=plan.processor or str(folder.root if folder else "."),
-            config=lambda: folder.config if folder else {},
-            columns=plan.columns,
-            max_length=plan.max_length,
-            classifies=plan.head is not None,
-        )
-
-    def training(self, data: Data, history: History) -> Source:
-        """This comes first, since it settles the head and the loss."""
-        with in_file(arrays.path_of(data)):
-            read = self._read(data, history, repeats=self._plan.epochs > 1)
-            if isinstance(read, Examples):
-                history.columns = read.columns
-                if read.features:
-                    self._request = replace(self._request, features=read.features)
-            elif self._plan.processor or self._plan.columns or self._plan.max_length:
+        goal, path = settings.goal, arrays.path_of(data)
+        self._world, self.warnings = world, list[str]()
+        self._teacher = None if goal.teacher is None else Teacher(goal, engine)
+        is_file = path is not None and readers.is_readable(path)
+        taught = self._teacher.brief.model if self._teacher else None
+        brief = briefing.brief(export, goal, taught, has_own_targets=not is_file)
+        with in_file(path):
+            self.objective = objective = objectives.choose(brief, path if is_file else None)
+            self.read = read = self._read(data, repeats=settings.schedule.epochs > 1)
+            if not is_file and goal.reading != type(goal.reading)():
                 raise Error(
                     "--processor, --column and --max-length are for texts, tables and images."
                 )
-            self._choose_loss(read)
-            self._choose_head(read)
-        history.classes = list(self.options.classes)
-        self._choose_prediction()
-        self._signature = Signature(self._original.model, self.options, self._request.config)
-        with in_file(arrays.path_of(data)):
+            objective.settle(None if isinstance(read, Iterated) else read)
+        options = briefing.options_for(objective, options)
+        self.prepared = Prepared(export, options, settings.pipeline)
+        self.warnings += self.prepared.warnings
+        with in_file(export.path):
+            self.output = briefing.judged_output(self.prepared.model, objective, goal)
+            self.model, self._y = briefing.judged(
+                self.prepared.model, self.output, objective.prediction
+            )
+            """The prepared one, with the value that the loss judges."""
+        self._loss = objective.loss
+        self._signature = Signature(
+            self.model, None if self._teacher else self._loss, lambda: brief.model.config
+        )
+        self._signature.is_taught = self._teacher is not None
+        with in_file(path):
             source = self._source(read)
-            self._try(source)
-            self._check(read, source)
-            if self._balances:
-                self._balance(source)
-        return source
+            self.sample = source if isinstance(source, Dataset) else source.sample()
+            self._try(Predictor(self.model, self._y, options, engine), source)
+            self.training = self._checked(read, source, data)
+            self._balance(source)
+        self.options = options.with_flags(loss=self._loss, grad=(self._y,))
 
-    def validation(self, data: Data, history: History) -> Source:
+    @property
+    def identifying_output(self) -> str:
+        """The output of the model from which the loss is computed."""
+        is_own = any(value.name == self._y for value in self.prepared.model.graph.outputs)
+        return self._y if is_own else self.output
+
+    def validation(self, data: Data) -> Rows | Iterated:
         with in_file(arrays.path_of(data)):
-            source = self._source(read := self._read(data, history, repeats=True))
-            self._check(read, source)
-        return source
+            read = self._read(data, repeats=True)
+            return self._checked(read, self._source(read), data)
 
-    def cut_at(self, names: Sequence[str]) -> None:
-        """From now on, validation is fed these values."""
-        self._cut = tuple(names)
-
-    def evaluator(self, state: State) -> Evaluator:
-        return Evaluator(self._forward(state, with_loss=True), self.options, self._engine)
-
-    def _forward(self, state: State, with_loss: bool) -> Result:
-        """The pipeline that makes the step makes this too, so that both compute the same."""
-        model = self._original.with_state(state, merge=False)
-        with in_file(self._original.path):
-            options = self.options.for_evaluation(with_loss)
-            options = replace(options, cut=self._cut, outputs=options.grad if self._cut else ())
-            return compile_loaded(model, None, options, self._plan.pipeline)
-
-    def _read(self, data: Data, history: History, repeats: bool) -> _Read:
+    def _read(self, data: Data, repeats: bool) -> _Read:
         if (path := arrays.path_of(data)) is None and not isinstance(data, Mapping):
             return Iterated(data, self._world, repeats)  # type: ignore[arg-type]
         if path is None or not readers.is_readable(path):
             return arrays.read(data)  # type: ignore[arg-type]
-        examples = readers.read(path, self._request)
-        history.warnings += (f"{path.name}: {warning}" for warning in examples.warnings())
+        if isinstance(self.objective, Given):
+            raise Error("the training data is in arrays, so this must be too.")
+        examples = objectives.read(self.objective, path)
+        self.warnings += (f"{path.name}: {warning}" for warning in examples.warnings())
         return examples
 
-    def _choose_loss(self, read: _Read) -> None:
-        options = self.options
-        given = None if options.loss == UNSETTLED else options.loss
-        self._balances = options.class_weights == _BALANCED
-        if isinstance(read, Examples):
-            loss = given or read.kind.loss
-            if loss == "cross-entropy" and read.labels.are_measures and read.labels.names:
-                raise Error(
-                    "its labels are not whole numbers. To predict a number, give --loss mse."
-                )
-            if not read.labels.names and not options.traced_loss and loss != read.kind.loss:
-                raise Error(f"such data is for --loss {read.kind.loss}, not {loss}.")
-            is_shifted = options.shift or (read.kind.shift and not options.traced_loss)
-            options = replace(options, loss=loss, shift=is_shifted, pooled=bool(read.labels.names))
-            self.batch_size = self.batch_size or read.kind.batch_size
-        else:
-            options = replace(options, loss=given or ("cross-entropy" if self._plan.head else None))
-        self.options = replace(options, class_weights=None) if self._balances else options
-
-    def _choose_head(self, read: _Read) -> None:
-        wanted, options = self._plan.head, self.options
-        self._has_classes = options.loss in ("cross-entropy", "contrastive") or (
-            options.traced_loss is not None
-            and isinstance(read, Examples)
-            and not read.labels.are_measures
-        )
-        if wanted is None:
-            return
-        count = None if isinstance(wanted, str) else wanted
-        targets = None if isinstance(read, Examples | Iterated) else read.get(TARGET)
-        if isinstance(read, Examples):
-            classes = read.labels.classes(count) if self._has_classes else []
-            count = len(classes) or count or 1
-        elif targets is not None and targets.dtype.kind == "U":
-            count = len(classes := _labels(targets).classes(count))
-        elif count is not None:
-            classes = []
-        elif targets is None or options.traced_loss:
-            raise Error("--head auto cannot count the classes of such data. Give their number.")
-        elif self._has_classes and targets.dtype.kind in "iu":
-            classes, count = [], int(targets.max()) + 1
-        else:
-            classes, count = [], targets.shape[-1] if targets.ndim > 1 else 1
-        self.options = replace(options, head=count, classes=tuple(classes))
-
-    def _choose_prediction(self) -> None:
-        options, original = self.options, self._original
-        original.pose(options)
-        name = options.grad[0]
-        outputs = [value.name for value in original.model.graph.outputs]
-        if options.loss == "contrastive" and _EMBEDDING in outputs:
-            name = name or _EMBEDDING
-        if options.head and name and name != outputs[0]:
-            raise Error("with --head, the loss judges the head. Leave --grad out.")
-        with in_file(original.path):
-            name = name or first_float_output(original.model, scalar=options.loss is None)
-        self.options = replace(options, grad=(name,))
-
     def _source(self, read: _Read) -> Source:
+        objective, signature = self.objective, self._signature
         if isinstance(read, Iterated):
-            read.signature = self._signature
+            read.signature = signature
             return read
         if isinstance(read, Examples):
-            source = Collated(read, self._signature)
-            if read.labels.names:
-                source.beside[TARGET] = self._targets(read.labels)
-            if read.weights:
-                source.beside[SAMPLE_WEIGHT] = np.array(read.weights)
-            return source
-        if self.options.classes and read.get(TARGET, np.zeros(())).dtype.kind == "U":
-            read[TARGET] = self._targets(_labels(read[TARGET])).reshape(read[TARGET].shape)
-        return Dataset(read, self._signature)
+            self._number(read)
+            return Collated(read, objective, signature)
+        return Dataset(objective.numbered(read), signature)
 
-    def _targets(self, labels: Labels) -> NDArray[Any]:
-        if not self._has_classes:
-            return labels.values()
-        if self.options.loss == "contrastive":
-            return np.array(labels.codes)
-        own, y, kind = self._signature.labels, self._signature.prediction, self._signature.loss
-        count = y.shape[kind.class_axis] if y and isinstance(kind, losses.OfClasses) else None
-        if count == 1:
-            raise Error("the model gives one number for each row. Give --loss mse, or bce.")
-        numbers = labels.numbered(self._class_names(), count)
-        return numbers if own is None else own[numbers]
+    def _number(self, examples: Examples) -> None:
+        """The classes are counted by the trial, so this is done again after that."""
+        loss, y, own = self._signature.loss, self._signature.prediction, self._signature.labels
+        axis = loss.axis if isinstance(loss, CrossEntropy) else -1
+        count = y.shape[axis] if y and loss and len(y.shape) > 1 else None
+        examples.targets = targets = self.objective.targets(examples, count)
+        if targets is None:
+            return
+        if own is not None and not self.objective.head:
+            examples.targets = own[targets]
+        elif y and loss and targets.dtype.kind == "f" and (demand := loss.demand(y.shape, y.name)):
+            examples.labels.refuse(demand.is_broken(targets), demand.text)
 
-    def _class_names(self) -> list[str]:
-        model, folder = self._original.model, self._original.folder
-        if (own := class_labels(model)) is not None:
-            return list(map(str, own.tolist()))
-        with suppress(KeyError, TypeError, ValueError):
-            return list(map(str, json.loads(model.metadata_props[head.CLASSES])))
-        return folder.classes if folder and not self.options.head else []
-
-    def _try(self, source: Source) -> None:
+    def _try(self, predictor: Predictor, source: Source) -> None:
         """Runs the model on the first rows, and fits the loss to what it gives."""
-        sample, signature = (
-            source if isinstance(source, Dataset) else source.sample(),
-            self._signature,
-        )
-        forward = self._forward({}, with_loss=False)
-        y = Evaluator(forward, self.options, self._engine).predict(sample)
-        options, extras = self.options, sample.extras
-        has_labels = isinstance(source, Collated) and TARGET in source.beside
-        is_judged_whole = signature.loss and options.loss != "contrastive"
-        if has_labels and is_judged_whole and self._request.takes_tokens and len(y.shape) > 2:
-            raise Error(f"each row has one label, but {y.name!r} is for each token. Give --head.")
-        if options.loss == "cross-entropy" and not options.shift and sample.repeats_tokens:
+        sample, signature, loss = self.sample, self._signature, self._loss
+        signature.prediction = y = predictor.trial(sample)
+        model = self.objective.brief.model
+        if isinstance(self.objective, NextToken) and not model.is_declared_causal:
+            _confirm_causal(predictor, sample)
+        if loss is None and y.shape:
+            raise Error(f"{y.name!r} is no scalar, so it is no loss. Give --loss, or --grad.")
+        if isinstance(loss, CrossEntropy):
+            loss = self._fitted_to_classes(loss, y)
+        if isinstance(loss, Traced):
+            extras = {name: x for name, x in sample.extras.items() if x.dtype.kind in "biuf"}
+            forms = {n: _form(x, y.dtype, isinstance(source, Dataset)) for n, x in extras.items()}
+            loss = replace(loss, batch=forms)
+            _, read = loss.trace(loss_pass.builder_for(self.model.clone()).model, forms)
+            signature.extras = {name: (fed, forms[name][0].numpy()) for name, fed in read.items()}
+        elif loss and SAMPLE_WEIGHT in sample.extras:
+            loss = replace(loss, sample_weights=True)
+            signature.extras = {SAMPLE_WEIGHT: (SAMPLE_WEIGHT, np.dtype(np.float32))}
+        self._loss = loss
+        signature.loss = loss if signature.loss and isinstance(loss, Loss) else None
+
+    def _fitted_to_classes(self, loss: CrossEntropy, y: Prediction) -> Loss:
+        sample, kind = self.sample, self.objective.brief.model.kind
+        if not loss.shift and sample.repeats_tokens:
             raise Error(
                 f"its labels repeat {exporters.TOKENS!r}, so the model would learn to copy. Give "
                 "--shift, to predict the next token."
             )
-        if isinstance(signature.loss, losses.OfClasses):
-            if sample.targets.shape[1:] == y.shape[1:] and max(y.shape[1:], default=1) > 1:
-                options = replace(options, soft_targets=True)
-            if len(y.shape) > 2:
-                fitting = () if options.soft_targets else sample.class_axes(y.shape)
-                options = replace(
-                    options, class_axis=objective.class_axis(forward.model, options, fitting)
-                )
-        elif options.loss is None and y.shape:
-            raise Error(f"{y.name!r} is no scalar, so it is no loss. Give --loss, or --grad.")
-        if options.traced_loss:
-            is_fixed = isinstance(source, Dataset)
-            forms = {
-                n: _form(x, y.dtype, is_fixed) for n, x in extras.items() if x.dtype.kind in "biuf"
-            }
-            self.options = options = replace(options, batch=forms)
-            read = self._forward({}, with_loss=True).report.batch_inputs
-            signature.extras = {name: (fed, forms[name][0].numpy()) for name, fed in read.items()}
-        elif signature.loss and SAMPLE_WEIGHT in extras:
-            options = replace(options, sample_weights=True)
-            signature.extras = {SAMPLE_WEIGHT: (SAMPLE_WEIGHT, np.dtype(np.float32))}
-        self.options, signature.prediction = options, y
-        signature.loss = losses.chosen(options)
+        has_tokens = kind == Kind.UNKNOWN and self.objective.request.takes_tokens
+        if has_tokens and len(y.shape) > 2 and sample.targets.ndim == 1:
+            raise Error(f"each row has one label, but {y.name!r} is for each token. Give --head.")
+        if sample.targets.shape[1:] == y.shape[1:] and max(y.shape[1:], default=1) > 1:
+            loss = replace(loss, soft_targets=True)
+        if len(y.shape) <= 2:
+            return loss
+        fitting = () if loss.soft_targets else sample.class_axes(y.shape)
+        return loss_pass.with_class_axis(self.model, loss, self._y, fitting)
 
-    def _check(self, read: _Read, source: Source) -> None:
+    def _checked(self, read: _Read, source: Source, data: Data) -> Rows | Iterated:
         if isinstance(source, Dataset):
             source.fit_loss()
-            return
-        if isinstance(read, Examples) and isinstance(source, Collated) and read.labels.names:
-            source.beside[TARGET] = targets = self._targets(read.labels)
-            y, kind = self._signature.prediction, self._signature.loss
-            if y and kind and not self._has_classes and (demand := kind.demand(y.shape, y.name)):
-                read.labels.refuse(demand.is_broken(targets), demand.text)
-        source.sample()
+        elif isinstance(read, Examples):
+            self._number(read)
+        if not isinstance(source, Dataset):
+            source.sample()
+        if self._teacher is None:
+            return source
+        assert isinstance(self.objective, Distillation) and self._signature.prediction
+        if isinstance(source, Iterated):
+            raise Error("--teacher needs a file or arrays. Put its outputs into your batches.")
+        target = Signature(self.model, self._loss, dict).target
+        assert target is not None
+        return self._teacher.teaching(
+            self.objective, source, data, target, self._signature.prediction
+        )
 
     def _balance(self, source: Source) -> None:
         """Each class then counts alike, as in scikit-learn."""
-        y, kind = self._signature.prediction, self._signature.loss
-        has_labels = isinstance(source, Dataset) or (
-            isinstance(source, Collated) and TARGET in source.beside
-        )
-        if y is None or not isinstance(kind, losses.CrossEntropy) or not has_labels:
+        y, loss, own = self._signature.prediction, self._loss, self._signature.labels
+        if y is None or not isinstance(loss, CrossEntropy) or loss.class_weights != _BALANCED:
+            return
+        targets = source.targets if isinstance(source, Dataset | Collated) else None
+        if targets is None or loss.soft_targets:
             raise Error("--class-weights balanced needs a file with labels. Give the weights.")
-        targets = source.targets if isinstance(source, Dataset) else source.beside[TARGET]  # type: ignore[union-attr]
-        if isinstance(source, Collated) and self._signature.labels is not None:
-            targets = (targets[:, None] == self._signature.labels).argmax(1)
-        counts = np.bincount(
-            kind.labels(targets).astype(np.int64), minlength=y.shape[kind.class_axis]
-        )
+        if isinstance(source, Collated) and own is not None:
+            targets = (targets[:, None] == own).argmax(1)
+        counts = np.bincount(loss.labels(targets).astype(np.int64), minlength=y.shape[loss.axis])
         weights = counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)
-        self.options = replace(self.options, class_weights=",".join(map(str, weights.tolist())))
+        self._loss = replace(loss, class_weights=",".join(map(str, weights.tolist())))
 
 
-def _labels(words: NDArray[Any]) -> Labels:
-    labels = Labels()
-    for place, word in enumerate(words.flat):
-        labels.add(str(word), f"element {place} of {TARGET!r}")
-    return labels
+def _confirm_causal(predictor: Predictor, sample: Dataset) -> None:
+    """A model that sees the next token learns nothing by predicting it."""
+    feeds = sample.batch(np.zeros(sample.fixed_batch or 1, np.int64), training=False)
+    ids = feeds[exporters.TOKENS]
+    last = int(feeds.get(exporters.MASK, np.ones_like(ids))[0].sum()) - 1
+    other = ids.copy()
+    other[:, last] = ids[:, last] == 0
+    before, after = (predictor(feeds | {exporters.TOKENS: x})[0, :last] for x in (ids, other))
+    if np.abs(after - before).max(initial=0) > 1e-3 * np.abs(before).max(initial=0):
+        raise Error(
+            "such data is for a model that predicts the next token, but this one's scores change "
+            "with the tokens that follow. If rounding does that, as in a quantized model, name its "
+            "class among the `architectures` of config.json."
+        )
 
 
 def _form(array: NDArray[Any], real: np.dtype[Any], is_fixed: bool) -> tuple[ir.DataType, ir.Shape]:

@@ -6,16 +6,16 @@ from typing import Any
 
 from acdc.ir.errors import Error, in_file
 from acdc.runtime.replicas.world import World
-from acdc.runtime.training.plan import Plan
+from acdc.runtime.training.settings import Settings
 
 
 class Watchers:
     """Rank 0 tells them."""
 
-    def __init__(self, plan: Plan, world: World, done: int) -> None:
+    def __init__(self, settings: Settings, world: World, done: int) -> None:
         """The file keeps what it says of the `done` steps before a checkpoint."""
-        self._path = plan.metrics if world.rank == 0 else None
-        self._callback, self._world, self._start = plan.callback, world, time.monotonic()
+        self._path = settings.files.metrics if world.rank == 0 else None
+        self._callback, self._world, self._start = settings.callback, world, time.monotonic()
         if self._path is not None:
             earlier = (
                 self._path.read_bytes().splitlines(True) if done and self._path.exists() else []

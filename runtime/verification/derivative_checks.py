@@ -19,7 +19,7 @@ class DerivativeChecks:
     def __init__(
         self, options: Options, report: Report, known: Mapping[str, Any], given: Mapping[str, Any]
     ) -> None:
-        self._kind, self._report = options.derivative, report
+        self._kind, self._report = options.gradient.derivative, report
         self._random = np.random.default_rng(0)
         self.feeds = {name: self._like(known[y], 1) for y, name in report.seeds.items()}
         for x, name in report.tangents.items():
@@ -27,7 +27,7 @@ class DerivativeChecks:
         self.feeds |= {name: given[name] for name in self.feeds if name in given}
         self._seeds = {
             y: self.feeds[report.seeds[y]] if y in report.seeds else _fixed_seed(options, known[y])
-            for y in options.grad
+            for y in options.gradient.grad
         }
 
     def run(
@@ -86,6 +86,6 @@ def _spread(outputs: Mapping[str, str], count: int | None) -> list[tuple[str, st
 def _fixed_seed(options: Options, y: Any) -> Any:
     if not isinstance(y, np.ndarray):
         return y
-    if options.seed == "argmax" and y.ndim:
+    if options.gradient.seed == "argmax" and y.ndim:
         return np.arange(y.shape[-1]) == y.argmax(-1)[..., None]
     return np.ones_like(y)

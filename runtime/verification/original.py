@@ -17,7 +17,7 @@ from acdc.passes.gradients import gather_weights
 from acdc.passes.gradients.selection import Values
 from acdc.passes.pipeline import posing
 from acdc.passes.report import Report
-from acdc.passes.training import losses
+from acdc.passes.training.losses import CrossEntropy, Loss
 from acdc.runtime.engine import Engine
 from acdc.runtime.judge.candidate import taken_by
 from acdc.runtime.judge.reference import Arrays, Case, Reference, made_repeatable
@@ -30,20 +30,28 @@ class Original(Reference):
         model = made_repeatable(load.load(source))
         _strip(model, options)
         posing(default_pipeline()).run(model, context := Context(options))
-        if options.grad:  # as in the result, all weights can then be fed by name
+        if options.gradient.grad:  # as in the result, all weights can then be fed by name
             gather_weights(model, options)
         opsets.harmonize(model)
         names.settle(model)
         values = Values(model)
-        self._loss = losses.chosen(replace(options, class_axis=report.class_axis))
-        self._predicted = values.target(options.grad[0]) if self._loss else None
-        self.options = replace(
-            options,
+        self._loss = options.loss if isinstance(options.loss, Loss) else None
+        if isinstance(self._loss, CrossEntropy):
+            self._loss = replace(self._loss, class_axis=report.class_axis)
+        self._predicted = values.target(options.gradient.grad[0]) if self._loss else None
+        self.options = options.with_flags(
             grad=tuple(walk.name(values.target(name)) for name in context.targets),
-            stop_gradient=tuple(walk.name(values.named(n, "")) for n in options.stop_gradient),
+            stop_gradient=tuple(
+                walk.name(values.named(n, "")) for n in options.gradient.stop_gradient
+            ),
         )
         """With the names that the values have here."""
-        watched = {*self.options.grad, *report.gradients, *report.derivatives, *report.tangents}
+        watched = {
+            *self.options.gradient.grad,
+            *report.gradients,
+            *report.derivatives,
+            *report.tangents,
+        }
         super().__init__(model, engine, watched, report.state)
         stored = {name: x for name, x in given.items() if name in model.graph.initializers}
         self.given = stored | taken_by(model, given)
@@ -69,8 +77,8 @@ class Original(Reference):
         def watch(value: ir.Value, y: Any) -> Any:
             if value is self._predicted:
                 fitted[name] = np.resize(inputs[name], kind.target_sizes(y.shape))
-                if isinstance(kind, losses.OfClasses) and fitted[name].dtype.kind == "i":
-                    classes = y.shape[kind.class_axis]
+                if isinstance(kind, CrossEntropy) and fitted[name].dtype.kind == "i":
+                    classes = y.shape[kind.axis]
                     fitted[name] = np.where(fitted[name] < 0, fitted[name], fitted[name] % classes)
             return y
 

@@ -81,7 +81,7 @@ class _Verification:
             original.given,
             data,
             is_narrowed=self._rewritten.precision > own or mixed is not None,
-            grows=options.derivative not in ("jacobian", "hessian"),
+            grows=options.gradient.derivative not in ("jacobian", "hessian"),
         )
         self._tally, self._differentiated = Tally(), set[Branch]()
         self.remarks: list[str] = []
@@ -156,7 +156,7 @@ class _Verification:
         is_unsteady: bool,
     ) -> None:
         original, own = self._original, self._rewritten.by_nodes[0]
-        probe = partial(Probe, stops=original.options.stop_gradient)
+        probe = partial(Probe, stops=original.options.gradient.stop_gradient)
 
         @cache
         def rewritten() -> Probe:
@@ -165,7 +165,7 @@ class _Verification:
 
         if is_unsteady:  # two runs that round differently part ways, so it is its own reference
             actual = self._rewritten.run_by_nodes(fed)
-        if is_unsteady and rewritten().known.keys() >= set(original.options.grad):
+        if is_unsteady and rewritten().known.keys() >= set(original.options.gradient.grad):
             reference = rewritten()
         else:
             reference = probe(original.interpreter, case.inputs, original.watched)

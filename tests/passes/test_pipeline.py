@@ -10,7 +10,6 @@ from onnx_ir.passes import common
 import acdc
 from acdc.ir.effects import declarations
 from acdc.ir.files import load, save
-from acdc.passes.config.options import Options
 from acdc.passes.report import Report
 
 MODEL = "g (float[2] x) => (float[2] y) { [first] h = Neg(x)  [second] y = Relu(h) }"
@@ -173,7 +172,7 @@ class Forgetful(Report):
     ],
 )
 def test_no_pass_reads_the_report_or_changes_the_options(flags):
-    options, results = Options(grad=("logits",), **flags), []
+    options, results = kit.options(grad="logits", **flags), []
     for report in (Report(), Forgetful()):
         model = load.load(Path(__file__).parents[2] / "samples" / "xor.onnxtxt")
         acdc.default_pipeline().run(model, context := acdc.Context(options, report))

@@ -8,6 +8,9 @@ import pytest
 
 from acdc.ir import walk
 from acdc.ir.files import load
+from acdc.passes.config.file import Config
+from acdc.passes.config.layers import options_for
+from acdc.passes.training import losses
 
 EXTENSIONS = onnxruntime_extensions.get_library_path()
 
@@ -79,3 +82,9 @@ def check_model(model):
         if value.type.HasField("tensor_type"):
             value.type.tensor_type.shape.SetInParent()
     onnx.checker.check_model(copy)
+
+
+def options(loss=None, **flags):
+    asked = losses.Asked(loss, settings := losses.settings_among(flags))
+    others = {name: x for name, x in flags.items() if name not in settings}
+    return options_for(Config(), None, others | {"loss": asked.make()})

@@ -19,11 +19,11 @@ _SPELLINGS = {schemas.ATTEND: attention.spelled, schemas.ROW_LOSSES: scores.spel
 
 def suits(model: ir.Model, options: Options) -> bool:
     """Short sequences are faster whole. A decoder's are long, and half of its scores are hidden."""
-    is_decoder = options.shift or any(
-        exporters.names_cache(walk.name(v)) for v in model.graph.inputs
-    )
-    is_step = options.loss is not None and options.derivative == "gradient" and not options.split
-    return is_step and options.is_for_cpu and (is_decoder or options.recompute)
+    loss, gradient = options.loss, options.gradient
+    if loss is None or gradient.derivative != "gradient" or gradient.split:
+        return False
+    has_cache = any(exporters.names_cache(walk.name(value)) for value in model.graph.inputs)
+    return options.is_for_cpu and (loss.predicts_next_token or has_cache or gradient.recompute)
 
 
 def fuse(op: Builder, path: Path, pinned: Container[ir.Value]) -> bool:

@@ -9,7 +9,6 @@ import pytest
 
 import acdc
 from acdc.ir import walk
-from acdc.passes.config.options import Options
 from acdc.passes.default_pipeline import default_pipeline
 from acdc.passes.result import compile_model, stages_of
 from acdc.passes.training import collectives
@@ -28,7 +27,7 @@ def network(outputs="float[n, 4, 3] y", more="", t="float"):
 
 def compiled(model, replicated=True, grad="y", **options):
     options = {"optimizer": "momentum", "lr": 0.1} | options
-    settings = Options(grad=(grad,), replicated=replicated, **options)
+    settings = kit.options(grad=grad, replicated=replicated, **options)
     return compile_model(model, settings, default_pipeline())
 
 

@@ -253,12 +253,12 @@ def overfitted(name, **flags):
     return acdc.train(linear(), {"x": X, "target": labels}, name, **flags)
 
 
-def test_the_best_epoch_is_kept_on_request_and_else_named():
-    last = overfitted("last.onnx")
+def test_the_best_epoch_is_kept_unless_the_last_is_asked_for():
+    last = overfitted("last.onnx", keep_last=True)
     best = last.best.number
     assert 1 < best < 25 and f"after epoch {best}" in last.warnings[0]
     overfitted("wanted.onnx", epochs=best)
-    assert overfitted("kept.onnx", keep_best=True).kept_epoch == best
+    assert overfitted("kept.onnx").kept_epoch == best
     assert len(overfitted("early.onnx", patience=2).epochs) == 1 + best + 2
     saved = {"keep_best": True, "checkpoint": "saved.safetensors"}
     overfitted("resumed.onnx", epochs=best + 1, **saved)

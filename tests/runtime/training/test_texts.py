@@ -151,9 +151,8 @@ def pooled(model, text):
 
 def test_a_head_learns_as_in_pytorch_and_its_classes_are_named(bert):
     Path("data.csv").write_text(CLEAN, encoding="utf-8")
-    command = (
-        f"train {bert[0]} --data data.csv -o out/ --head auto --optimizer sgd --lr 0.5 --epochs 3"
-    )
+    command = f"train {bert[0]} --data data.csv -o out/ --head auto --optimizer sgd"
+    command += " --lr 0.05 --epochs 3"
     printed = CliRunner().invoke(main, command).output
     assert "Trained 34 parameters" in printed and "Classes: 'down', 'up'." in printed
     start = acdc.rewrite(bert[0] / "model.onnx", head=2).model.graph.initializers
@@ -162,7 +161,7 @@ def test_a_head_learns_as_in_pytorch_and_its_classes_are_named(bert):
         {n: torch.tensor(start[f"head.{n}"].const_value.numpy()) for n in ("weight", "bias")}
     )
     features = torch.cat([pooled(bert[1], text) for text, _ in REVIEWS]).detach()
-    optimizer = torch.optim.SGD(layer.parameters(), 0.5)
+    optimizer = torch.optim.SGD(layer.parameters(), 0.05)
     for _ in range(3):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(layer(features), torch.tensor([1, 0, 1, 0])).backward()
@@ -200,7 +199,7 @@ def test_every_way_to_save_a_table_gives_the_same_run(bert):
     assert len({tuple(run.losses) for run in runs}) == 1
 
 
-def test_pairs_follow_pytorch_and_equal_texts_are_no_negatives(bert):
+def test_the_contrastive_loss_follows_pytorch_and_equal_texts_are_no_negatives(bert):
     pairs = [("cat", "a pet"), ("oak", "a tall tree"), ("dog", "a pet")]
     data = lines({"query": a, "document": b} for a, b in pairs)
     vectors = torch.cat([pooled(bert[1], text) for pair in pairs for text in pair])
@@ -208,7 +207,8 @@ def test_pairs_follow_pytorch_and_equal_texts_are_no_negatives(bert):
     logs = (unit @ unit.T / 0.1).fill_diagonal_(-1e9).log_softmax(1)
     groups = torch.tensor([0, 0, 1, 1, 0, 0])
     wanted = (groups[:, None] == groups).fill_diagonal_(False)
-    history = acdc.train(bert[0], data, "out/", temperature=0.1, epochs=3, **SGD | {"lr": 0.01})
+    flags = SGD | {"lr": 0.01, "loss": "contrastive", "temperature": 0.1, "epochs": 3}
+    history = acdc.train(bert[0], data, "out/", **flags)
     assert history.losses[0] == pytest.approx(
         -((logs * wanted).sum(1) / wanted.sum(1)).mean().item(), rel=1e-4
     )

@@ -400,7 +400,8 @@ def test_for_cuda_the_step_loses_the_ops_that_it_lacks_and_the_result_keeps_them
     monkeypatch.setattr("acdc.driver.Engine", lambda provider, *rest: Engine("cpu", *rest))
     monkeypatch.setattr(Engine, "open", spy)
     for provider in ("cpu", "cuda"):
-        acdc.train(mlp(middle="r = Celu(h)"), DATA, "out.onnx", provider=provider, **CLASSIFY)
+        flags = {"provider": provider, "keep_last": True, **CLASSIFY}
+        acdc.train(mlp(middle="r = Celu(h)"), DATA, "out.onnx", **flags)
         assert ("Celu" in opened[-1]) == (provider == "cpu")
     assert onnx.load("out.onnx").graph.node[1].op_type == "Celu"
 

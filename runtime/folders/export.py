@@ -1,0 +1,45 @@
+"""A model as it came, with the files that it came from."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import onnx
+
+from acdc.ir import interface
+from acdc.ir.errors import Error, in_file
+from acdc.ir.files import data_files, load
+from acdc.runtime.folders.folder import Folder
+from acdc.runtime.folders.joining import join
+
+
+class Export:
+    """An encoder and its decoder are one `model`."""
+
+    def __init__(self, source: load.Source) -> None:
+        self.path = load.path_of(source)
+        self.folder = None if self.path is None else Folder.of(self.path)
+        self._sources: Sequence[load.Source] = self.folder.trained if self.folder else [source]
+        parts = list(map(load.load, self._sources))
+        self._data = frozenset[Path]().union(*map(data_files.sources, parts))
+        models = self.folder.models if self.folder else ()
+        self.files = self._data | {path.resolve() for path in models}
+        with in_file(self.path):
+            if any(map(interface.state_pairs, parts)):
+                raise Error(
+                    "it carries state from run to run. Train the model that it was made from."
+                )
+            self.model = join(*parts) if len(parts) > 1 else parts[0]
+
+    @cached_property
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for source in (*self._sources, *sorted(self._data)):
+            if isinstance(source, onnx.ModelProto):
+                digest.update(source.SerializeToString())
+                continue
+            with Path(source).open("rb") as file:
+                while block := file.read(1 << 20):
+                    digest.update(block)
+        return digest.hexdigest()

@@ -1,0 +1,81 @@
+"""What a model can learn from a file, and the choice among that by the model and the columns."""
+
+from pathlib import Path
+
+from acdc.ir import exporters
+from acdc.ir.errors import Error, some
+from acdc.runtime.folders.description import Kind
+from acdc.runtime.objectives.brief import Brief
+from acdc.runtime.objectives.distillation import Distillation
+from acdc.runtime.objectives.given import Given
+from acdc.runtime.objectives.labelled import Labelled
+from acdc.runtime.objectives.next_token import NextToken
+from acdc.runtime.objectives.objective import Objective
+from acdc.runtime.objectives.pairs import Pairs
+from acdc.runtime.objectives.reranking import Reranking
+from acdc.runtime.objectives.scored_pairs import ScoredPairs
+from acdc.runtime.objectives.several_labels import SeveralLabels
+from acdc.runtime.objectives.spans import Spans
+from acdc.runtime.objectives.tags import Tags
+from acdc.runtime.objectives.translation import Translation
+from acdc.runtime.readers import Examples
+from acdc.runtime.readers.columns import Table
+
+OBJECTIVES: list[type[Objective]] = [
+    *(NextToken, Translation, Spans, Tags, Reranking),
+    *(ScoredPairs, Pairs, SeveralLabels, Labelled),
+]
+"""The first that suits the model and fits the columns is taken."""
+
+
+def choose(brief: Brief, path: Path | None) -> Objective:
+    """`path` is that of a table, a text or images. Arrays have none."""
+    if brief.teacher is not None:
+        return Distillation(brief)
+    if path is None:
+        return Given(brief)
+    if not brief.request.takes_tokens or path.is_dir():
+        _refuse_sound(brief, path)
+        return Labelled(brief)
+    suited = [one for one in (kind(brief) for kind in OBJECTIVES) if one.suits()]
+    if path.suffix.lower() == ".txt":
+        return suited[0] if suited else Labelled(brief)
+    table = Table(path, brief.reading.columns)
+    if {"chosen", "rejected"} <= table.first.keys() and not table.is_given("completion"):
+        raise Error(
+            "it holds preferences, and acdc has no loss of its own for those. samples/dpo.py "
+            "trains on them. To learn the chosen replies alone, give --column completion=chosen "
+            "--column ignore=rejected."
+        )
+    if (found := next((one for one in suited if one.fits(table)), None)) is None:
+        raise _misfit(brief, suited, table)
+    return found
+
+
+def read(objective: Objective, path: Path) -> Examples:
+    if not (examples := objective.read(path)).rows:
+        use = " to learn from" * objective.request.needs_labels
+        raise Error(" ".join([f"it has no rows{use}.", *examples.warnings()]))
+    return examples
+
+
+def _misfit(brief: Brief, suited: list[Objective], table: Table) -> Error:
+    kind = "a model with a new head" if brief.head else brief.model.kind.value
+    needs = "; or ".join(dict.fromkeys(one.needs for one in suited))
+    learns = f"which learns from {needs}" if suited else "for which acdc has no objective"
+    could_classify = table.has("label") or table.has("tokens", "tags")
+    takes_head = brief.model.kind not in (Kind.TRANSLATOR, Kind.SPANS) and not brief.head
+    hint = " Give --head auto to predict its labels." * (could_classify and takes_head)
+    return Error(
+        f"the model is {kind}, {learns}. The first line names {some(table.first, 12)}."
+        f"{hint or ' --column ROLE=NAME gives a column its role.' * bool(suited)}"
+    )
+
+
+def _refuse_sound(brief: Brief, path: Path) -> None:
+    sounds = brief.model.inputs.keys() & exporters.SOUNDS
+    if sounds and (path.is_dir() or not sounds <= Table(path, {}).first.keys()):
+        raise Error(
+            "the model listens to sound, and acdc reads no audio files. samples/whisper.py and "
+            "samples/ctc.py train on them."
+        )

@@ -1,0 +1,55 @@
+"""The vector for a text, made of an encoder's output as its folder says."""
+
+from typing import Any
+
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from acdc.ir import exporters, walk
+from acdc.ir.build import idioms
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr
+from acdc.ir.names import Namer
+from acdc.passes.training.pooling import pooled, unit
+from acdc.passes.weights.roles import LITERAL
+from acdc.runtime.objectives.brief import Brief
+
+
+def embedding(op: Builder, y: Expr, brief: Brief) -> Expr:
+    if y.rank == 2:
+        return y
+    if _is_in_the_graph(brief):
+        return op(next(v for v in op.model.graph.outputs if v.name == exporters.SENTENCE_EMBEDDING))
+    x, sentences = idioms.widened(op, pooled(op, y, brief.declared_pooling)), brief.model.sentences
+    for layer in sentences.layers if sentences else ():
+        if layer is None:
+            x = unit(op, x)
+            continue
+        parts = (_frozen(op, part, x) for part in (layer.weight, layer.bias) if part is not None)
+        x = op[layer.activation](op.Gemm(x, *parts, transB=1))
+    return x
+
+
+def described(brief: Brief) -> str:
+    """For the plan."""
+    if brief.model.rank == 2 or _is_in_the_graph(brief):
+        return "the model's own embedding"
+    if brief.declared_pooling:
+        return f"{brief.declared_pooling} pooling"
+    return "mean pooling, since the folder names none (see --pooling)"
+
+
+def _is_in_the_graph(brief: Brief) -> bool:
+    """sentence-transformers itself pools the tokens of an export, so its modules come first."""
+    outputs = [value.name for value in brief.model.model.graph.outputs]
+    is_asked_for = brief.model.output == outputs[0] and not brief.declared_pooling
+    return is_asked_for and exporters.SENTENCE_EMBEDDING in outputs
+
+
+def _frozen(op: Builder, array: NDArray[Any], like: Expr) -> ir.Value:
+    """Its file is copied as it is, so its name says that it is no weight."""
+    graph = op.model.graph
+    name = Namer(map(walk.name, graph.initializers.values())).fresh(f"dense{LITERAL}")
+    tensor = ir.tensor(array.astype((like.dtype or ir.DataType.FLOAT).numpy()), name=name)
+    graph.register_initializer(value := ir.val(name, tensor.dtype, array.shape, const_value=tensor))
+    return value

@@ -1,0 +1,91 @@
+"""Any number of labels for each row, each of which is a question of its own."""
+
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from acdc.ir.errors import Error
+from acdc.passes.training.losses import BinaryCrossEntropy
+from acdc.runtime.folders.description import Kind
+from acdc.runtime.objectives.labelled import take_texts, texts_of
+from acdc.runtime.objectives.objective import Head, Objective
+from acdc.runtime.readers import Examples
+from acdc.runtime.readers.columns import Row, Table
+from acdc.runtime.readers.examples import TARGET, Arrays
+from acdc.runtime.readers.tokens import BOUNDS, Tokens
+
+_PROBLEM = "multi_label_classification"
+
+
+class SeveralLabels(Objective):
+    task = "predict several labels"
+    needs = "text and a list of labels"
+    kinds = (Kind.CLASSIFIER, Kind.UNKNOWN)
+    architecture = "ForSequenceClassification"
+    usual_loss = BinaryCrossEntropy
+
+    def fits(self, table: Table) -> bool:
+        is_declared = self.brief.model.problem_type == _PROBLEM and not self.brief.head
+        is_list = isinstance(table.first_cell("label"), list) or table.first.get("labels") == []
+        return is_list or (is_declared and table.has("label"))
+
+    def take(self, table: Table) -> None:
+        if self.brief.model.problem_type not in (None, _PROBLEM) and not self.brief.head:
+            raise Error(
+                f"its labels are lists, but the model is for {self.brief.model.problem_type}. "
+                "Give --head auto."
+            )
+        table.take("label")
+        take_texts(table)
+        table.columns["labels"] = table.columns.pop("label")
+        self._lengths = set[int]()
+
+    def read_row(self, tokens: Tokens, row: Row) -> None:
+        column, labels = row.columns["labels"], tokens.examples.labels
+        cell = [] if row.optional(column) is None else row.parsed(column)
+        listed = cell if isinstance(cell, list) else re.split(r"[,;|]", str(cell))
+        start = len(labels.codes)
+        for label in filter(None, (str(one).strip() for one in listed)):
+            labels.add(label, row.place)
+        self._lengths.add(len(labels.codes) - start)
+        bounds = np.array([start, len(labels.codes)])
+        tokens.add([tokens.encoded(*texts_of(row)) | {BOUNDS: bounds}], row)
+
+    def settle(self, data: Examples | Arrays | None) -> None:
+        assert isinstance(data, Examples)
+        super().settle(data)
+        # Lists of one length with numbers from 0 to 1 have a place for each class.
+        is_even = len(self._lengths) == 1 and min(self._lengths) > 1
+        self._is_dense = is_even and data.labels.are_shares
+        if head := self.brief.head:
+            count = None if isinstance(head, str) else head
+            classes = [] if self._is_dense else data.labels.classes(count)
+            size = len(classes) or min(self._lengths)
+            self.head = Head(size, tuple(classes), self.brief.declared_pooling or "mean")
+
+    def targets(self, examples: Examples, classes: int | None) -> NDArray[Any]:
+        self._count = classes or 1
+        if not self._is_dense:
+            return examples.labels.numbered(self.classes, classes)
+        if classes and self._lengths != {classes}:
+            raise Error(f"the model has {classes} classes, and a row {max(self._lengths)} numbers.")
+        return examples.labels.values()
+
+    def target(self, examples: Examples, rows: NDArray[Any], batch: Arrays) -> NDArray[Any]:
+        assert examples.targets is not None
+        listed = [examples.targets[start:end] for start, end in batch[BOUNDS]]
+        if self._is_dense:
+            return np.array(listed)
+        return np.array([np.isin(np.arange(self._count), classes) for classes in listed])
+
+    def label(self, batch: Arrays) -> str:
+        return (
+            ", ".join(map(self.class_name, np.flatnonzero(batch[TARGET][0] > 0.5).tolist()))
+            or "none"
+        )
+
+    @property
+    def problem_type(self) -> str:
+        return _PROBLEM

@@ -1,0 +1,72 @@
+"""From a model and the flags to an objective's brief, and from the objective back to the graph."""
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from acdc.ir import functions, names, opsets, walk
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr
+from acdc.ir.errors import Error, in_file
+from acdc.ir.interface import Interface
+from acdc.passes.config.options import Options
+from acdc.passes.gradients.selection import Values, first_float_output
+from acdc.runtime.folders.description import Description
+from acdc.runtime.folders.export import Export
+from acdc.runtime.folders.sentences import Sentences
+from acdc.runtime.objectives.brief import Brief
+from acdc.runtime.objectives.objective import Objective
+from acdc.runtime.training.settings import Goal
+
+_OPSET = 13
+
+
+def brief(
+    export: Export, goal: Goal, teacher: Description | None = None, has_own_targets: bool = False
+) -> Brief:
+    """For arrays, a model has its own loss unless the flags add one."""
+    has_own_loss = has_own_targets and not (goal.loss.loss or goal.head or teacher)
+    with in_file(export.path):
+        output = goal.output or first_float_output(export.model, scalar=has_own_loss)
+    folder = export.folder
+    sentences = Sentences.of(folder.root) if folder and goal.heeds_sentences else None
+    model = Description(export.model, output, folder, sentences)
+    return Brief(model, goal.reading, goal.loss, goal.head, goal.pooling, teacher)
+
+
+def options_for(objective: Objective, options: Options) -> Options:
+    """With its loss and its head."""
+    flags = {"grad": (objective.brief.model.output,), "loss": objective.loss}
+    if objective.head is None:
+        return options.with_flags(**flags)
+    size, classes, pooling = objective.head
+    return options.with_flags(**flags, head=size, classes=classes, pooling=pooling)
+
+
+def judged_output(prepared: ir.Model, objective: Objective, goal: Goal) -> str:
+    if objective.head is None:
+        return objective.brief.model.output
+    if goal.output not in (None, scores := walk.name(prepared.graph.outputs[0])):
+        raise Error("with --head, the loss judges the head. Leave --grad out.")
+    return scores
+
+
+def judged(
+    prepared: ir.Model, output: str, prediction: Callable[[Builder, Expr], Expr]
+) -> tuple[ir.Model, str]:
+    """A copy with the ops that make the prediction of that output, and the prediction's name."""
+    functions.inline(model := prepared.clone())
+    opsets.require(model, _OPSET)
+    names.settle(model)
+    op = Builder(model)
+    op.scope = "prediction"
+    y = prediction(op, start := op(Values(model).target(output)))
+    if y.value is start.value:
+        return model, output
+    op.append(model.graph, y)
+    if not y.value.is_graph_output():
+        shape = op.shapes.declaration(y.value)
+        y = op(Interface(model).add_output(y.value, f"{output}/judged", y.fact.type, shape))
+    opsets.harmonize(model)
+    names.settle(model)
+    return model, walk.name(y.value)

@@ -1,0 +1,168 @@
+"""The step and the evaluator of a task, each compiled once, and what identifies their run."""
+
+from dataclasses import replace
+from typing import Any
+
+from acdc.ir import walk
+from acdc.ir.errors import Error, in_file, some
+from acdc.passes.config.options import Options
+from acdc.passes.config.parts import Gradient, flags_of
+from acdc.passes.result import Result, initial_state, stages_of
+from acdc.passes.training import optimizers
+from acdc.runtime.calibration import calibrated
+from acdc.runtime.engine import Engine
+from acdc.runtime.readers import Examples
+from acdc.runtime.replicas.world import World
+from acdc.runtime.training import features, plan, randomness
+from acdc.runtime.training.checkpoints import Checkpoints
+from acdc.runtime.training.course import Course
+from acdc.runtime.training.evaluation import Evaluator
+from acdc.runtime.training.history import History
+from acdc.runtime.training.rates import default_rate
+from acdc.runtime.training.settings import Settings
+from acdc.runtime.training.task import Task
+
+
+class Programs:
+    def __init__(
+        self, task: Task, course: Course, settings: Settings, engine: Engine, world: World
+    ) -> None:
+        self.task, self.course, self.engine, self._world = task, course, engine, world
+        self.accumulate = task.options.update.accumulate
+        if (rate := settings.schedule.lr) is None:
+            formula = optimizers.parse(task.options.update.optimizer or "")
+            rate = default_rate(formula, task.prepared)
+        self.settings = replace(settings, schedule=replace(settings.schedule, lr=rate))
+        self._rate, self._features = rate, tuple[str, ...]()
+        self.variables: list[str] = []
+        """The stores of the prepared model that the step updates."""
+        self.loss = ""
+        """The step's output."""
+
+    def history(self) -> History:
+        """Before the first step."""
+        task, head = self.task, self.task.objective.head
+        return History(
+            warnings=[*task.warnings, *self.course.warnings],
+            classes=list(head.classes) if head else [],
+            columns=task.read.columns if isinstance(task.read, Examples) else {},
+        )
+
+    def checkpoints(self) -> Checkpoints:
+        task, options, settings = self.task, self.task.options, self.settings
+        parts = [
+            options.gradient,
+            options.preparation,
+            options.update,
+            *filter(None, [options.loss]),
+        ]
+        identity: dict[str, Any] = {name: x for part in parts for name, x in flags_of(part)}
+        identity |= self.course.identity | {
+            "model": task.prepared.export.digest,
+            "grad": [task.identifying_output],
+            "loss": options.loss and options.loss.name,
+            "pooling": options.preparation.pooling or task.objective.pooling,
+            "strip": options.strip,
+            "seed": settings.seed,
+        }
+        tuning = {name: x for part in parts for name, x in flags_of(part, tuning=True)}
+        tuning |= flags_of(settings.schedule)
+        return Checkpoints(settings.files.checkpoint_file, identity, tuning)
+
+    def step(self, resumed: frozenset[str] | None, history: History) -> Result:
+        """`resumed` are the variables of the checkpoint."""
+        task, prepared = self.task, self.task.prepared
+        options = task.options.with_flags(
+            replicated=self._world.size > 1,
+            resumed=resumed,
+            loss_alone=True,
+            lr_for=self._factors(),
+        )
+
+        def compile(options: Options) -> Result:
+            return prepared.compile(task.model.clone(), options)
+
+        if options.gradient.precision == "int8":
+            with in_file(prepared.export.path):
+                measured = calibrated(compile, options, self.course.first_rows(), self.engine)
+            options, history.narrowing = measured
+        elif self.settings.schedule.epochs > self._world.size:  # each rank runs them on all rows
+            shown = self.settings.progress and self._world.rank == 0
+            self._features = features.split_off(task, self.course.drawn, self.engine, shown)
+        step = compile(self._from_features(options))
+        self.variables = prepared.variables(step)
+        self.loss = step.report.loss.get("output", options.gradient.grad[0])
+        history.features, history.trained = list(self._features), step.report.trained
+        history.warnings += step.report.warnings
+        self._check(step, history)
+        for stage in stages_of(step):
+            randomness.unpin(stage.model)
+        unrepeatable = randomness.unpin(step.model)
+        if resumed:
+            _check_resumed(step, resumed)
+        if resumed and unrepeatable:
+            history.warnings.append(f"{some(unrepeatable)} drew anew from the checkpoint on.")
+        sizes = {name: initial_state(step)[name].size for name in history.trained}
+        history.parameters, history.plan = sum(sizes.values()), self._plan(sizes)
+        return step
+
+    def evaluator(self) -> Evaluator:
+        task, options = self.task, self.task.options
+        forward = Options(
+            effects=options.effects,
+            strip=options.strip,
+            gradient=Gradient(grad=options.gradient.grad),
+            loss=options.loss,
+            evaluated=True,
+            loss_alone=True,
+        )
+        model = task.prepared.taking(task.model.clone(), self.variables)
+        result = task.prepared.compile(model, self._from_features(forward))
+        return Evaluator(result, self.loss, self.variables, self.engine, self._world)
+
+    def _from_features(self, options: Options) -> Options:
+        outputs = options.gradient.grad if self._features else ()
+        return replace(options, cut=self._features, outputs=outputs)
+
+    def _factors(self) -> tuple[str, ...]:
+        """The rate is fed, so the step takes `--lr-for` as factors of that."""
+        rates = optimizers.rates(self.task.options.update.lr_for)
+        if rates and not self._rate:
+            raise Error("--lr-for needs an --lr above zero.")
+        return tuple(f"{pattern}={own / self._rate!r}" for pattern, own in rates.items())
+
+    def _check(self, step: Result, history: History) -> None:
+        folder = self.task.prepared.export.folder
+        is_tied = folder is not None and len(folder.trained) > 1
+        if (shared := step.report.shared_weights) and not is_tied:
+            history.warnings.append(
+                f"Several nodes share {some(shared, 3)}, and keep doing so. If the exporter merged "
+                "weights that were only equal, make them differ and export again."
+            )
+        if self.loss not in map(walk.name, step.model.graph.outputs):
+            raise Error(f"{self.loss!r} is no output of the model, so its loss cannot be followed.")
+        if fed := self.task.sample.names & step.report.state.keys():
+            raise Error(
+                f"the data holds {some(sorted(fed))}, which the step updates. Leave it out."
+            )
+
+    def _plan(self, sizes: dict[str, int]) -> plan.Plan:
+        task, objective = self.task, self.task.objective
+        found = plan.Plan(
+            task=objective.task,
+            loss=plan.loss_of(objective, task.output),
+            rows=self.course.summary,
+            trained=plan.trained(task.prepared, sizes),
+            rate=self._rate,
+        )
+        if isinstance(examples := task.read, Examples):
+            found.columns, found.unused_columns = examples.columns, examples.unused
+            found.example = plan.example(objective, examples)
+        return found
+
+
+def _check_resumed(step: Result, variables: frozenset[str]) -> None:
+    state = step.report.state
+    needed = {name for name in state if name in variables or not optimizers.may_be_absent(name)}
+    if missing := needed ^ variables:
+        raise Error(f"it and this run's step differ in {some(sorted(missing))}.")
