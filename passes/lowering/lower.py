@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from acdc.ir import control_flow, edges, edits, interface, marks, names, ops, opsets, walk
-from acdc.ir.build.builder import Builder, scope_of
+from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
 from acdc.ir.build.idioms import INT64
 from acdc.ir.edges import Edges
@@ -97,7 +97,7 @@ class _Lowering:
             is_ordered = done and (edges.has_edges(node) or not self._effects.only_draws(node))
             if not is_ordered or tokens.handiest(op, node.outputs) is not None:
                 return
-        op.scope = scope_of(node)
+        op.scope = tokens.scope_for(node)
         start = op(np.zeros(0, np.int64))
         tokens.scaffold(op.insert_before(node, start))
         start.value.type, start.value.shape = ir.TensorType(INT64), ir.Shape([0])
@@ -119,7 +119,7 @@ class _Lowering:
         must_hide = must_stay_whole(node, self._effects) and node.inputs[0] not in self._run_time
         if not (waits or is_awaited or must_hide):
             return None
-        op.scope = scope_of(node)
+        op.scope = tokens.scope_for(node)
         index = firmness.witness(node, bool(waits))
         entry = tokens.entry(op, node)
         exit = tokens.handiest(op, node.outputs) if index is None else edits.output(node, index)

@@ -40,6 +40,11 @@ def scaffold(nodes: Iterable[ir.Node]) -> None:
             marks.mark(node, Role.SCAFFOLD)
 
 
+def scope_for(node: ir.Node) -> str:
+    """The whole name: a file keeps no stem, and lowering it again must give the same names."""
+    return node.name or scope_of(node)
+
+
 def _made_by(expr: Expr) -> ir.Node:
     node = expr.value.producer()
     assert node is not None
@@ -131,7 +136,7 @@ def wrap(op: Builder, node: ir.Node, token: Expr) -> ir.Node:
     wrapper = ir.node("If", [never.value], branches, num_outputs=len(results) + 1)
     marks.mark(wrapper, Role.WRAPPER)
     for item in (wrapper, wrapper.outputs[-1]):
-        names.propose(item, f"{scope_of(node)}/If")
+        names.propose(item, f"{scope_for(node)}/If")
     edits.swap(node, wrapper, zip(results, wrapper.outputs, strict=False))
     return wrapper
 
