@@ -294,7 +294,7 @@ def test_an_op_leads_to_what_it_became_and_to_its_gradient_and_back(visit):
     assert rows(tab, "Origin") == ["Replaces Tanh bend"]
     assert "Added by denylist" in tab.inner_text("#details")
     section(tab, "Origin").get_by_role("button").click()
-    section(tab, "Its gradient").get_by_text("grad/Sub/").first.click()
+    section(tab, "Its gradient").get_by_text("bend/grad/Neg", exact=True).click()
     assert rows(tab, "Origin") == ["Replaces Sub bend/grad/Sub", "Gradient of Tanh bend"]
 
 

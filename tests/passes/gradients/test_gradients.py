@@ -100,8 +100,8 @@ def test_a_value_used_many_times_gets_one_sum():
 
 
 def test_a_broadcast_that_provably_did_not_happen_costs_nothing():
-    model = kit.parse("g (float[N, 2] x, float[N, 2] z) => (float[N, 2] y) { y = Mul(x, z) }")
-    assert backward_ops(model, wrt=["x", "z"]) == ["Mul", "Mul"]
+    model = kit.parse("g (float[N, 2] x) => (float[N, 2] y) { z = Neg(x)  y = Mul(x, z) }")
+    assert sorted(backward_ops(model, wrt="x")) == ["Add", "Mul", "Mul", "Neg"]
 
 
 @pytest.mark.parametrize(("n", "m"), [(1, 3), (3, 1), (3, 3)])
