@@ -122,21 +122,34 @@ class Shapes:
 
     def is_disputed(self, node: ir.Node) -> bool:
         """Whether ONNX's inference, which onnxruntime believes, contradicts the proof."""
+        claimed, proven = self._claimed(node), self[node.outputs[0]].shape
+        if claimed is None or proven is None or len(claimed) != len(proven):
+            return claimed is not None
+        given = self._input_sizes(node)
+        return any(
+            isinstance(n, int) or n in given or self.symbols.is_free(n)
+            for m, n in zip(claimed, proven, strict=True)
+            if isinstance(m, int) and m != n
+        )
+
+    def is_misnamed(self, node: ir.Node) -> bool:
+        """Whether ONNX's inference hands on an input's open size where the proof does not."""
+        pairs = zip(self._claimed(node) or (), self[node.outputs[0]].shape or (), strict=False)
+        given = self._input_sizes(node)
+        return any(m != n and m in given and not isinstance(m, int) for m, n in pairs)
+
+    def _input_sizes(self, node: ir.Node) -> set[Size]:
+        return {size for value in walk.inputs(node) for size in self[value].shape or ()}
+
+    def _claimed(self, node: ir.Node) -> Shape | None:
         schema = schemas.of(node, self.model.opset_imports)
         inputs = [None if value is None else self[value] for value in node.inputs]
         if schema is None or schema.standard is None or any(x and not x.type for x in inputs):
-            return False
+            return None
         try:
-            claimed = self._onnx_facts(node, schema.standard, inputs)[0].shape
+            return self._onnx_facts(node, schema.standard, inputs)[0].shape
         except _ILL_FORMED:
-            return False
-        proven = self[node.outputs[0]].shape
-        if claimed is None or proven is None or len(claimed) != len(proven):
-            return claimed is not None
-        return any(
-            isinstance(m, int) and m != n and (isinstance(n, int) or self.symbols.is_free(n))
-            for m, n in zip(claimed, proven, strict=True)
-        )
+            return None
 
     def _stored(self, value: ir.Value, tensor: ir.TensorProtocol) -> Fact:
         fact = self._memory.stored(tensor)

@@ -51,7 +51,8 @@ class Memory:
         if key not in self._resolved:
             resolve, contents = self.symbols.resolved, fact.contents
             if contents is not None:
-                contents = np.array([*map(resolve, contents.flat)], object).reshape(contents.shape)
+                items: list[Any] = list(contents.flat)
+                contents = np.array([*map(resolve, items)], np.object_).reshape(contents.shape)
             found = replace(fact, shape=tuple(map(resolve, fact.shape)), contents=contents)
             self._resolved[key] = self.canonical(found)
         return self._resolved[key]

@@ -26,6 +26,10 @@ RULES: dict[str, Rule] = {}
 _TO_THE_END = 2**63 - 1
 OPEN_ENDS = (2**31 - 1, _TO_THE_END)
 """With these, onnxruntime's Slice goes as far as it can, backwards too."""
+BROADCASTING = (
+    *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Sum", "Mean", "Max", "Min", "Where", "PRelu"),
+    *("And", "Or", "Xor", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
+)
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 
 
@@ -55,10 +59,7 @@ def _as_shape(symbols: Symbols, vector: Fact) -> Shape | None:
     return None if entries is None else tuple(symbols.fresh() if e is None else e for e in entries)
 
 
-@_rule(
-    *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Sum", "Mean", "Max", "Min", "Where", "PRelu"),
-    *("And", "Or", "Xor", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
-)
+@_rule(*BROADCASTING)
 @_rule(
     *("Abs", "Neg", "Exp", "Log", "Sqrt", "Reciprocal", "Erf", "Sin", "Cos", "Tanh", "Sigmoid"),
     *("Relu", "LeakyRelu", "Gelu", "Softmax", "LogSoftmax", "Identity", "Not"),
@@ -89,6 +90,23 @@ def _einsum(symbols: Symbols, node: ir.Node, *operands: Fact) -> Shape | None:
         for letter, size in zip(term, shape, strict=True):
             sizes[letter] = symbols.broadcast(sizes.get(letter, 1), size)
     return tuple(sizes[letter] for letter in result) if sizes.keys() >= set(result) else None
+
+
+@_rule("DFT")
+def _dft(
+    symbols: Symbols, node: ir.Node, x: Fact, length: Fact | None = None, axis: Fact | None = None
+) -> Shape | None:
+    """ONNX keeps an open size along the axis, even where a length replaces it."""
+    if not x.shape or length is None or length.constant is not None:
+        return None
+    is_onesided, is_inverse = attribute(node, "onesided"), attribute(node, "inverse")
+    along = [attribute(node, "axis")] if axis is None else axis.integers
+    # Without an axis it is the second, and in later opsets the last but one.
+    axes = [1, -2] if along == [None] else along or range(len(x.shape))
+    shape = [*x.shape[:-1], 1 if is_onesided and is_inverse else 2]
+    for index in {a % len(shape) for a in axes} - {len(shape) - 1}:
+        shape[index] = symbols.fresh()
+    return tuple(shape)
 
 
 @_rule("STFT")
@@ -154,7 +172,7 @@ def _reshape(symbols: Symbols, node: ir.Node, x: Fact, shape: Fact | None = None
             return None
         # A zero copies the input's size, and fails the run where there is none.
         if index >= len(x.shape):
-            return entry or None  # type: ignore[no-any-return]
+            return entry or None
         if entry == 0:
             return x.shape[index]
         # No other size could make the result as empty as the input.

@@ -6,6 +6,7 @@ while its sizes were open goes wrong once they are fixed, or once a gradient mea
 
 from collections.abc import Callable
 from functools import partial
+from string import ascii_letters
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from acdc.ir.build.builder import Builder, scope_of
 from acdc.ir.build.expr import Expr
 from acdc.ir.effects.dead_code import remove_dead_code
 from acdc.ir.errors import Error
-from acdc.ir.shapes import Shapes
+from acdc.ir.shapes import Shapes, einsum
 from acdc.ir.shapes.rules import OPEN_ENDS
 from acdc.passes.context import Context
 from acdc.passes.decompositions import decompose
@@ -126,10 +127,27 @@ def _squeeze_all(op: Builder, y: Expr, x: Expr, axes: Expr | None = None) -> Exp
     return op.Squeeze(x)
 
 
+def _einsum_without_stretching(op: Builder, y: Expr, *operands: Expr, equation: str) -> Expr | None:
+    """The inference takes a letter's first size, even a 1. Such an axis can be summed instead."""
+    if any(x.fact.shape is None for x in operands):
+        return None
+    terms, result = einsum.spell_out(equation, [x.rank for x in operands])
+    sizes = [dict(zip(term, x.shape, strict=True)) for term, x in zip(terms, operands, strict=True)]
+    long = {letter for each in sizes for letter, size in each.items() if size != 1}
+    spare = [letter for letter in ascii_letters if letter not in "".join(terms)]
+    for index, each in enumerate(sizes):
+        for letter in (letter for letter, size in each.items() if size == 1 and letter in long):
+            if not spare:
+                return None
+            terms[index] = terms[index].replace(letter, spare.pop())
+    return op.Einsum(*operands, equation=f"{','.join(terms)}->{result}")
+
+
 _SUSPECTS: dict[str, Callable[..., Expr | None] | None] = {
+    "Einsum": _einsum_without_stretching,
     "Resize": _resize_to_sizes,
     "Slice": _slice_to_the_start,
     "Squeeze": _squeeze_all,
     **{name: _rounding_down(name) for name in ("AveragePool", "LpPool", "MaxPool")},
-    **dict.fromkeys(("ConvTranspose", "Einsum", "PRelu", "Upsample")),
+    **dict.fromkeys(("ConvTranspose", "PRelu", "Upsample")),
 }

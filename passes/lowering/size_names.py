@@ -1,7 +1,8 @@
 """Keeps onnxruntime from taking two sizes for one because they share a name.
 
 It hands the inputs' names on from node to node, and gives values with the same names one buffer.
-The run then fails where they differ. So each size inside gets a name of its own.
+The run then fails where they differ. So each size inside gets a name of its own. So does the
+result of an op whose inference hands a name on to another size.
 """
 
 from collections import Counter
@@ -13,11 +14,15 @@ from acdc.ir import exporters, walk
 from acdc.ir.shapes import Shapes, Size
 from acdc.passes.lowering.declarations import may_be_declared
 
+_MAY_MISNAME = ("DFT", "Einsum", "PRelu")
+
 
 def tell_sizes_apart(model: ir.Model) -> None:
     graph = model.graph
     named = [v for v in dict.fromkeys([*graph.inputs, *graph.outputs]) if v.uses() and _names(v)]
-    if max(Counter(name for value in named for name in _names(value)).values(), default=0) < 2:
+    suspects = [node for node in walk.nodes(graph) if node.op_type in _MAY_MISNAME]
+    counts = Counter(name for value in named for name in _names(value))
+    if not suspects and max(counts.values(), default=0) < 2:
         return
     shapes = Shapes(model)
     meanings: dict[str, Size] = {}
@@ -42,7 +47,8 @@ def tell_sizes_apart(model: ir.Model) -> None:
         uses = Counter(map(shapes.symbols.name, sizes))
         return any(uses[name] > 1 for name in shared)
 
-    for value in may_be_declared(model) if shared else ():
+    inner = dict.fromkeys(may_be_declared(model))
+    for value in inner if shared else ():
         node, fact = value.producer(), shapes[value]
         if (
             node is None
@@ -54,6 +60,16 @@ def tell_sizes_apart(model: ir.Model) -> None:
         is_first = not sources.isdisjoint(walk.operands(node))
         if is_first or not shared.isdisjoint(_names(value)) or joins_namesakes(node):
             value.type, value.shape = fact.type, ir.Shape(map(spell, fact.shape))
+    for value in (node.outputs[0] for node in suspects if shapes.is_misnamed(node)):
+        fact = shapes[value]
+        sizes: list[int | str | ir.SymbolicDim] = [*map(spell, fact.shape or ())]
+        if value in graph.outputs and value.uses():  # what the interface says of a size stays
+            for axis, given in enumerate(value.shape or ()):
+                if isinstance(given, int) or exporters.size_name(given):
+                    sizes[axis] = given
+        elif value not in inner:
+            continue
+        value.type, value.shape = fact.type, ir.Shape(sizes)
 
 
 def _names(value: ir.Value) -> list[str]:

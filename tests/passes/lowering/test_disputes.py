@@ -68,3 +68,19 @@ def test_the_op_stays_where_another_form_of_it_is_exact(index):
 def test_a_node_with_no_other_form_is_refused():
     with pytest.raises(acdc.Error, match="would infer a wrong shape for Resize"):
         acdc.rewrite(measured(*NODES[2], "?,?,?,?"), shape="x=2,1,10,10", allow=["Resize", "Mul"])
+
+
+@pytest.mark.parametrize("equation", ["abik,abkj->abij", "...ik,...kj", "abii,abkj->abij"])
+@pytest.mark.parametrize("sizes", ["2", "n"])
+@pytest.mark.parametrize("second", ["Identity(b)", "Concat<axis = 1>(b, c)"])
+def test_an_einsum_that_broadcasts_stays_one(equation, sizes, second):
+    model = kit.parse(f"""g (float[3, 1, 4, 4] a, float[1, {sizes}, 4, 5] b, float[1, 1, 4, 5] c)
+        => (float[] y, int64[] s) {{
+        d = {second}  h = Einsum<equation = "{equation}">(a, d)  y = Neg(h)  s = Shape(h) }}""")
+    shapes = {"a": (3, 1, 4, 4), "b": (1, 2, 4, 5), "c": (1, 1, 4, 5)}
+    feeds = {name: np.resize(X, shape) for name, shape in shapes.items()}
+    d = np.concatenate([feeds["b"], feeds["c"]], 1) if "Concat" in second else feeds["b"]
+    wanted = -np.einsum(equation, feeds["a"], d)
+    found = kit.run(acdc.rewrite(model, shape="a=3,1,4,4", deny="MatMul"), **feeds)
+    np.testing.assert_allclose(found["y"], wanted, 1e-5, 1e-5, strict=True)
+    assert tuple(found["s"]) == wanted.shape

@@ -43,6 +43,27 @@ def test_a_mask_costs_no_sum_where_the_next_product_rules_it_out():
     assert "ReduceSum" not in kit.op_types(acdc.rewrite(model, grad="y", wrt="x"))
 
 
+@pytest.mark.parametrize("outputs", ["float[] y", "float[] y, float[?, ?, ?] h"])
+@pytest.mark.parametrize(
+    ("node", "reference"),
+    [
+        ("DFT(r, k)", lambda r, b: torch.view_as_real(torch.fft.fft(torch.view_as_complex(r), 3))),
+        ('Einsum<equation = "ijk,ijk->ijk">(r, b)', torch.mul),
+        ("PRelu(r, b)", lambda r, b: torch.where(r > 0, r, r * b)),
+    ],
+    ids=["DFT", "Einsum", "PRelu"],
+)
+def test_a_name_is_not_handed_on_to_another_size(node, reference, outputs):
+    text = f"""g (float[1, n, 2] a, float[1, m, 2] b, int64 k) => ({outputs}) {{
+        p = Sin(a)  q = Tanh(p)  r = Cos(q)  h = {node}  u = Sin(h)  v = Cos(u)  y = Sin(v) }}"""
+    a, b = torch.randn(1, 1, 2, requires_grad=True), torch.randn(1, 3, 2)
+    (y := reference(a.sin().tanh().cos(), b).sin().cos().sin()).sum().backward()
+    result = acdc.rewrite(kit.parse(text, 20), grad="y", wrt="a", seed="ones")
+    found = kit.run(result, a=a.detach().numpy(), b=b.numpy(), k=np.array(3))
+    np.testing.assert_allclose(found["y"], y.detach().numpy(), 1e-4, 1e-5, strict=True)
+    np.testing.assert_allclose(found["a_grad"], a.grad.numpy(), 1e-4, 1e-5, strict=True)
+
+
 class Clip(torch.nn.Module):
     def __init__(self):
         super().__init__()
