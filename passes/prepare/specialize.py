@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
-from acdc.ir import exporters, printer, walk
+from acdc.ir import exporters, origins, printer, walk
 from acdc.ir.errors import Error, did_you_mean
+from acdc.ir.shapes import Shapes, forced, forget
 from acdc.passes.context import Context
 from acdc.passes.prepare.batch import enlarge_batch
 
@@ -19,7 +20,33 @@ _Place = tuple[ir.Value, int]
 
 def specialize(model: ir.Model, context: Context) -> None:
     """The values that become inputs later get their sizes then."""
+    names = {
+        (value, axis): name
+        for value in model.graph.inputs
+        for axis, name in enumerate(map(exporters.size_name, value.shape or ()))
+        if name
+    }
     fix_sizes(model, context, (a for a in context.options.shape if not is_for_a_cut(a, context)))
+    if not (context.options.cut or context.options.outputs):  # which may drop the node that fails
+        _check_namesakes(model, names)
+
+
+def _check_namesakes(model: ir.Model, names: Mapping[_Place, str]) -> None:
+    """Sizes of one name may get different lengths, unless a node needs them to agree."""
+    lengths = defaultdict(set)
+    for place, name in names.items():
+        if (length := _fixed(place)) is not None:
+            lengths[name].add(length)
+    if not (parted := [name for name, found in lengths.items() if len(found) > 1]):
+        return
+    forget(model)
+    shapes = Shapes(model)
+    for node in walk.needed_for(model.graph, model.graph.outputs):
+        if forced.cannot_run(node, shapes.__getitem__):
+            raise Error(
+                f"--shape contradicts the model: it gives {parted[0]!r} the lengths "
+                f"{sorted(lengths[parted[0]])}, and {origins.blame(node)} cannot run on those."
+            )
 
 
 def is_for_a_cut(assignment: str, context: Context) -> bool:

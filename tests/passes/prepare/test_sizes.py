@@ -99,3 +99,13 @@ def test_namesakes_follow_unless_they_are_told_apart(shape, wanted):
     model = kit.parse("g (float[n] a, float[n] b, float[n] c) => (float[] y) { y = Sum(a, b, c) }")
     session = kit.session(acdc.rewrite(model, shape=shape))
     assert [x.shape[0] for x in session.get_inputs()] == wanted
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["y = Add(a, b)", "t = Transpose(a)  y = MatMul(t, b)", "s = Shape(a)  y = Reshape(b, s)"],
+)
+def test_namesakes_are_not_told_apart_where_a_node_could_not_run(body):
+    model = kit.parse(f"g (float[n, 2] a, float[n, 2] b) => (float[] y) {{ {body} }}")
+    with pytest.raises(acdc.Error, match=r"gives 'n' the lengths \[2, 3\], and .* cannot run"):
+        acdc.rewrite(model, shape=["a=2,2", "b=3,2"])
