@@ -30,8 +30,8 @@ from acdc.runtime.fitting.trials import TIME_LIMIT, Trials
 from acdc.runtime.folders.export import Export
 from acdc.runtime.judge.real_data import RealData
 from acdc.runtime.objectives.brief import Reading
-from acdc.runtime.readers import columns
-from acdc.runtime.readers.arrays import Data
+from acdc.runtime.readers import DataPaths, columns
+from acdc.runtime.readers.arrays import Data, Whole
 from acdc.runtime.replicas.world import join
 from acdc.runtime.training import loop
 from acdc.runtime.training.history import History
@@ -108,7 +108,7 @@ def rewrite(
     dump_dir: File | None = None,
     verify: bool = False,
     inputs: Mapping[str, Any] | None = None,
-    data: File | Mapping[str, Any] | None = None,
+    data: Whole | None = None,
     processor: File | None = None,
     column: Names | Mapping[str, str] = (),
     custom_ops: Sequence[File] = (),
@@ -183,7 +183,7 @@ def compare(
     b: Source,
     *,
     inputs: Mapping[str, Any] | None = None,
-    data: File | Mapping[str, Any] | None = None,
+    data: Whole | None = None,
     processor: File | None = None,
     column: Names | Mapping[str, str] = (),
     custom_ops: Sequence[File] = (),
@@ -254,8 +254,8 @@ def train(
 ) -> History:
     """Fine-tune a model, and write it for inference. The keywords are the command's flags.
 
-    `data` and `validation` may also be dicts of arrays, or iterables of such batches. `loss` may
-    be a function of the outputs and the batch. `progress` reports on stderr.
+    `data` and `validation` may also be lists of paths, dicts of arrays, or iterables of such dicts.
+    `loss` may be a function of the outputs and the batch. `progress` reports on stderr.
     """
     check_types(train, locals())
     flags = _spelled({name: x for name, x in locals().items() if name not in _OF_THE_RUN})
@@ -307,7 +307,7 @@ def train(
 
 
 def _real_data(
-    data: File | Mapping[str, Any] | None,
+    data: Whole | None,
     model: Source,
     processor: File | None,
     column: Names | Mapping[str, str],
@@ -317,7 +317,9 @@ def _real_data(
             raise Error("--processor and --column need --data too.")
         return None
     beside = None if processor is None else os.fspath(processor)
-    return RealData(data, path_of(model), beside, columns.parse(_pairs(column)))
+    if (source := data if isinstance(data, Mapping) else DataPaths.of(data)) is None:
+        raise Error("data must be a path, a list of paths, or a dict of arrays.")
+    return RealData(source, path_of(model), beside, columns.parse(_pairs(column)))
 
 
 def _spelled(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -93,6 +93,8 @@ def data_options(command: Command) -> Command:
         click.option(
             "--data",
             type=click.Path(path_type=Path),
+            multiple=True,
+            callback=lambda context, option, paths: paths or None,
             help="Real examples to check on: what `acdc train` reads, with or without labels.",
         ),
         processor_option,

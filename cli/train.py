@@ -52,7 +52,8 @@ class _Replicated(click.Command):
     "--data",
     type=_FILE,
     required=True,
-    help="Chats, texts or a table; a folder of images; or arrays.",
+    multiple=True,
+    help="Chats, texts or a table; a folder of images; or arrays. It may repeat.",
 )
 @click.option(
     "-o", "--output", required=True, metavar="FILE|FOLDER/", help="The model for inference."

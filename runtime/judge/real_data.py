@@ -1,6 +1,5 @@
 """`--data`: the user's examples, read as for training, as batches for a model's inputs."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,13 +10,13 @@ import onnx_ir as ir
 
 from acdc.ir import walk
 from acdc.ir.errors import Error, did_you_mean, in_file, some
-from acdc.runtime import feeds, objectives, readers
+from acdc.runtime import feeds, objectives
 from acdc.runtime.folders.description import Description
 from acdc.runtime.folders.folder import Folder
 from acdc.runtime.judge.recipes import batch_axes
 from acdc.runtime.objectives.brief import Brief, Reading
 from acdc.runtime.objectives.unlabelled import Unlabelled
-from acdc.runtime.readers import arrays
+from acdc.runtime.readers import DataPaths, Form, arrays
 from acdc.runtime.readers.examples import TARGET
 
 Batch = dict[str, Any]
@@ -31,7 +30,7 @@ _LABELS = (TARGET, "labels", "label", "sample_weight")
 
 @dataclass
 class RealData:
-    source: arrays.Whole
+    source: DataPaths | Mapping[str, Any]
     model: Path | None = None
     """Its tokenizer or its image settings may lie beside it."""
     processor: str | None = None
@@ -41,7 +40,7 @@ class RealData:
 
     @property
     def _name(self) -> str:
-        return "the data" if isinstance(self.source, Mapping) else os.fspath(self.source)
+        return "the data" if isinstance(self.source, Mapping) else str(self.source)
 
     def label(self, rows: Sequence[int]) -> str:
         listed = ", ".join(str(row + 1) for row in dict.fromkeys(rows))
@@ -56,10 +55,10 @@ class RealData:
         graph = model.graph
         declared = {walk.name(value): value for value in graph.inputs}
         fed = [value for value in graph.inputs if not value.is_initializer()]
-        path, axes = arrays.path_of(self.source), batch_axes(fed)
-        with in_file(path):
-            if path is not None and readers.is_readable(path):
-                first, size, collate = self._examples(path, model)
+        paths, axes = DataPaths.of(self.source), batch_axes(fed)
+        with in_file(paths):
+            if paths is not None and paths.form != Form.ARRAYS:
+                first, size, collate = self._examples(paths, model)
             elif self.processor or self.columns:
                 raise Error("--processor and --column are for texts, tables and images.")
             else:
@@ -71,19 +70,19 @@ class RealData:
         for start in range(0, len(order), size)[:_MOST_BATCHES]:
             rows = sorted(map(int, order[start : start + size]))
             rows = np.resize(rows, size).tolist() if fixed else rows
-            with in_file(path):
+            with in_file(paths):
                 batch = {name: x for name, x in collate(rows).items() if name in declared}
                 yield rows, feeds.checked(batch, declared)
 
     def _examples(
-        self, path: Path, model: ir.Model
+        self, paths: DataPaths, model: ir.Model
     ) -> tuple[list[int], int, Callable[[Sequence[int]], Batch]]:
         folder = None if self.model is None else Folder.of(self.model)
         described = Description(model, walk.name(model.graph.outputs[0]), folder)
         reading = Reading(processor=self.processor, columns=self.columns)
-        examples = objectives.read(Unlabelled(Brief(described, reading)), path)
+        examples = objectives.read(Unlabelled(Brief(described, reading)), paths)
         self._count = examples.rows
-        self.warnings = [f"{path.name}: {warning}" for warning in examples.warnings()]
+        self.warnings = [f"{paths.name}: {warning}" for warning in examples.warnings()]
         longest, size = int(np.argmax(examples.lengths)), _ROWS_AT_ONCE
         if length := examples.lengths[longest]:
             size = min(size, max(_TOKENS_AT_ONCE // length, 2))

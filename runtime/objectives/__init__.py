@@ -1,7 +1,5 @@
 """What a model can learn from a file, and the choice among that by the model and the columns."""
 
-from pathlib import Path
-
 from acdc.ir import exporters
 from acdc.ir.errors import Error, some
 from acdc.runtime.folders.description import Kind
@@ -18,7 +16,7 @@ from acdc.runtime.objectives.several_labels import SeveralLabels
 from acdc.runtime.objectives.spans import Spans
 from acdc.runtime.objectives.tags import Tags
 from acdc.runtime.objectives.translation import Translation
-from acdc.runtime.readers import Examples
+from acdc.runtime.readers import DataPaths, Examples, Form
 from acdc.runtime.readers.columns import Table
 
 OBJECTIVES: list[type[Objective]] = [
@@ -28,19 +26,19 @@ OBJECTIVES: list[type[Objective]] = [
 """The first that suits the model and fits the columns is taken."""
 
 
-def choose(brief: Brief, path: Path | None) -> Objective:
-    """`path` is that of a table, a text or images. Arrays have none."""
+def choose(brief: Brief, paths: DataPaths | None) -> Objective:
+    """`paths` are those of a table, a text or images. Arrays have none."""
     if brief.teacher is not None:
         return Distillation(brief)
-    if path is None:
+    if paths is None:
         return Given(brief)
-    if not brief.request.takes_tokens or path.is_dir():
-        _refuse_sound(brief, path)
+    if not brief.request.takes_tokens or paths.form == Form.IMAGES:
+        _refuse_sound(brief, paths)
         return Labelled(brief)
     suited = [one for one in (kind(brief) for kind in OBJECTIVES) if one.suits()]
-    if path.suffix.lower() == ".txt":
+    if paths.form == Form.TEXT:
         return suited[0] if suited else Labelled(brief)
-    table = Table(path, brief.reading.columns)
+    table = Table(paths, brief.reading.columns)
     if {"chosen", "rejected"} <= table.first.keys() and not table.is_given("completion"):
         raise Error(
             "it holds preferences, and acdc has no loss of its own for those. samples/dpo.py "
@@ -52,8 +50,8 @@ def choose(brief: Brief, path: Path | None) -> Objective:
     return found
 
 
-def read(objective: Objective, path: Path) -> Examples:
-    if not (examples := objective.read(path)).rows:
+def read(objective: Objective, paths: DataPaths) -> Examples:
+    if not (examples := objective.read(paths)).rows:
         use = " to learn from" * objective.request.needs_labels
         raise Error(" ".join([f"it has no rows{use}.", *examples.warnings()]))
     return examples
@@ -72,9 +70,9 @@ def _misfit(brief: Brief, suited: list[Objective], table: Table) -> Error:
     )
 
 
-def _refuse_sound(brief: Brief, path: Path) -> None:
+def _refuse_sound(brief: Brief, paths: DataPaths) -> None:
     sounds = brief.model.inputs.keys() & exporters.SOUNDS
-    if sounds and (path.is_dir() or not sounds <= Table(path, {}).first.keys()):
+    if sounds and (paths.form == Form.IMAGES or not sounds <= Table(paths, {}).first.keys()):
         raise Error(
             "the model listens to sound, and acdc reads no audio files. samples/whisper.py and "
             "samples/ctc.py train on them."

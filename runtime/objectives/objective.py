@@ -18,7 +18,7 @@ from acdc.passes.training.losses import CrossEntropy, Loss, Traced
 from acdc.runtime.folders.description import Kind
 from acdc.runtime.objectives import embeddings
 from acdc.runtime.objectives.brief import Brief
-from acdc.runtime.readers import Examples, images, numbers
+from acdc.runtime.readers import DataPaths, Examples, Form, images, numbers
 from acdc.runtime.readers.columns import Row, Table
 from acdc.runtime.readers.examples import TARGET, Arrays
 from acdc.runtime.readers.labels import Labels
@@ -87,20 +87,21 @@ class Objective:
     def read_text(self, tokens: Tokens, path: Path) -> None:
         raise Error("plain text is for a model that predicts the next token, and this is none.")
 
-    def read(self, path: Path) -> Examples:
+    def read(self, paths: DataPaths) -> Examples:
         """Every row is read and checked now, and waits on disk."""
-        if path.is_dir():
-            return images.read(path, self.request)
+        if paths.form == Form.IMAGES:
+            return images.read(paths, self.request)
         if not self.request.takes_tokens:
-            examples = numbers.read(path, self.request)
+            examples = numbers.read(paths, self.request)
             self.request = replace(self.request, features=examples.features)
             return examples
         sentences = self.brief.model.sentences
         tokens = Tokens(self.request, sentences.max_length if sentences else None)
-        if path.suffix.lower() == ".txt":
-            self.read_text(tokens, path)
+        if paths.form == Form.TEXT:
+            for path in paths.members:
+                self.read_text(tokens, path)
         else:
-            self._read_table(tokens, Table(path, self.request.columns))
+            self._read_table(tokens, Table(paths, self.request.columns))
         if MASK not in self.request.inputs and self.brief.model.kind != Kind.NEXT_TOKEN:
             tokens.examples.remarks[
                 "The model takes no attention_mask, so it sees the padding."

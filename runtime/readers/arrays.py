@@ -3,7 +3,7 @@
 import os
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,22 +11,43 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from acdc.ir.errors import Error, in_file
+from acdc.ir.errors import Error, in_file, some
 from acdc.ir.files.texts import is_hidden
+from acdc.runtime.readers.paths import DataPaths
 
-Whole = str | os.PathLike[str] | Mapping[str, Any]
+Whole = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Mapping[str, Any]
 Data = Whole | Iterable[Mapping[str, Any]]
 Arrays = dict[str, NDArray[Any]]
 
 
-def path_of(data: object) -> Path | None:
-    return Path(data) if isinstance(data, str | os.PathLike) else None
-
-
-def read(data: Whole) -> Arrays:
+def read(data: DataPaths | Mapping[str, Any]) -> Arrays:
     if isinstance(data, Mapping):
         return {name: _as_array(name, given) for name, given in data.items()}
-    path = Path(data)
+    first, *others = map(_stored, data.members)
+    for path, other in zip(data.members[1:], others, strict=True):
+        with in_file(path):
+            _check_alike(other, first)
+    return {
+        name: np.concatenate([x, *(other[name] for other in others)]) if others and x.ndim else x
+        for name, x in first.items()
+    }
+
+
+def _check_alike(arrays: Arrays, first: Arrays) -> None:
+    if arrays.keys() != first.keys():
+        raise Error(f"it holds {some(arrays)}, but the first --data holds {some(first)}.")
+    for name, x in arrays.items():
+        y = first[name]
+        if x.ndim != y.ndim or x.shape[1:] != y.shape[1:]:
+            raise Error(
+                f"{name!r} has the shape {list(x.shape)}, and {list(y.shape)} in the first --data. "
+                "Only the first axis may differ."
+            )
+        if (x.dtype.kind in "SU") != (y.dtype.kind in "SU") or (not x.ndim and x != y):
+            raise Error(f"{name!r} must have the type, or one value, that the first --data has.")
+
+
+def _stored(path: Path) -> Arrays:
     if path.is_dir():
         files = (file.relative_to(path) for file in sorted(path.rglob("*.npy")))
         return {f.as_posix()[:-4]: _mapped(path / f) for f in files if not is_hidden(f)}

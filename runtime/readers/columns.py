@@ -8,11 +8,11 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from acdc.ir.errors import Error, did_you_mean, some
 from acdc.runtime.readers import records
+from acdc.runtime.readers.paths import DataPaths
 from acdc.runtime.readers.records import Record, plain
 from acdc.runtime.readers.request import blamed
 
@@ -56,8 +56,8 @@ def parse(spelled: Iterable[str]) -> dict[str, str]:
 class Table:
     """A file's rows. `take` settles the columns, which the first row shows."""
 
-    def __init__(self, path: Path, given: Mapping[str, str]) -> None:
-        rows = records.read(path)
+    def __init__(self, paths: DataPaths, given: Mapping[str, str]) -> None:
+        rows = records.read(paths.members)
         if (first := next(rows, None)) is None:
             raise Error("it has no rows.")
         self._rows, self._given = chain([first], rows), dict(given)

@@ -8,18 +8,28 @@ from typing import Any
 
 import numpy as np
 
-from acdc.ir.errors import Error, some
+from acdc.ir.errors import Error, in_file, some
 from acdc.ir.files.texts import is_hidden
 from acdc.passes.training.modes import is_training_switch
 from acdc.runtime.readers import records
 from acdc.runtime.readers.examples import Arrays, Examples
+from acdc.runtime.readers.paths import DataPaths
 from acdc.runtime.readers.request import Request, blamed, library
 
 _SPLITS = {"dev", "test", "train", "training", "val", "valid", "validation"}
 _FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 
 
-def read(folder: Path, request: Request) -> Examples:
+def read(paths: DataPaths, request: Request) -> Examples:
+    names = [name for name, value in request.inputs.items() if not is_training_switch(value)]
+    examples = Examples(partial(_batch, request, names[0]))
+    for folder in paths.members:
+        with in_file(folder):
+            _add(folder, request, examples)
+    return examples
+
+
+def _add(folder: Path, request: Request, examples: Examples) -> None:
     classes = [p for p in sorted(folder.iterdir()) if p.is_dir() and not is_hidden(Path(p.name))]
     loose = [p for p in sorted(folder.iterdir()) if p.is_file() and not is_hidden(Path(p.name))]
     tables = [path.name for path in loose if path.suffix.lower() in records.SUFFIXES]
@@ -40,9 +50,8 @@ def read(folder: Path, request: Request) -> Examples:
         raise Error(f"images feed one input, and the model has {some(names)}.")
     formats = library("PIL.Image").registered_extensions().items()
     suffixes = {suffix for suffix, kind in formats if kind in _FORMATS}
-    examples = Examples(partial(_batch, request, names[0]))
     if request.needs_labels:
-        examples.remarks["Skipped {} images that are in no class's folder."] = sum(
+        examples.remarks["Skipped {} images that are in no class's folder."] += sum(
             path.suffix.lower() in suffixes for path in loose
         )
     searched = classes if request.needs_labels else [folder]
@@ -57,7 +66,6 @@ def read(folder: Path, request: Request) -> Examples:
             _opened(file)
             examples.add(file, hashlib.sha256(file.read_bytes()).digest())
         examples.labels.add(place.parts[0], place.as_posix())
-    return examples
 
 
 def _opened(file: Path) -> Any:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,15 @@ from acdc.ir.errors import Error, some
 from acdc.passes.training.modes import is_training_switch
 from acdc.runtime.readers.columns import Row, Table
 from acdc.runtime.readers.examples import Arrays, Examples
+from acdc.runtime.readers.paths import DataPaths
 from acdc.runtime.readers.records import plain
 from acdc.runtime.readers.request import Request, blamed
 
 
-def read(path: Path, request: Request) -> Examples:
+def read(paths: DataPaths, request: Request) -> Examples:
     given = dict(request.columns)
     features = given.pop("features", None)
-    table = Table(path, given)
+    table = Table(paths, given)
     inputs = {name: v for name, v in request.inputs.items() if not is_training_switch(v)}
     examples = Examples(_stacked)
     table.take("label", optional=not request.needs_labels)

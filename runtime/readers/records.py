@@ -2,12 +2,12 @@
 
 import csv
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, dropwhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from acdc.ir.errors import Error
+from acdc.ir.errors import Error, in_file
 from acdc.ir.files import texts
 from acdc.runtime.readers.request import blamed, library
 
@@ -27,7 +27,15 @@ def plain(name: str) -> str:
     return "_".join(name.casefold().replace("-", " ").split())
 
 
-def read(path: Path) -> Iterator[Record]:
+def read(files: Sequence[Path]) -> Iterator[Record]:
+    for file in files:
+        with in_file(file):
+            for record in _read(file):
+                place = f"{record.place} of {file}" if len(files) > 1 else record.place
+                yield record._replace(place=place)
+
+
+def _read(path: Path) -> Iterator[Record]:
     if (reader := SUFFIXES.get(path.suffix.lower())) is None:
         raise Error("plain text is for a language model, and this one has no input 'input_ids'.")
     return reader(path)

@@ -18,7 +18,7 @@ from acdc.passes.config.options import Options
 from acdc.passes.training.optimizers import is_bookkeeping
 from acdc.runtime.engine import Engine
 from acdc.runtime.folders.export import Export
-from acdc.runtime.readers import arrays
+from acdc.runtime.readers import DataPaths
 from acdc.runtime.readers.arrays import Arrays, Data
 from acdc.runtime.replicas.session import ReplicaSession
 from acdc.runtime.replicas.world import World
@@ -55,7 +55,8 @@ def train(
     delivery = Delivery(export, settings)
     if world.rank == 0:
         read = (data, validation, options.preparation.load, settings.goal.teacher)
-        delivery.check_files(options, filter(None, map(arrays.path_of, read)))
+        named = filter(None, map(DataPaths.of, read))
+        delivery.check_files(options, [path for paths in named for path in paths.given])
         earlier = checkpoints.earlier_run(settings)
     if earlier := world.from_first(earlier):
         settings = checkpoints.with_defaults_of(earlier, settings)

@@ -14,14 +14,14 @@ from acdc.passes.config.options import Options
 from acdc.passes.training import loss_pass
 from acdc.passes.training.loss_pass import SAMPLE_WEIGHT
 from acdc.passes.training.losses import CrossEntropy, Loss, Traced
-from acdc.runtime import objectives, readers
+from acdc.runtime import objectives
 from acdc.runtime.engine import Engine
 from acdc.runtime.folders.description import Kind
 from acdc.runtime.folders.export import Export
 from acdc.runtime.objectives.distillation import Distillation
 from acdc.runtime.objectives.given import Given
 from acdc.runtime.objectives.next_token import NextToken
-from acdc.runtime.readers import Examples, arrays
+from acdc.runtime.readers import DataPaths, Examples, Form, arrays
 from acdc.runtime.readers.arrays import Arrays, Data
 from acdc.runtime.replicas.world import World
 from acdc.runtime.training import briefing
@@ -48,15 +48,15 @@ class Task:
         engine: Engine,
         world: World,
     ) -> None:
-        goal, path = settings.goal, arrays.path_of(data)
+        goal, paths = settings.goal, DataPaths.of(data)
         self._world, self.warnings = world, list[str]()
         self._teacher = None if goal.teacher is None else Teacher(goal, engine)
-        is_file = path is not None and readers.is_readable(path)
+        is_file = paths is not None and paths.form != Form.ARRAYS
         taught = self._teacher.brief.model if self._teacher else None
         brief = briefing.brief(export, goal, taught, has_own_targets=not is_file)
-        with in_file(path):
-            self.objective = objective = objectives.choose(brief, path if is_file else None)
-            self.read = read = self._read(data, repeats=settings.schedule.epochs > 1)
+        with in_file(paths):
+            self.objective = objective = objectives.choose(brief, paths if is_file else None)
+            self.read = read = self._read(paths or data, repeats=settings.schedule.epochs > 1)
             if not is_file and goal.reading != type(goal.reading)():
                 raise Error(
                     "--processor, --column and --max-length are for texts, tables and images."
@@ -76,11 +76,11 @@ class Task:
             self.model, None if self._teacher else self._loss, lambda: brief.model.config
         )
         self._signature.is_taught = self._teacher is not None
-        with in_file(path):
+        with in_file(paths):
             source = self._source(read)
             self.sample = source if isinstance(source, Dataset) else source.sample()
             self._try(Predictor(self.model, self._y, options, engine), source)
-            self.training = self._checked(read, source, data)
+            self.training = self._checked(read, source, paths or data)
             self._balance(source)
         self.options = options.with_flags(loss=self._loss, grad=(self._y,))
 
@@ -91,19 +91,19 @@ class Task:
         return self._y if is_own else self.output
 
     def validation(self, data: Data) -> Rows | Iterated:
-        with in_file(arrays.path_of(data)):
-            read = self._read(data, repeats=True)
-            return self._checked(read, self._source(read), data)
+        with in_file(paths := DataPaths.of(data, "validation")):
+            read = self._read(paths or data, repeats=True)
+            return self._checked(read, self._source(read), paths or data)
 
-    def _read(self, data: Data, repeats: bool) -> _Read:
-        if (path := arrays.path_of(data)) is None and not isinstance(data, Mapping):
+    def _read(self, data: DataPaths | Data, repeats: bool) -> _Read:
+        if not isinstance(data, DataPaths | Mapping):
             return Iterated(data, self._world, repeats)  # type: ignore[arg-type]
-        if path is None or not readers.is_readable(path):
-            return arrays.read(data)  # type: ignore[arg-type]
+        if isinstance(data, Mapping) or data.form == Form.ARRAYS:
+            return arrays.read(data)
         if isinstance(self.objective, Given):
             raise Error("the training data is in arrays, so this must be too.")
-        examples = objectives.read(self.objective, path)
-        self.warnings += (f"{path.name}: {warning}" for warning in examples.warnings())
+        examples = objectives.read(self.objective, data)
+        self.warnings += (f"{data.name}: {warning}" for warning in examples.warnings())
         return examples
 
     def _source(self, read: _Read) -> Source:
@@ -169,7 +169,7 @@ class Task:
         fitting = () if loss.soft_targets else sample.class_axes(y.shape)
         return loss_pass.with_class_axis(self.model, loss, self._y, fitting)
 
-    def _checked(self, read: _Read, source: Source, data: Data) -> Rows | Iterated:
+    def _checked(self, read: _Read, source: Source, data: DataPaths | Data) -> Rows | Iterated:
         if isinstance(source, Dataset):
             source.fit_loss()
         elif isinstance(read, Examples):

@@ -14,7 +14,7 @@ from acdc.runtime.engine import Engine
 from acdc.runtime.folders.export import Export
 from acdc.runtime.objectives.distillation import BY_TOKEN, Distillation, compared
 from acdc.runtime.objectives.unlabelled import Unlabelled
-from acdc.runtime.readers import arrays
+from acdc.runtime.readers import DataPaths, arrays
 from acdc.runtime.readers.arrays import Arrays, Data
 from acdc.runtime.training import briefing
 from acdc.runtime.training.batches import Collated
@@ -40,7 +40,7 @@ class Teacher:
         self,
         objective: Distillation,
         student: Dataset | Collated,
-        data: Data,
+        data: DataPaths | Data,
         target: str,
         wanted: Prediction,
     ) -> "Taught":
@@ -58,7 +58,7 @@ class Teacher:
         return Taught(student, own, self, objective, target, wanted.dtype)
 
     def _rows(
-        self, objective: Distillation, student: Dataset | Collated, data: Data
+        self, objective: Distillation, student: Dataset | Collated, data: DataPaths | Data
     ) -> Dataset | Collated:
         """A teacher with a tokenizer or image settings of its own reads the data by those."""
         if isinstance(student, Dataset):
@@ -73,9 +73,9 @@ class Teacher:
                 )
             return Collated(student.examples, objective, self._signature)
         reading = replace(self.brief.reading, processor=self._folder)
-        reader, path = Unlabelled(replace(self.brief, reading=reading)), arrays.path_of(data)
-        assert path is not None
-        return Collated(objectives.read(reader, path), reader, self._signature)
+        reader = Unlabelled(replace(self.brief, reading=reading))
+        assert isinstance(data, DataPaths)
+        return Collated(objectives.read(reader, data), reader, self._signature)
 
     @property
     def _folder(self) -> str:

@@ -67,7 +67,8 @@ def test_every_call_still_binds(folder, facts):
 @each_release
 def test_every_flag_stays_and_no_new_one_is_required(folder, facts):
     present = surface.flags()
-    assert {flag: present.get(flag) for flag in facts["flags"]} == facts["flags"]
+    wanted = facts["flags"] | {"train --data": [False, True, True]}  # it has become repeatable
+    assert {flag: present.get(flag) for flag in wanted} == wanted
     commands = {flag.split()[0] for flag in facts["flags"]}
     added = (flag for flag in present.keys() - facts["flags"] if flag.split()[0] in commands)
     assert not [flag for flag in added if present[flag][-1]]
