@@ -41,6 +41,8 @@ class DeadEnd(NamedTuple):
     fault: Fault
     blame: Blame | None
     obstacles: list[str]
+    is_searched: bool = True
+    """False while the cause is being looked for."""
 
     @property
     def culprits(self) -> list[str]:
@@ -53,7 +55,7 @@ class DeadEnd(NamedTuple):
     @property
     def place(self) -> str:
         if not (nodes := self.culprits):
-            return "the whole model, and no part of it"
+            return "the whole model, and no part of it" if self.is_searched else "the model"
         rest = f" and {len(nodes) - _LISTED} more" * (len(nodes) > _LISTED)
         return ", ".join(nodes[:_LISTED]) + rest + " together" * (len(nodes) > 1)
 

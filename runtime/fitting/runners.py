@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
+import click
 import numpy as np
 
 from acdc.ir.errors import Error
@@ -32,7 +33,7 @@ Arrays = Mapping[str, Any]
 class Fault(Exception):
     def __init__(self, kind: str, detail: str) -> None:
         super().__init__(kind, detail)
-        self.kind, self.detail = kind, " ".join(detail.split())
+        self.kind, self.detail = kind, " ".join(click.unstyle(detail).split())
 
 
 class Runner(ABC):

@@ -111,6 +111,7 @@ class _Search:
         self._tried: set[bytes] = set()
         self._dead_ends: list[DeadEnd] = []
         self._latest: DeadEnd | None = None
+        self._blamed: DeadEnd | None = None
 
     def compiled(self, rules: Rules, obstacles: list[str]) -> Result | None:
         """None if the rules cannot be met, or give a model that has been tried."""
@@ -163,7 +164,7 @@ class _Search:
             self._describe(result, rules)
             return result, options
         obstacles: list[str] = []
-        self._latest = DeadEnd(fault, None, obstacles)
+        self._latest = DeadEnd(fault, None, obstacles, is_searched=False)
         inputs = trials.case.inputs
         self._cases.sort(key=lambda case: case.label != trials.case.label)  # it comes first now
         trials.require_working()
@@ -173,9 +174,10 @@ class _Search:
             blame = blamer.blame()
         except RunError as error:
             obstacles.append(f"No node can be blamed, since on onnxruntime {error.args[0]}")
-            self._dead_ends.append(self._latest)
+            self._dead_ends.append(self._latest._replace(is_searched=True))
             return None
         self._latest = dead_end = DeadEnd(blame.fault if blame else fault, blame, obstacles)
+        self._blamed = dead_end
         trials.say(f"It {dead_end.fault.kind} {dead_end.place}")
         if len(earlier) == _DEPTH or (earlier and earlier[-1].culprits == dead_end.culprits):
             return None  # the last remedy did not reach it
@@ -278,6 +280,8 @@ class _Search:
         else:
             ending = "No rewrite avoids that."
         last = self._dead_ends[-1] if self._dead_ends and not is_late else self._latest
+        if last is not None and not last.is_searched:
+            last = self._blamed or last
         if last is None:
             return FitError(f"{self._name} gave no verdict. {ending}")
         return last.error(self._name, ending)

@@ -65,6 +65,11 @@ def relative_error(expected: Array, actual: Array) -> float:
     return float(np.max(gap / (size + median), initial=0))
 
 
+@np.errstate(all="ignore")
+def error_in_norm(expected: Array, actual: Array) -> float:
+    return _norm(_gap(expected, actual)) / (_norm(_magnitudes(expected)) or 1)
+
+
 def _sequence(
     expected: list[Any],
     actual: list[Any],
@@ -102,7 +107,7 @@ def _numbers(
     verdict = Verdict(PASSED, f"relative error {error:.1e}", error)
     if excess.any():
         noises = (_gap(expected, one) if _is_like(one, expected) else None for one in perturbed())
-        status, worst = _beside_noise(excess, noises, tolerance, _norm(size))
+        status, worst = _beside_noise(excess, noises, tolerance, size)
         place = [int(index) for index in np.unravel_index(worst, gap.shape)]
         detail = f"{_at(place)} is {actual.flat[worst]:.7g}, not {expected.flat[worst]:.7g}"
         if status != PASSED:
@@ -115,27 +120,41 @@ def _numbers(
 
 
 def _beside_noise(
-    excess: Array, noises: Iterator[Array | None], tolerance: float, norm: float
+    excess: Array, noises: Iterator[Array | None], tolerance: float, size: Array
 ) -> tuple[str, int]:
     """Whether rounding explains what exceeds the tolerance, and the worst element."""
     status, noise, beyond, off = FAILED, np.zeros_like(excess), excess, _norm(excess)
+    is_shaped_alike, is_refuted, norm = True, True, _norm(size)
     for again in noises:
         if again is None:  # even the shape depends on rounding
-            status = NOT_CHECKED
+            status, is_shaped_alike = NOT_CHECKED, False
             continue
         noise = np.maximum(noise, again)
         pooled = np.maximum(noise, _least_over_slices(noise, _root_mean_square))
         beyond = np.where(np.isinf(pooled), 0, excess - _MARGIN_EACH * pooled)
-        if not off <= _MARGIN_IN_ALL * _norm(noise):
+        # A tie that tips in one place explains nothing in the others.
+        right, wrong = _steady_rows(excess, noise, size * tolerance)
+        is_refuted = max(wrong, float(np.mean(beyond > 0))) > 0.5
+        if is_refuted or not off <= _MARGIN_IN_ALL * _norm(noise):
             continue
         # In a quantized model, a last bit tips a few codes, and other ones in each run.
         is_magnified = _norm(noise) > tolerance * norm
         is_covered = (beyond <= 0).all()
         if is_covered or (is_magnified and _is_within_in_each_slice(excess, noise)):
-            is_telling = not is_magnified or off < _FARTHEST * norm
+            is_telling = not is_magnified or off < _FARTHEST * norm or (right >= 0.5 and not wrong)
             return PASSED if is_telling else NOT_CHECKED, int(excess.argmax())
         status = NOT_CHECKED if is_magnified else status
+    status = FAILED if is_refuted and is_shaped_alike else status
     return status, int((beyond if (beyond > 0).any() else excess).argmax())
+
+
+def _steady_rows(excess: Array, noise: Array, allowed: Array) -> tuple[float, float]:
+    """The shares of the rows that rounding hardly moves, and that are right or wrong."""
+    if excess.ndim < 2:
+        return 0, 0
+    off, moved, limit = (_root_mean_square(x, 0) for x in (excess, noise, allowed))
+    is_steady, is_off = moved <= limit, off > _MARGIN_IN_ALL * moved
+    return float(np.mean(is_steady & ~is_off)), float(np.mean(is_steady & is_off))
 
 
 def _is_within_in_each_slice(excess: Array, noise: Array) -> bool:

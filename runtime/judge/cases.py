@@ -130,7 +130,7 @@ class Cases:
                     self._taken |= dict.fromkeys(new, recipe)
                     yield case
 
-        for variants in self._styles(first):
+        for variants in self._styles(self._recipe, first):
             yield from islice(usable(variants), 1)
         groups = islice(self._maker.untied(), _TRIES // 4)
         yield from islice(usable(replace(self._recipe, longer=g) for g in groups), 2)
@@ -150,6 +150,10 @@ class Cases:
                     yield case
                 if branch in case.branches:
                     break
+            # An input that switches between two networks needs all styles in each.
+            is_switched = branch in self._taken and self._taken[branch].steered != before.steered
+            for variants in self._styles(self._taken[branch], first) if is_switched else ():
+                yield from islice(usable(variants), 1)
 
     def _is_fair(self, case: Case, first: Case) -> bool:
         """A model whose outputs grow with raw pixels is not for those, and float16 need not be."""
@@ -193,9 +197,8 @@ class Cases:
                     work = interpreter.work if length > LENGTHS[2] else 0
         return None
 
-    def _styles(self, first: Case) -> Iterator[list[Recipe]]:
+    def _styles(self, base: Recipe, first: Case) -> Iterator[list[Recipe]]:
         """For each style, the recipes to try in turn."""
-        base = self._recipe
         made = (x for name, x in first.inputs.items() if name not in self._given)
         longer = next((n for n in LENGTHS if n > base.length and self._grows), base.length)
         unit = replace(base, style=Style.UNIT, batch=1, seed=1)

@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from acdc.ir import families, walk
-from acdc.runtime.judge.agreement import relative_error
+from acdc.runtime.judge.agreement import error_in_norm, relative_error
 from acdc.runtime.judge.candidate import taken_by
-from acdc.runtime.judge.precision import Precision
+from acdc.runtime.judge.precision import FLOAT16, Precision
 from acdc.runtime.judge.reference import Arrays, Case, Reference
 
 _SAMPLED = 32
@@ -31,22 +31,37 @@ def first(
     Each of its values is looked for among the reference's, by content. Walking back from the
     output through those that are not found leads to where the difference began.
     """
-    known = _Known(case, precision.tolerance)
+    if precision >= FLOAT16:  # a fault may be diluted on its way, to less than the tolerance
+        y, wanted = other.run(taken_by(other.model, inputs)).get(output), case.expected[output]
+        if _is_numeric(y) and np.shape(y) == np.shape(wanted):
+            third = error_in_norm(wanted, np.asarray(y)) / 3
+            closer = min(precision.tolerance, max(third, 4 * precision.roundoff))
+            precision = precision._replace(tolerance=closer)
+    known = _Known(case, precision)
     matches: dict[ir.Value, ir.Value | None] = {}
+    infinite, masks = set[ir.Value](), set[ir.Value]()
 
     def match(value: ir.Value, content: Any) -> Any:
         if value in other.varying and value not in matches and _is_numeric(content):
             matches[value] = known.find(value, content)
+            if content.dtype.kind == "f" and not np.isfinite(content).all():
+                infinite.add(value)
+            if len(np.unique(content.flat[:1024])) <= 2:
+                masks.add(value)
         return content
 
     other.run(taken_by(other.model, inputs), match)
     lost = {value for value, found in matches.items() if found is None}
-    ends = (value for value in other.model.graph.outputs if value.name == output)
-    wrong = _behind(list(ends), lost)
+    ends = [value for value in other.model.graph.outputs if value.name == output]
+    if overflown := _behind(ends, lost & infinite):  # that matters more than any drift before it
+        node = next(value for value in matches if value in overflown).producer()
+        return None if node is None else Divergence(node, None)
+    wrong = _behind(ends, lost)
     # Values that only this model has, such as a mask in another form, lead to right ones too.
     harmless = _behind([v for v in matches if v not in lost and known.is_telling(matches[v])], None)
     if not (ordered := [value for value in matches if value in wrong]):
         return None
+    ordered = [value for value in ordered if value not in harmless & masks] or ordered
     paired = ((value, known.counterpart(value, matches)) for value in ordered)
     anchor, counterpart = next((pair for pair in paired if pair[1]), (ordered[-1], None))
     causes = _behind([anchor], lost - harmless) or {anchor}
@@ -61,8 +76,10 @@ def first(
 class _Known:
     """The values of the reference that change with its inputs."""
 
-    def __init__(self, case: Case, tolerance: float) -> None:
-        self._tolerance, self._contents = tolerance, dict[ir.Value, Any]()
+    def __init__(self, case: Case, precision: Precision) -> None:
+        self._tolerance, self._contents = precision.tolerance, dict[ir.Value, Any]()
+        # In 16 bits, rounding alone takes some element of every large value past the tolerance.
+        self._error = error_in_norm if precision.roundoff >= FLOAT16.roundoff else relative_error
         self._by_size: dict[int, list[ir.Value]] = defaultdict(list)
 
         def keep(value: ir.Value, content: Any) -> Any:
@@ -115,9 +132,9 @@ class _Known:
 
     def _agree(self, expected: Any, actual: Any) -> bool:
         step = expected.size // _SAMPLED + 1
-        if relative_error(expected[::step], actual[::step]) > 100 * self._tolerance:
+        if self._error(expected[::step], actual[::step]) > 100 * self._tolerance:
             return False
-        return relative_error(expected, actual) <= self._tolerance
+        return self._error(expected, actual) <= self._tolerance
 
 
 def _behind(values: list[ir.Value], through: set[ir.Value] | None) -> set[ir.Value]:

@@ -19,13 +19,13 @@ from acdc.passes.result import compile_loaded, initial_state
 from acdc.runtime import feeds
 from acdc.runtime.engine import Engine
 from acdc.runtime.judge import divergence
-from acdc.runtime.judge.agreement import FAILED, Verdict
+from acdc.runtime.judge.agreement import FAILED, PASSED, Verdict
 from acdc.runtime.judge.candidate import Candidate
 from acdc.runtime.judge.cases import Cases
 from acdc.runtime.judge.precision import Precision
 from acdc.runtime.judge.real_data import RealData
 from acdc.runtime.judge.reference import Arrays, Case, Reference, sized_like
-from acdc.runtime.judge.tally import Tally, succeeded
+from acdc.runtime.judge.tally import Tally
 
 _TIMED_RUNS, _TIMED_SECONDS = 20, 1.0
 
@@ -92,13 +92,13 @@ def compare(
         warnings = _pair_by_place(a, b)
         sized = sized_like(a.model, b.model)
     reference = Reference(sized, engine)
+    wanted, offered = ([walk.name(value) for value in side.outputs] for side in (a, b))
     own, other = (
         Candidate([a.model], engine, "it"),
         Candidate([b.model], engine, "the second model"),
     )
     declared = {walk.name(value): value for value in reference.model.graph.inputs}
     allowed, tally, found = max(own.precision, other.precision), Tally(), None
-    wanted, offered = ([walk.name(value) for value in side.outputs] for side in (a, b))
     with in_file(a.path):
         given = a.state | feeds.checked(given, declared)
         cases = Cases(reference, given, data, is_narrowed=other.precision > own.precision)
@@ -114,11 +114,11 @@ def compare(
                 break
     lacking = {n: Check(n, FAILED, "the second model lacks it") for n in wanted if n not in offered}
     checks = [(tally.checks() | lacking)[name] for name in wanted]
-    if succeeded(checks):
+    if agree := all(check.status == PASSED for check in checks):
         warnings += cases.notes()
     node, counterpart = (None if one is None else ops.describe(one) for one in found or [None] * 2)
     sides = a.measures, b.measures
-    return Comparison(succeeded(checks), checks, cases.summary, *sides, node, counterpart, warnings)
+    return Comparison(agree, checks, cases.summary, *sides, node, counterpart, warnings)
 
 
 def _verdicts(

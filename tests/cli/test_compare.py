@@ -1,6 +1,7 @@
 import json
 
 import kit
+import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
@@ -56,3 +57,35 @@ def test_other_inputs_and_unreadable_files_are_a_wrong_call():
     for other, message in (("b.onnx", "Name them alike"), ("absent.onnx", "absent.onnx")):
         finished = compare(other)
         assert finished.exit_code == 2 and message in finished.stderr
+
+
+def test_a_quantized_model_agrees_with_itself():
+    text = """g (float[N, 4] x) => (float[N, 4] y) {
+        q, s, z = DynamicQuantizeLinear(x)  y = DequantizeLinear(q, s, z) }"""
+    onnx.save(kit.parse(text), "a.onnx")
+    assert compare("a.onnx").exit_code == 0
+
+
+def test_a_tie_in_one_row_does_not_excuse_the_others():
+    def save(path, factor):
+        text = f"""g (float[N, 4] x) => (float[N, 1] y)
+            <float[4] table = {{1, 50, 90, 70}}, float k = {{{factor}}}> {{
+            e = Exp(x)  i = ArgMax<axis = 1>(e)  t = Gather(table, i)  y = Mul(t, k) }}"""
+        onnx.save(kit.parse(text), path)
+
+    save("a.onnx", 1)
+    save("b.onnx", 1.05)
+    np.savez("rows.npz", x=np.float32([[0.3, 0.3, 0, 0], *np.eye(4)[[0, 1, 2, 3]] / 3]))
+    found = json.loads(compare("b.onnx", "--data", "rows.npz", "--format", "json").stdout)
+    assert [check["status"] for check in found["checks"]] == ["failed"]
+
+
+def test_an_overflow_is_blamed_before_the_drift_that_precedes_it():
+    def save(path, factor):
+        text = f"""g (float[2] x) => (float[2] y) <float k = {{{factor}}}, float big = {{2e38}}> {{
+            t = Tanh(x)  h = Mul(t, k)  [overflows] w = Mul(h, big)  y = Neg(w) }}"""
+        onnx.save(kit.parse(text), path)
+
+    save("a.onnx", 1)
+    save("b.onnx", 1000)
+    assert "'overflows'" in json.loads(compare("b.onnx", "--format", "json").stdout)["node"]
