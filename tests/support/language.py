@@ -1,6 +1,8 @@
 """Small language models with random weights, exported into folders as optimum writes them."""
 
+import json
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
@@ -125,3 +127,8 @@ def run(path, ids, options=None, **others):
     known = {"input_ids": ids, "attention_mask": 0 * ids + 1, "token_type_ids": 0 * ids}
     known |= {"position_ids": 0 * ids + np.arange(ids.shape[1])} | others
     return session.run(None, {x.name: known[x.name] for x in session.get_inputs()}, options)[0]
+
+
+def lines(rows, name="data.jsonl"):
+    Path(name).write_text("".join(f"{json.dumps(row)}\n" for row in rows), encoding="utf-8")
+    return name

@@ -14,17 +14,13 @@ import pytest
 import torch
 import transformers
 from click.testing import CliRunner
+from language import lines
 
 import acdc
 from acdc.cli.main import main
 
 TOKENIZER = language.tokenizer(chat_template=language.TEMPLATE)
 SGD = {"optimizer": "sgd", "lr": 0.1, "threads": 1}
-
-
-def lines(rows, name="data.jsonl"):
-    Path(name).write_text("".join(f"{json.dumps(row)}\n" for row in rows), encoding="utf-8")
-    return name
 
 
 def chat(*texts):
