@@ -12,7 +12,7 @@ from acdc.ir.errors import Error
 
 INT64 = ir.DataType.INT64
 END = np.iinfo(np.int64).max
-FOR_ANOTHER_RUNTIME = "acdc.for_another_runtime"
+UNTUNED = "acdc.untuned"
 _WIDE = 128
 """From this width on, a product with ones sums a matrix's rows faster than ReduceSum does."""
 
@@ -165,7 +165,7 @@ def pad_axis(
 
 def is_tuned(op: Builder) -> bool:
     """Whether to take the longer forms that are faster on onnxruntime's kernels."""
-    return not op.model.meta.get(FOR_ANOTHER_RUNTIME)
+    return not op.model.meta.get(UNTUNED)
 
 
 def sum_to(op: Builder, g: Expr, x: Expr) -> Expr:

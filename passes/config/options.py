@@ -77,13 +77,6 @@ class Options(PolicyKeys):
         return replace(self, **parts, loss=None, cut=(), outputs=(), cache_length=None)
 
     @property
-    def is_for_cpu(self) -> bool:
-        """Whether the result may use all that onnxruntime's CPU provider runs."""
-        limits = self.deny, self.allow, self.allow_lists, self.types, self.max_rank, self.attributes
-        is_free = not (any(limits) or self.static_shapes or self.gradient.precision == "float16")
-        return is_free and all(runtime.name == "cpu" for runtime in self.runtimes)
-
-    @property
     def opset_limit(self) -> int | None:
         """The opset to which a later model is lowered."""
         return self.opset or self.max_opset

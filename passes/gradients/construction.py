@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from acdc.ir import edits, functions, names, opsets, walk
-from acdc.ir.build.idioms import FOR_ANOTHER_RUNTIME
+from acdc.ir.build.idioms import UNTUNED
 from acdc.ir.errors import Error, some
 from acdc.ir.interface import Interface
 from acdc.ir.opsets.ranges import make_range_limits_scalars
@@ -19,10 +19,13 @@ from acdc.passes.gradients.path import Flow
 from acdc.passes.gradients.problem import Problem
 from acdc.passes.gradients.selection import Values
 from acdc.passes.gradients.traced import is_traced_with_gradients, lower_traced_gradients
+from acdc.passes.policy.suitability import Demands, are_met
 from acdc.passes.state.promotion import promote_variables
 from acdc.passes.weights import stores
 
 _OPSET = 13  # the rules take axes as inputs
+_TUNED = Demands(["Gather", "MatMul"], providers=["cpu", "cuda"])
+"""Winograd's convolution, and sums as products."""
 
 
 def wants_gradients(model: ir.Model, context: Context) -> bool:
@@ -34,7 +37,7 @@ def gradients(model: ir.Model, context: Context) -> None:
         expose(model, context.options.gradient.grad)
     if not wants_gradients(model, context):
         return
-    model.meta[FOR_ANOTHER_RUNTIME] = any(not one.kernels for one in context.options.runtimes)
+    model.meta[UNTUNED] = not are_met(_TUNED, context.options)
     _prepare(model, context)
     lower_traced_gradients(model, context)
     # Now the backward pass sees each variable as it was read, whatever is written later.

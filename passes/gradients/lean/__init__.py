@@ -13,7 +13,40 @@ from acdc.ir.build.builder import Builder, scope_of
 from acdc.passes.config.options import Options
 from acdc.passes.gradients.lean import attention, scores
 from acdc.passes.gradients.path import Path
+from acdc.passes.policy.suitability import Demands, are_met
 
+DEMANDS = Demands(
+    {
+        *("Add", "ArgMax", "Cast", "Concat", "ConstantOfShape", "CumSum", "Div", "Equal", "Expand"),
+        *("Flatten", "Gather", "GatherElements", "Gemm", "Greater", "If", "Less", "Log", "Loop"),
+        *(
+            "MatMul",
+            "Max",
+            "Min",
+            "Mul",
+            "Neg",
+            "NonZero",
+            "Not",
+            "Or",
+            "Pad",
+            "Range",
+            "ReduceMax",
+        ),
+        *(
+            "ReduceSum",
+            "Reshape",
+            "ScatterElements",
+            "ScatterND",
+            "Shape",
+            "Size",
+            "Slice",
+            "Softmax",
+        ),
+        *("Split", "Squeeze", "Sub", "Sum", "Transpose", "Unsqueeze", "Where"),
+    },
+    providers=["cpu"],
+    is_dynamic=True,
+)
 _SPELLINGS = {schemas.ATTEND: attention.spelled, schemas.ROW_LOSSES: scores.spelled}
 
 
@@ -23,7 +56,8 @@ def suits(model: ir.Model, options: Options) -> bool:
     if loss is None or gradient.derivative != "gradient" or gradient.split:
         return False
     has_cache = any(exporters.names_cache(walk.name(value)) for value in model.graph.inputs)
-    return options.is_for_cpu and (loss.predicts_next_token or has_cache or gradient.recompute)
+    is_wanted = loss.predicts_next_token or has_cache or gradient.recompute
+    return is_wanted and gradient.precision != "float16" and are_met(DEMANDS, options)
 
 
 def fuse(op: Builder, path: Path, pinned: Container[ir.Value]) -> bool:

@@ -12,7 +12,7 @@ from equivalence import with_weights
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import acdc
-from acdc.passes.gradients.lean import attention, scores
+from acdc.passes.gradients.lean import DEMANDS, attention, scores
 from acdc.runtime import engine
 
 RANDOM = np.random.default_rng(0)
@@ -259,3 +259,15 @@ def test_adapters_that_share_an_update_move_as_they_do_alone(tmp_path, flags):
     assert states[0].keys() == states[1].keys()
     for name, wanted in states[1].items():
         np.testing.assert_allclose(states[0][name], wanted, 1e-2, 1e-4, err_msg=name)
+
+
+def test_only_a_policy_against_its_own_ops_keeps_the_plain_form(tmp_path):
+    language.llama(tmp_path)
+    flags = {"loss": "cross-entropy", "shift": True, "lora": "*_proj", "outputs": "loss"}
+
+    def op_types(**policy):
+        model = acdc.rewrite(tmp_path / "model.onnx", grad="logits", **flags, **policy).model
+        return {node.op_type for node in model.graph.all_nodes()}
+
+    blocked = op_types(deny="Det")
+    assert "Loop" in blocked and blocked - op_types(**WHOLE) <= set(DEMANDS.op_types)

@@ -1,0 +1,30 @@
+"""The one question that decides the forms of a step: does the target run these ops well?"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from acdc.ir import ops
+from acdc.passes.config.options import Options
+from acdc.passes.policy.lists import Policy
+
+
+class Demands(NamedTuple):
+    """What a faster or leaner form of some computation asks of the target."""
+
+    op_types: Collection[str]
+    providers: Collection[str]
+    """Those of onnxruntime on which it pays. Without a target, the provider is the CPU's."""
+    is_dynamic: bool = False
+    """Whether it needs sizes that are known only at run time, and types and ranks of its choice."""
+
+
+def are_met(demands: Demands, options: Options) -> bool:
+    if any(runtime.name not in demands.providers for runtime in options.runtimes):
+        return False
+    if demands.is_dynamic and (options.static_shapes or options.types or options.max_rank):
+        return False
+    policy, limited = Policy(options), [limit.op for limit in options.attributes]
+    return not any(
+        policy.own.objection(key) or policy.own.forms(key) or ops.matches_any(limited, key)
+        for key in (("", op_type) for op_type in demands.op_types)
+    )
