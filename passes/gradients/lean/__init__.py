@@ -15,38 +15,13 @@ from acdc.passes.gradients.lean import attention, scores
 from acdc.passes.gradients.path import Path
 from acdc.passes.policy.suitability import Demands, are_met
 
-DEMANDS = Demands(
-    {
-        *("Add", "ArgMax", "Cast", "Concat", "ConstantOfShape", "CumSum", "Div", "Equal", "Expand"),
-        *("Flatten", "Gather", "GatherElements", "Gemm", "Greater", "If", "Less", "Log", "Loop"),
-        *(
-            "MatMul",
-            "Max",
-            "Min",
-            "Mul",
-            "Neg",
-            "NonZero",
-            "Not",
-            "Or",
-            "Pad",
-            "Range",
-            "ReduceMax",
-        ),
-        *(
-            "ReduceSum",
-            "Reshape",
-            "ScatterElements",
-            "ScatterND",
-            "Shape",
-            "Size",
-            "Slice",
-            "Softmax",
-        ),
-        *("Split", "Squeeze", "Sub", "Sum", "Transpose", "Unsqueeze", "Where"),
-    },
-    providers=["cpu"],
-    is_dynamic=True,
-)
+_EMITTED = """
+    Add ArgMax Cast Concat ConstantOfShape CumSum Div Equal Expand Flatten Gather GatherElements
+    Gemm Greater Identity If Less Log Loop MatMul Max Min Mul Neg NonZero Not Or Pad Range
+    ReduceMax ReduceSum Reshape ScatterElements ScatterND Shape Size Slice Softmax Split Squeeze
+    Sub Sum Transpose Unsqueeze Where
+"""
+DEMANDS = Demands(_EMITTED.split(), providers=["cpu"], is_dynamic=True)
 _SPELLINGS = {schemas.ATTEND: attention.spelled, schemas.ROW_LOSSES: scores.spelled}
 
 
