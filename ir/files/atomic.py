@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -47,19 +47,44 @@ def check_folder(path: Path) -> None:
 
 
 @contextmanager
-def staging_folder(path: Path) -> Iterator[Path]:
-    """A folder whose files then join those of `path`, or which becomes `path`."""
+def staging_folder(
+    path: Path, stale: Collection[Path] = (), modes: Mapping[Path, int] = {}
+) -> Iterator[Path]:
+    """A folder whose files then join those of `path`, or which becomes `path`.
+
+    The `stale` files of `path` go in the same instant. `modes` has the most that a file may allow,
+    by its path within the folder, and is read at the end.
+    """
     check_folder(path)
     with _temporary(path, path if path.exists() else path.parent) as folder:
+        _narrow({folder: 0o2700})  # the files get their own modes last
         (own := folder / "files").mkdir()
         yield own
+        limits = {own / name: mode for name, mode in modes.items()}
         if not path.exists():
+            _narrow(limits)
             own.replace(path)
             return
         moves = {f: path / f.relative_to(own) for f in sorted(own.rglob("*")) if f.is_file()}
-        for target in moves.values():
-            target.parent.mkdir(parents=True, exist_ok=True)
-        _put_in_place(moves, folder)
+        with ExitStack() as undo:
+            for parent in sorted({p for t in moves.values() for p in t.parents if not p.exists()}):
+                parent.mkdir()
+                undo.callback(_remove_if_empty, parent)
+            _put_in_place(moves, folder, stale, limits)
+        emptied = {p for file in stale for p in file.relative_to(path).parents[:-1]}
+        for parent in sorted(emptied, reverse=True):
+            _remove_if_empty(path / parent)
+
+
+def _narrow(limits: Mapping[Path, int]) -> None:
+    for file, limit in limits.items():
+        with suppress(OSError):  # some file systems have no modes
+            file.chmod(file.stat().st_mode & limit)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 @contextmanager
@@ -74,7 +99,12 @@ def _temporary(path: Path, parent: Path) -> Iterator[Path]:
         yield folder
 
 
-def _put_in_place(moves: dict[Path, Path], staged: Path) -> None:
+def _put_in_place(
+    moves: dict[Path, Path],
+    staged: Path,
+    stale: Collection[Path] = (),
+    limits: Mapping[Path, int] = {},
+) -> None:
     for file, target in moves.items():
         check_writable(target)
         if target.exists():
@@ -82,11 +112,12 @@ def _put_in_place(moves: dict[Path, Path], staged: Path) -> None:
                 os.fsync(stream.fileno())
             with suppress(OSError):
                 shutil.copymode(target, file)
+    _narrow(limits)
     with _uninterrupted():
         # Outside of `staged`, so that the old files survive a kill between two moves.
         (aside := staged.with_name(f"{staged.name}.old")).mkdir()
         try:
-            _move_all(moves, aside)
+            _move_all(moves, stale, aside)
         finally:
             aside.replace(staged / aside.name)
 
@@ -107,10 +138,12 @@ def _prefix(path: Path) -> str:
     return f".acdc-{zlib.crc32(os.fsencode(path.name)):08x}-"
 
 
-def _move_all(moves: dict[Path, Path], aside: Path) -> None:
-    """The last move decides: if it fails, the companions are put back."""
+def _move_all(moves: dict[Path, Path], stale: Collection[Path], aside: Path) -> None:
+    """The last move decides: if it fails, the companions and the stale files are put back."""
     *companions, last = moves
     with ExitStack() as undo:
+        for number, file in enumerate(filter(os.path.lexists, stale), len(moves)):
+            undo.callback(file.replace(aside / str(number)).replace, file)
         for number, file in enumerate(companions):
             target = moves[file]
             if os.path.lexists(target):

@@ -36,6 +36,14 @@ def notes(path: Path) -> dict[str, str]:
         return file.metadata() or {}
 
 
+def is_own(path: Path) -> bool:
+    """Whether acdc wrote it."""
+    try:
+        return _FORMAT_KEY in notes(path)
+    except Error:
+        return False
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     with in_file(path):

@@ -23,22 +23,24 @@ class Owners:
     """Of the files in one folder, in which the `leaving` models are to be replaced or removed."""
 
     def __init__(self, folder: Path, leaving: Collection[Path]) -> None:
-        self._folder, self._leaving = folder, set(map(_entry, leaving))
+        self._folder, self._leaving = folder, set(map(entry, leaving))
 
     def is_own(self, file: Path) -> bool:
         """Whether a model that leaves reads it, and no model that stays can."""
-        data = _real(file)
+        data = real(file)
         return data in self._released and all(
             read is not None and data not in read for read in self._staying.values()
         )
 
+    def reader(self, file: Path) -> Path | None:
+        """A model that stays, and reads it."""
+        data = real(file)
+        return next((model for model, read in self._staying.items() if data in (read or ())), None)
+
     def check_unread(self, file: Path) -> None:
         """For a file whose name is given, so that there is no other to turn to."""
-        for model, read in self._staying.items():
-            if _real(file) in (read or ()):
-                raise Error(
-                    f"{str(file)!r} holds the weights of {str(model)!r}. Write somewhere else."
-                )
+        if model := self.reader(file):
+            raise Error(f"{str(file)!r} holds the weights of {str(model)!r}. Write somewhere else.")
 
     @cached_property
     def _released(self) -> set[Path]:
@@ -51,7 +53,7 @@ class Owners:
         except OSError:
             return {self._folder: None}
         # A link to a model that leaves will lead to its successor.
-        staying = (file for file in files if self._leaving.isdisjoint([_entry(file), _real(file)]))
+        staying = (file for file in files if self._leaving.isdisjoint([entry(file), real(file)]))
         return {file: _data_files(file) for file in staying}
 
 
@@ -63,39 +65,46 @@ def is_model(path: Path) -> bool:
         return bool(_MODEL_START.match(file.read(3)))
 
 
-def _real(path: Path) -> Path:
+def real(path: Path) -> Path:
     """`Path.resolve` would fail on a loop of links."""
     return Path(os.path.realpath(path))
 
 
-def _entry(path: Path) -> Path:
+def entry(path: Path) -> Path:
     """The link itself, if it is one."""
-    return _real(path.parent) / path.name
+    return real(path.parent) / path.name
 
 
-def _data_files(path: Path) -> set[Path] | None:
-    """Those that a file reads, if it is a model. None if it cannot be opened."""
+def locations(path: Path) -> list[tuple[str, str]] | None:
+    """Each tensor's name and data file, if it is a model. None if it cannot be opened."""
     try:
         if not path.is_file() or path.stat().st_size > limits.FILE_BYTES:
-            return set()
+            return []
         if path.suffix.lower() == ".onnxtxt":
             model = load.parse(path.read_bytes())
         elif is_model(path):
             with path.open("rb") as file:
                 model = skim(file)
         else:
-            return set()
+            return []
     except OSError:
-        return None if ".onnx" in path.name.lower() else set()
+        return None if ".onnx" in path.name.lower() else []
     except (DecodeError, Error):
-        return set()
-    return {_real(path.parent / location) for location in set(_locations(model))}
+        return []
+    return list(_locations(model))
 
 
-def _locations(message: Message) -> Iterator[str]:
+def _data_files(path: Path) -> set[Path] | None:
+    if (found := locations(path)) is None:
+        return None
+    return {real(path.parent / location) for location in {location for _, location in found}}
+
+
+def _locations(message: Message) -> Iterator[tuple[str, str]]:
     if isinstance(message, onnx.TensorProto):
-        stored = (entry.value for entry in message.external_data if entry.key == "location")
-        yield from (name for name in map(os.fsdecode, stored) if name and "\0" not in name)
+        stored = (pair.value for pair in message.external_data if pair.key == "location")
+        files = (file for file in map(os.fsdecode, stored) if file and "\0" not in file)
+        yield from ((message.name, file) for file in files)
         return
     for field, content in message.ListFields():
         if field.message_type and field.message_type.name not in _WITHOUT_TENSORS:

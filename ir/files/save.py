@@ -125,11 +125,13 @@ def save(
     spared: frozenset[Path] = frozenset(),
     in_place: bool = False,
     bound_for: Path | None = None,
+    layout: Mapping[str, str] = {},
 ) -> list[Path]:
     """Write models into one folder, and replace no `spared` file. Returns the files written.
 
     In place, weights stay in the data file that they are in: another model may read it too.
     If the files are to move on, `bound_for` is that folder, whose data files then count.
+    `layout` has the data file that each tensor is to be in, where that name may be used.
     """
     *_, last = models
     check_destination(last)
@@ -143,15 +145,15 @@ def save(
         if last.is_file() and not ownership.is_model(last):
             owners.check_unread(last)
         for path, model in models.items():
-            apart = data_files.large_tensors(model) if needs_data_file(model) else {}
+            apart = data_files.large_tensors(model) if layout or needs_data_file(model) else {}
             found = {
                 h: in_place and data_files.as_found_from(path.parent, t) for h, t in apart.items()
             }
             placed: Tensors = {holder: tensor for holder, tensor in found.items() if tensor}
-            if rest := {holder: t for holder, t in apart.items() if holder not in placed}:
-                data = path.with_name(_data_name(home / path.name, spared, owners))
-                written.append(data)
-                placed |= _write_data(rest, folder / data.name)
+            rest = {holder: t for holder, t in apart.items() if holder not in placed}
+            for name, tensors in _by_data_file(rest, layout, home / path.name, spared, owners):
+                written.append(path.with_name(name))
+                placed |= _write_data(tensors, folder / name)
             with _holding(placed, apart), (folder / path.name).open("wb") as file:
                 file.writelines(_serialized(model))
             written.append(path)
@@ -179,6 +181,29 @@ def data_files_of(model: Path, spared: frozenset[Path], owners: ownership.Owners
     own_name = re.compile(rf"{re.escape(model.name)}\.data\d*")
     named = (f for f in model.parent.glob("*.data*") if own_name.fullmatch(f.name))
     return sorted(file for file in named if owners.is_own(file) and file.resolve() not in spared)
+
+
+def _by_data_file(
+    tensors: Tensors,
+    layout: Mapping[str, str],
+    model: Path,
+    spared: frozenset[Path],
+    owners: ownership.Owners,
+) -> list[tuple[str, Tensors]]:
+    """A tensor that the layout does not place goes into its first file."""
+
+    def is_usable(name: str) -> bool:
+        file = model.parent / name
+        is_free = not os.path.lexists(file) or owners.is_own(file)
+        return file.name == name != model.name and is_free and file.resolve() not in spared
+
+    files: dict[str, Tensors] = {n: {} for n in dict.fromkeys(layout.values()) if is_usable(n)}
+    if tensors and not files:
+        files[_data_name(model, spared, owners)] = {}
+    for holder, tensor in tensors.items():
+        name = layout.get((holder.name if isinstance(holder, ir.Value) else tensor.name) or "", "")
+        files[name if name in files else next(iter(files))][holder] = tensor
+    return list(files.items())
 
 
 def _data_name(model: Path, spared: frozenset[Path], owners: ownership.Owners) -> str:
