@@ -286,6 +286,7 @@ def train(
             plot=_path(plot),
             metrics=_path(metrics),
             overwrite=overwrite,
+            spared=(*map(Path, filter(None, [config, *custom_ops])),),
         )
         rate = optimizers.given_rate(optimizer, lr)
         settings = Settings(

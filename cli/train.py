@@ -11,6 +11,7 @@ from acdc.cli import common
 from acdc.cli.rewrite import chosen_pipeline, rewrite
 from acdc.ir.errors import Error, printable, some
 
+_WRITTEN = ("output", "checkpoint", "adapters", "metrics", "plot")
 _FILE = click.Path(path_type=Path)
 _OF_THE_STEP = (
     "shift",
@@ -121,10 +122,13 @@ def train(
     import acdc
     from acdc.passes.config.file import find_config
     from acdc.runtime.replicas.world import join
+    from acdc.runtime.training.destinations import Inputs
 
     with join().failing_together():
         pipeline = chosen_pipeline(plugins, ())
         config = config or find_config(Path())
+        for path in filter(None, map(flags.get, _WRITTEN)):
+            Inputs(map(Path, plugins)).check_spared(Path(path))
     history = acdc.train(
         validation=_fraction_or_file(validation),
         config=config,

@@ -1,9 +1,5 @@
-"""Finds the model in an exporter's folder, and what else belongs to it."""
+"""Finds the model in an exporter's folder, and its settings."""
 
-import json
-import re
-import shutil
-from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,13 +7,18 @@ from typing import Any, Self
 
 from acdc.ir.errors import Error, in_file, some
 from acdc.ir.files import texts
+from acdc.runtime.folders.names import CONFIG, GENAI_CONFIG
 
-_CONFIG, _GENAI_CONFIG = "config.json", "genai_config.json"
-_SETTINGS = (_CONFIG, _GENAI_CONFIG, "preprocessor_config.json", "tokenizer.json")
+_SETTINGS = (
+    CONFIG,
+    GENAI_CONFIG,
+    "preprocessor_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "modules.json",
+)
 _ENCODER = "encoder_model.onnx"
 _DECODERS = ("decoder_model.onnx", "decoder_model_merged.onnx", "decoder_with_past_model.onnx")
-_MODEL_FILE = re.compile(r"\.(onnx|ort$)")  # or its data file
-_OTHER_FRAMEWORKS = {".bin", ".gguf", ".h5", ".msgpack", ".ot", ".pt", ".safetensors", ".xml"}
 
 
 @dataclass(frozen=True)
@@ -64,42 +65,24 @@ class Folder:
     @cached_property
     def config(self) -> dict[str, Any]:
         """That of transformers, or what onnxruntime-genai's says of it."""
-        if (self.root / _CONFIG).exists():
-            return texts.read_table(self.root / _CONFIG)
-        return {"max_position_embeddings": _genai_model(self.root).get("context_length")}
+        if (self.root / CONFIG).exists():
+            return texts.read_table(self.root / CONFIG)
+        return {"max_position_embeddings": self.genai.get("context_length")}
 
     @property
     def classes(self) -> list[str]:
         names = self.config.get("id2label") or {}
         return [str(names.get(str(number), number)) for number in range(len(names))]
 
-    def the_rest(self, spared: Collection[Path]) -> tuple[list[Path], list[Path]]:
-        """`spared` has the models' files. Returns others to copy, and those with old weights."""
-        if not _has_settings(self.root):
-            return [], []  # it is just where the model lies
-        files = [f for f in self._files() if not any(map(f.resolve().is_relative_to, spared))]
-        parts = set(map(_part, self.models))
-        variants = [f for f in files if _MODEL_FILE.search(f.name) and _part(f) in parts]
-        stale = [f for f in files if f.suffix in _OTHER_FRAMEWORKS or f in variants]
-        return [f for f in files if f not in stale], stale
+    @property
+    def has_settings(self) -> bool:
+        """Without any, it is just where the model lies."""
+        return _has_settings(self.root)
 
-    def copy_the_rest(
-        self, copy: Path, spared: Collection[Path], changes: Mapping[str, Any]
-    ) -> list[str]:
-        """Returns the files that stay out for their old weights."""
-        copied, stale = self.the_rest(spared)
-        for file in copied:
-            (target := copy / file.relative_to(self.root)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, target)
-        if changes and (copy / _CONFIG).exists():
-            merged = {**self.config, **changes}
-            config = {key: x for key, x in merged.items() if x is not None or key not in changes}
-            (copy / _CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
-        return [f.relative_to(self.root).as_posix() for f in stale]
-
-    def _files(self) -> Iterator[Path]:
-        every = (file for file in sorted(self.root.rglob("*")) if file.is_file())
-        return (file for file in every if not texts.is_hidden(file.relative_to(self.root)))
+    @property
+    def genai(self) -> dict[str, Any]:
+        """What onnxruntime-genai's settings say of the model."""
+        return _genai_model(self.root)
 
 
 def _has_settings(folder: Path) -> bool:
@@ -107,10 +90,5 @@ def _has_settings(folder: Path) -> bool:
 
 
 def _genai_model(folder: Path) -> dict[str, Any]:
-    path = folder / _GENAI_CONFIG
+    path = folder / GENAI_CONFIG
     return dict(texts.read_table(path).get("model", {})) if path.exists() else {}
-
-
-def _part(file: Path) -> str:
-    """Variants of one part start with the same word, as `model` and `model_quantized` do."""
-    return re.split(r"[-_.]", file.name)[0]

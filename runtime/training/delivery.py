@@ -1,7 +1,7 @@
 """Where the results of a run go: the model or its folder, the adapters, and the plot."""
 
-import filecmp
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +9,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from acdc.ir.errors import Error, in_file, some
-from acdc.ir.files import atomic, checkpoint, data_files, load, save
-from acdc.ir.files.ownership import Owners
+from acdc.ir.files import atomic, checkpoint, load, save
 from acdc.ir.interface import Interface
 from acdc.passes.config.options import Options
 from acdc.passes.training import peft
@@ -18,9 +17,10 @@ from acdc.runtime.folders import carrying
 from acdc.runtime.folders.export import Export
 from acdc.runtime.folders.folder import Folder
 from acdc.runtime.objectives.objective import Objective
-from acdc.runtime.training import plot
+from acdc.runtime.training import destinations, plot
 from acdc.runtime.training.history import History
 from acdc.runtime.training.prepared import Prepared, State
+from acdc.runtime.training.result_folder import ResultFolder
 from acdc.runtime.training.settings import Settings
 
 
@@ -29,9 +29,9 @@ class Delivery:
         self._export, self._files, self._folder = export, settings.files, export.folder
         self._prepared: Prepared
         self._changing: set[str] = set()
-        self._has_head = bool(settings.goal.head)
+        self._settings = settings
+        self._result: ResultFolder
         self._is_spread = self._folder is not None and len(self._folder.models) > 1
-        self._spared = set(export.files)
 
     def check_files(self, options: Options, read: Iterable[Path]) -> None:
         """Before any work."""
@@ -41,43 +41,28 @@ class Delivery:
         if self._is_spread and folder is not None:
             unfit = {
                 "-o must be a folder: end it with a slash": not files.writes_folder,
-                "--head needs a single one": self._has_head,
+                "--head needs a single one": bool(self._settings.goal.head),
                 "onnxruntime's adapters need a single one": files.adapter_format == "onnxruntime",
             }
             for rule in (rule for rule, is_broken in unfit.items() if is_broken):
                 raise Error(f"the model is in {len(folder.models)} files, and {rule}.")
-            for path in folder.followers:
-                self._spared |= data_files.sources(load.load(path, weights=False))
-        self._spared |= {path.resolve() for path in read}
         if files.writes_folder and folder and folder.root.resolve() == files.output.resolve():
             raise Error("-o names the model's own folder. Choose another one.")
-        folders = {files.output} if files.writes_folder else set()
-        folders |= {files.adapters} if files.adapters and files.adapter_format == "peft" else set()
-        if not files.writes_folder:
-            save.check_destination(files.output)
-        for path in files.every:
-            is_inside = (
-                files.writes_folder and path.parent == files.output and not path.parent.exists()
-            )
-            if is_inside and path != files.adapters:
-                raise Error(f"{str(path)!r} is written during the run. Create its folder first.")
-            if not is_inside:
-                (atomic.check_folder if path in folders else atomic.check_writable)(path)
-            if path.resolve() in self._spared:
-                raise Error(f"the run reads or writes {str(path)!r} already. Choose another name.")
-            self._spared.add(path.resolve())
-        if files.writes_folder and folder:
-            self._check_copies(folder)
+        inputs = self._inputs(read)
+        destinations.check(files, inputs, folder.models[0] if folder else None)
+        if files.writes_folder:
+            self._result = ResultFolder(self._export, self._settings, inputs.paths)
+            self._result.check()
 
-    def _check_copies(self, folder: Folder) -> None:
-        """The folder's other models bring their data files, under names that are fixed."""
-        copied, _ = folder.the_rest(self._spared)
-        output = self._files.output
-        targets = {f: output / f.relative_to(folder.root) for f in (*copied, *folder.models)}
-        owners = {path.parent: Owners(path.parent, targets.values()) for path in targets.values()}
-        for file in copied:
-            if (target := targets[file]).is_file() and not filecmp.cmp(file, target, shallow=False):
-                owners[target.parent].check_unread(target)
+    def _inputs(self, read: Iterable[Path]) -> destinations.Inputs:
+        goal = self._settings.goal
+        inputs = destinations.Inputs([*read, *self._export.files, *self._files.spared])
+        teacher = None if goal.teacher is None else load.path_of(goal.teacher)
+        for folder in filter(None, [self._folder, teacher and Folder.of(teacher)]):
+            inputs.add_model(folder)
+        if goal.reading.processor:
+            inputs.folders.add(Path(goal.reading.processor).resolve())
+        return inputs
 
     def check_step(self, prepared: Prepared, variables: Collection[str], history: History) -> None:
         """Before the first step, once it is known what is trained."""
@@ -96,23 +81,26 @@ class Delivery:
 
     def write(self, objective: Objective, state: State, history: History) -> None:
         """The model comes last, so that it is as it was after any failure."""
-        files, written = self._files, [*filter(None, [self._files.checkpoint, self._files.metrics])]
-        if files.plot:
-            with atomic.staging(files.plot) as folder:
-                (folder / files.plot.name).write_text(plot.svg(history), encoding="utf-8")
-            written.append(files.plot)
-        is_inside = files.writes_folder and files.adapters and files.adapters.parent == files.output
-        if files.adapters and not is_inside:
-            self._write_adapters(state, files.adapters)
-        written += filter(None, [files.adapters])
+        files, output = self._files, self._files.output
+        writers = {
+            files.plot: partial(_write_plot, history),
+            files.adapters: partial(self._write_adapters, state),
+        }
+        extras = {path: write for path, write in writers.items() if path}
+        inside = [
+            p for p in extras if files.writes_folder and p.parent.resolve() == output.resolve()
+        ]
+        for path in (path for path in extras if path not in inside):
+            extras[path](path)
+        written = [*filter(None, [files.checkpoint, files.metrics]), *extras]
         if not files.writes_folder:
-            written += save.save({files.output: self._model(state)}, self._export.files)
+            written += save.save({output: self._model(state)}, self._export.files)
         else:
-            with atomic.staging_folder(files.output) as folder:
-                self._fill(folder, objective, state, history)
-                if files.adapters and is_inside:
-                    self._write_adapters(state, folder / files.adapters.name)
-            written.append(files.output)
+            trained = partial(self._part, self._model(state))
+            with self._result.staging(objective, trained, history.warnings) as folder:
+                for path in inside:
+                    extras[path](folder / path.name)
+            written.append(output)
         history.files = [*map(str, written)]
 
     def _model(self, state: State) -> ir.Model:
@@ -127,20 +115,11 @@ class Delivery:
                 value.shape = ir.Shape([None if a == axis else n for a, n in enumerate(sizes)])
         return model
 
-    def _fill(self, copy: Path, objective: Objective, state: State, history: History) -> None:
-        export, folder, tuned = self._export, self._folder, self._model(state)
-        if folder is None:
-            save.save({copy / "model.onnx": tuned}, export.files, bound_for=self._files.output)
-            return
-        if stale := folder.copy_the_rest(copy, self._spared, objective.config()):
-            history.warnings.append(f"Left out {some(stale, 3)}, with the old weights.")
-        for path in folder.models:
-            (target := copy / path.relative_to(folder.root)).parent.mkdir(exist_ok=True)
-            model = tuned
-            if self._is_spread:
-                model = carrying.carried(export.model, tuned, path, self._changing)
-            home = self._files.output / path.parent.relative_to(folder.root)
-            save.save({target: model}, export.files, bound_for=home)
+    def _part(self, tuned: ir.Model, source: Path | None) -> ir.Model:
+        """What becomes of that file of the export."""
+        if source is None or not self._is_spread:
+            return tuned
+        return carrying.carried(self._export.model, tuned, source, self._changing)
 
     def _write_adapters(self, state: State, path: Path) -> None:
         adapters, form = self._prepared.adapters(state), self._files.adapter_format
@@ -166,3 +145,8 @@ class Delivery:
         )
         with atomic.staging(path) as folder:
             file.export_adapter(str(folder / path.name))
+
+
+def _write_plot(history: History, path: Path) -> None:
+    with atomic.staging(path) as folder:
+        (folder / path.name).write_text(plot.svg(history), encoding="utf-8")

@@ -53,6 +53,8 @@ class Files:
     plot: Path | None = None
     metrics: Path | None = None
     overwrite: bool = False
+    spared: tuple[Path, ...] = ()
+    """Inputs that the run would not know of otherwise, such as the config."""
 
     def __post_init__(self) -> None:
         if self.adapter_format not in ADAPTER_FORMATS:

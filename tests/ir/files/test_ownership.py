@@ -41,11 +41,11 @@ def factor_of(path):
 
 
 def listing(folder="."):
-    return sorted(file.name for file in Path(folder).iterdir() if file.is_file())
+    return sorted(file.name for file in Path(folder).glob("[!.]*") if file.is_file())
 
 
-def train(model, output):
-    acdc.train(model, {"x": ONES, "target": ONES}, output, wrt="b", **TRAINING)
+def train(model, output, **flags):
+    acdc.train(model, {"x": ONES, "target": ONES}, output, wrt="b", **TRAINING, **flags)
 
 
 WRITERS = {
@@ -123,5 +123,5 @@ def test_train_copies_no_file_over_the_weights_of_a_renamed_model():
         train("source", "out/")
     assert listing("out") == ["vision.onnx.data", "vision_v1.onnx"]
     Path("out/vision_v1.onnx").rename("out/vision.onnx")
-    train("source", "out/")
+    train("source", "out/", overwrite=True)
     assert factor_of("out/vision.onnx") == 4

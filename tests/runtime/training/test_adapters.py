@@ -120,7 +120,7 @@ def test_a_folder_keeps_its_other_files_but_no_old_weights(llama, tmp_path):
     Path("hub/config.json").write_text(json.dumps({}))
     history = acdc.train("hub", BATCHES, "hub/tuned", **TUNE, **LORA)
     found = sorted(p.relative_to("hub/tuned").as_posix() for p in Path("hub/tuned").rglob("*.*"))
-    assert found == ["config.json", "notes.txt", "onnx/model.onnx"]
+    assert found == [".acdc-files.json", "config.json", "onnx/model.onnx"]
     assert "Left out 'model.safetensors', 'onnx/model_q4.onnx'" in history.warnings[-1]
     with pytest.raises(acdc.Error, match="own folder"):
         acdc.train("hub", BATCHES, "hub/", **TUNE, **LORA)
@@ -133,4 +133,4 @@ def test_the_plain_model_does_not_stay_beside_a_tuned_variant(llama):
         Path("hub", name).write_text("{}")
     acdc.train("hub/model_q4.onnx", BATCHES, "tuned/", **TUNE, **LORA)
     found = sorted(path.name for path in Path("tuned").iterdir())
-    assert found == ["config.json", "model_q4.onnx", "vision_encoder.onnx"]
+    assert found == [".acdc-files.json", "config.json", "model_q4.onnx", "vision_encoder.onnx"]

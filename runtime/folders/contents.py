@@ -1,0 +1,85 @@
+"""What the folder of a trained model is to hold."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from acdc.ir.files import texts
+from acdc.runtime.folders import belongings, names
+from acdc.runtime.folders.belongings import Belongings
+from acdc.runtime.folders.export import Export
+from acdc.runtime.folders.sentences import Sentences
+
+_POOLING_FLAGS = {
+    "cls": "cls_token",
+    "mean": "mean_tokens",
+    "max": "max_tokens",
+    "last": "lasttoken",
+}
+
+
+@dataclass(frozen=True)
+class Item:
+    source: Path | None
+    """The file that it comes from, whose mode it must not exceed."""
+    text: str | None = None
+    """Its contents, if it is no plain copy."""
+
+
+class Contents:
+    """Each file is listed under its path within that folder."""
+
+    def __init__(self, export: Export, has_head: bool) -> None:
+        self.export, self.folder, self.has_head = export, export.folder, has_head
+        self.models: dict[Path, Path | None] = {Path(names.MODEL): None}
+        """Those that are trained, each with its source."""
+        self.others: dict[Path, Item] = {}
+        if (folder := self.folder) is not None:
+            own = Belongings(folder)
+            self.models = {model.relative_to(folder.root): model for model in folder.models}
+            # Behind a head, there is no embedding for the modules of sentence-transformers.
+            self._add(folder.root, {*own.files} - {*(own.of_sentences if has_head else ())})
+
+    def take(self, source: Path, globs: Sequence[str]) -> None:
+        """Those files of another folder, in place of the model's own."""
+        if self.folder is not None:
+            for file in names.found(self.folder.root, globs):
+                self.others.pop(file.relative_to(self.folder.root), None)
+        files = names.found(source, globs)
+        self._add(source, [*files, *belongings.code(source, files)])
+
+    def settings(self, name: Path) -> dict[str, Any]:
+        if (item := self.others.get(name)) is None or item.source is None:
+            return {}
+        return texts.read_table(item.source)
+
+    def change(self, name: Path, changes: Mapping[str, Any]) -> None:
+        """In a file of settings. A key whose value is None goes."""
+        merged, item = self.settings(name) | dict(changes), self.others.get(name)
+        kept = {key: x for key, x in merged.items() if x is not None or key not in changes}
+        self.others[name] = Item(item.source if item else None, json.dumps(kept, indent=2))
+
+    def declare(self, changes: Mapping[str, Any], pooling: str | None) -> None:
+        """What was trained, in those settings that the folder has."""
+        if changes and Path(names.CONFIG) in self.others:
+            self.change(Path(names.CONFIG), changes)
+        if not (pooling and self.folder and (sentences := Sentences.of(self.folder.root))):
+            return
+        for name in [name for name in self.others if name.name == names.CONFIG]:
+            if ("Pooling", self.folder.root / name.parent) in sentences.modules:
+                self.change(name, _pooling_changes(self.settings(name), pooling))
+
+    def _add(self, source: Path, files: Iterable[Path]) -> None:
+        self.others |= {file.relative_to(source): Item(file) for file in sorted(files)}
+
+
+def _pooling_changes(config: Mapping[str, Any], pooling: str) -> dict[str, Any]:
+    """In the spelling that the file has: one key, or a flag for each way."""
+    flag = _POOLING_FLAGS[pooling]
+    if "pooling_mode" in config:
+        return {"pooling_mode": re.sub("_tokens?", "", flag)}
+    others = (key for key in config if key.startswith("pooling_mode_"))
+    return dict.fromkeys(others, False) | {f"pooling_mode_{flag}": True}
