@@ -58,7 +58,7 @@ class Delivery:
         goal = self._settings.goal
         inputs = destinations.Inputs([*read, *self._export.files, *self._files.spared])
         teacher = None if goal.teacher is None else load.path_of(goal.teacher)
-        for folder in filter(None, [self._folder, teacher and Folder.of(teacher)]):
+        for folder in filter(None, [self._folder, Folder.of(teacher) if teacher else None]):
             inputs.add_model(folder)
         if goal.reading.processor:
             inputs.folders.add(Path(goal.reading.processor).resolve())
