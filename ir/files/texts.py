@@ -1,7 +1,7 @@
 """Users' own files: text as any editor saves it, and folders as any system leaves them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -12,13 +12,13 @@ _SYSTEM_FILES = {"__macosx", "desktop.ini", "thumbs.db"}
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[TextIO]:
+def opened(path: Path, opener: Callable[..., Any] = open) -> Iterator[TextIO]:
     """Every line ends in a line feed, whatever the file has."""
     with in_file(path):
         try:
-            with path.open("rb") as file:
+            with opener(path, "rb") as file:
                 encoding = json.detect_encoding(file.read(4))
-            with path.open(encoding=encoding) as text:
+            with opener(path, "rt", encoding=encoding) as text:
                 yield text
         except OSError as error:
             raise Error(f"cannot read it: {error.strerror or error}.") from error

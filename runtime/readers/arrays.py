@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from acdc.ir.errors import Error, in_file, some
 from acdc.ir.files.texts import is_hidden
+from acdc.runtime.readers import formats
 from acdc.runtime.readers.paths import DataPaths
 
 Whole = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Mapping[str, Any]
@@ -55,7 +56,8 @@ def _stored(path: Path) -> Arrays:
         if not zipfile.is_zipfile(stream):
             raise Error(
                 "it is no whole .npz file. Save the arrays with numpy.savez, each under the name "
-                "of its input. A table must be named .csv, .tsv, .json, .jsonl or .parquet."
+                "of its input. Other data must be named "
+                f"{', '.join(formats.SUFFIXES)} or .txt. A file of text may end in .gz too."
             )
         stream.seek(0)
         with np.load(stream) as archive:

@@ -4,14 +4,17 @@ import ast
 import json
 import math
 import re
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 from acdc.ir.errors import Error, did_you_mean, some
-from acdc.runtime.readers import records
+from acdc.passes.training.losses import IGNORED
+from acdc.runtime.readers import formats
+from acdc.runtime.readers.numerals import decimal_marks
 from acdc.runtime.readers.paths import DataPaths
 from acdc.runtime.readers.records import Record, plain
 from acdc.runtime.readers.request import blamed
@@ -39,7 +42,9 @@ USUAL = {
 
 _OWN_NAMES = {"weight": "sample_weight", "features": ""}  # a weight may well be a feature
 _NUMBERING = {"id", "idx", "index", "unnamed:_0"}
-_DECIMAL = re.compile(r"[+-]?\d*([.,])\d+([eE][+-]?\d+)?")
+_NO_CLASS = -1
+_LISTED = re.compile(r"\d+(,\d\d?)+")
+_TRUTHS = {"false": "0", "true": "1"}
 
 
 def parse(spelled: Iterable[str]) -> dict[str, str]:
@@ -57,7 +62,7 @@ class Table:
     """A file's rows. `take` settles the columns, which the first row shows."""
 
     def __init__(self, paths: DataPaths, given: Mapping[str, str]) -> None:
-        rows = records.read(paths.members)
+        rows = formats.read(paths.members, names_files=paths.members != [paths.given[0]])
         if (first := next(rows, None)) is None:
             raise Error("it has no rows.")
         self._rows, self._given = chain([first], rows), dict(given)
@@ -67,11 +72,16 @@ class Table:
         self.check: Callable[[Row], None] = lambda row: None
         """It sees each row before that is read."""
         self._first, self._seen = first, dict.fromkeys(first.cells)
+        self.needs_labels = True
+        self.remarks: Counter[str] = Counter()
+        """Sentences about what was not read, with `{}` for a number."""
+        if paths.left_out:
+            self.remarks[f"Read one split, and left out {some(paths.left_out, 3)}."] = 1
 
     def first_cell(self, role: str) -> Any:
         """Of the column that would be taken, parsed."""
         found = self.candidates(role)
-        row = Row(self._first, self.columns, set())
+        row = Row(self._first, self.columns)
         return row.parsed(found[0]) if found and row.optional(found[0]) is not None else None
 
     def has(self, *roles: str, also: Container[str] = ()) -> bool:
@@ -118,12 +128,15 @@ class Table:
             r for r, name in self._given.items() if plain(name) not in self.columns.values()
         ):
             raise Error(f"--column {role} plays no part here. The roles are {some(self.columns)}.")
-        marks: set[str] = set()
         for record in self._rows:
             self._seen |= dict.fromkeys(record.cells)
             cells = {name: x for name, x in record.cells.items() if name not in self.ignored}
+            row = Row(record._replace(cells=cells), self.columns)
+            if self.needs_labels and row.lacks_class(self.columns.get("label", "")):
+                self.remarks["Left out {} rows whose label is -1, which means none."] += 1
+                continue
             with blamed(record.place):
-                self.check(row := Row(record._replace(cells=cells), self.columns, marks))
+                self.check(row)
             yield row
 
     def candidates(self, role: str, also: Container[str] = ()) -> list[str]:
@@ -139,8 +152,6 @@ class Table:
 class Row:
     record: Record
     columns: Mapping[str, str]
-    marks: set[str]
-    """The decimal marks that the file has shown so far."""
 
     @property
     def place(self) -> str:
@@ -149,6 +160,8 @@ class Row:
     def cell(self, column: str) -> Any:
         value = self.record.cells.get(column)
         is_blank = isinstance(value, str) and not value.strip()
+        if value is None and self.record.delimiter:
+            raise Error(f"it has no column {column!r}. Give all files the same columns.")
         if value is None or is_blank or value != value:
             raise Error(f"{column!r} is empty. Fill it, or remove the row.")
         return value
@@ -166,33 +179,54 @@ class Row:
             for parse in (json.loads, ast.literal_eval):
                 with suppress(SyntaxError, ValueError, RecursionError):
                     return parse(value.strip())
+        if isinstance(value, list) and column in self.record.class_names:
+            if column == self.columns.get("tags"):
+                return [IGNORED if tag == _NO_CLASS else tag for tag in value]
+            return [label for label in value if label != _NO_CLASS]
         return value
 
     def text(self, role: str) -> str:
         """A table's cell loses the spaces around it."""
-        value = self.cell(self.columns[role])
+        value = self.cell(column := self.columns[role])
+        names = self.record.class_names.get(column, ())
+        if names and role != "label" and isinstance(value, int):
+            if not 0 <= value < len(names):
+                raise Error(f"{column!r} is {value}, which is no class. Remove the row.")
+            return names[value]
         if not isinstance(value, str | int | float):
-            raise Error(f"{self.columns[role]!r} must be text, not {type(value).__name__}.")
+            raise Error(f"{column!r} must be text, not {type(value).__name__}.")
         return str(value).strip() if self.record.delimiter else str(value)
 
     def label(self) -> str:
-        return self._with_point(self.text("label").strip())
+        """Among words, or as a list such as `1,3` in a file with commas, it is no number."""
+        text, column = self.text("label").strip(), self.columns["label"]
+        numerals = self.record.numerals if isinstance(self.cell(column), str) else None
+        is_list = self.record.delimiter == "," and _LISTED.fullmatch(text)
+        if numerals is None or is_list or text.isdecimal() or not decimal_marks(text):
+            return text
+        return numerals.plain(text, column) if numerals.fill(column) else text
 
     def number(self, column: str) -> float:
         value = self.cell(column)
+        spelled = self._plain(value.strip(), column) if isinstance(value, str) else value
         try:
-            number = float(self._with_point(value.strip()) if isinstance(value, str) else value)
+            number = float(spelled)
         except (TypeError, ValueError, OverflowError):
             number = math.nan
         if not math.isfinite(number):
             raise Error(f"{column!r} must be a plain number, not {value!r}.")
         return number
 
-    def _with_point(self, text: str) -> str:
-        """Where commas part the cells, one in a number may as well part its thousands."""
-        if self.record.delimiter in ("", ",") or not (found := _DECIMAL.fullmatch(text)):
-            return text
-        self.marks.add(found[1])
-        if len(self.marks) > 1:
-            raise Error(f"numbers such as {text!r} come with points and with commas. Use one mark.")
-        return text.replace(",", ".")
+    @property
+    def class_names(self) -> Sequence[str]:
+        """What the file says that the numbers of its labels or tags stand for."""
+        named = self.record.class_names
+        columns = (self.columns.get(role, "") for role in ("label", "labels", "tags"))
+        return next((named[column] for column in columns if column in named), ())
+
+    def lacks_class(self, column: str) -> bool:
+        return column in self.record.class_names and self.record.cells.get(column) == _NO_CLASS
+
+    def _plain(self, text: str, column: str) -> str:
+        text = _TRUTHS.get(text.casefold(), text)
+        return self.record.numerals.plain(text, column) if self.record.numerals else text

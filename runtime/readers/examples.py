@@ -50,6 +50,7 @@ class Examples:
         self.lengths.append(length)
         if row is None:
             return
+        self.labels.declare(row.class_names)
         if "label" in row.columns:
             self.labels.add(row.label(), row.place)
         if "weight" in row.columns:
@@ -62,8 +63,7 @@ class Examples:
 
     def digest(self) -> str:
         whole = self._digest.copy()
-        whole.update(ascii(self.labels.names).encode())
-        whole.update(self.labels.codes.tobytes() + self.weights.tobytes())
+        whole.update(self.labels.identity() + self.weights.tobytes())
         return whole.hexdigest()
 
     def warnings(self) -> list[str]:

@@ -1,6 +1,7 @@
 """Labels as words or numbers, and the classes that they stand for."""
 
 import math
+import re
 import unicodedata
 from array import array
 from collections.abc import Sequence
@@ -11,16 +12,24 @@ from numpy.typing import NDArray
 
 from acdc.ir.errors import Error, some
 
+_Key = str | float
+_TRUTHS: dict[_Key, int] = {"false": 0, "true": 1}
+_TWINS: dict[_Key, _Key] = {**_TRUTHS, 0: "false", 1: "true"}
+_WHOLE, _PADDED = re.compile(r"([+-]?\d+)(\.0*)?"), re.compile(r"0\d+")
+_NAMELESS = re.compile(r"(LABEL_)?\d+")
+
 
 class Labels:
-    """Case and the spelling of a number make no difference."""
+    """Case and the spelling of a number make no difference, but for the zeros of a code."""
 
     def __init__(self) -> None:
         self.codes = array("q")
         """For each row, the place of its label in `names`."""
         self.names: list[str] = []
+        self._keys: list[_Key] = []
         self._places: list[str] = []
-        self._known: dict[str | float, int] = {}
+        self._known: dict[_Key, int] = {}
+        self._declared: Sequence[str] = ()
 
     @classmethod
     def of(cls, words: NDArray[Any]) -> Self:
@@ -29,51 +38,84 @@ class Labels:
             labels.add(str(word), f"element {place} of 'target'")
         return labels
 
+    def declare(self, names: Sequence[str]) -> None:
+        """The file says that the labels 0, 1 and so on stand for these."""
+        if names and self._declared and names != self._declared:
+            raise Error(
+                f"its classes are {some(names)}, and an earlier file's {some(self._declared)}. "
+                "Give all files the same ones, in one order."
+            )
+        self._declared = names or self._declared
+
     def add(self, label: str, place: str) -> None:
-        code = self._known.setdefault(key := _key(label), len(self.names))
-        if code == len(self.names):
-            is_whole = isinstance(key, float) and key.is_integer()
-            self.names.append(str(int(key)) if is_whole else label)
-            self._places.append(place)
-        self.codes.append(code)
+        if (key := _key(label)) not in self._known:
+            self._known[key] = self._known.get(_TWINS.get(key, key), len(self.names))
+            if self._known[key] == len(self.names):
+                self.names.append(str(int(key)) if _is_whole(key) else label)
+                self._keys.append(key)
+                self._places.append(place)
+            for truth in _TRUTHS.keys() & self._known.keys() if self._mixes_truths else ():
+                code = self._known[truth]
+                self._keys[code], self.names[code] = _TRUTHS[truth], str(_TRUTHS[truth])
+        self.codes.append(self._known[key])
+
+    def identity(self) -> bytes:
+        """Checkpoints hold a digest of this, in which a code has no zeros in front."""
+        names = [str(_number(n)) if _is_padded(_key(n)) else n for n in self.names]
+        return ascii(names).encode() + self.codes.tobytes()
 
     @property
     def are_measures(self) -> bool:
-        numbers = [key for key in self._known if isinstance(key, float)]
-        return len(numbers) == len(self.names) and not all(map(float.is_integer, numbers))
+        return self.are_numbers and not all(map(_is_whole, self._numbers))
 
     @property
     def are_numbers(self) -> bool:
-        return all(isinstance(key, float) for key in self._known)
+        return None not in self._numbers
 
     @property
     def are_shares(self) -> bool:
-        return all(isinstance(key, float) and 0 <= key <= 1 for key in self._known)
+        return all(number is not None and 0 <= number <= 1 for number in self._numbers)
 
     def classes(self, count: int | None) -> list[str]:
         """For a head of `count` classes, or of as many as there are."""
-        if count is not None and self._known.keys() <= set(range(count)):
+        names = sorted(self.names, key=_order)
+        if self._declared:
+            known = set(map(_key, self._declared))
+            others = (name for name in map(self._meant, names) if _key(name) not in known)
+            names = [*self._declared, *others]
+        if len(names) > 1 and count in (None, len(names)):
+            return names
+        numbers = set(self._numbers)
+        if count is not None and len(numbers) == len(self.names) and numbers <= set(range(count)):
             return list(map(str, range(count)))
-        if len(self.names) < 2 or count not in (None, len(self.names)):
-            wanted = "a classifier needs two or more" if count is None else f"--head is {count}"
-            raise Error(f"it has {len(self.names)} classes, {some(self.names)}, but {wanted}.")
-        return sorted(self.names, key=lambda name: (isinstance(_key(name), str), _key(name)))
+        wanted = "a classifier needs two or more" if count is None else f"--head is {count}"
+        raise Error(f"it has {len(names)} classes, {some(names)}, but {wanted}.")
 
     def numbered(self, classes: Sequence[str], count: int | None) -> NDArray[Any]:
         """Each row's class. Where no class has a number for a name, a number is a class's place."""
         places = {_key(name): place for place, name in enumerate(classes)}
-        are_places = not any(isinstance(key, float) for key in places.keys() & self._known.keys())
+        by_number = {
+            number: place
+            for key, place in places.items()
+            if (number := _number(key)) is not None and (key not in _TRUTHS or self._mixes_truths)
+        }
+        is_in_order = bool(self._declared) and _are_in_order(self._declared, classes)
+        names = self.names if is_in_order else list(map(self._meant, self.names))
+        are_places = not by_number.keys() & self._numbers and not self._declared
         limit, found = count or len(classes) or math.inf, []
-        for key, code in self._known.items():
-            if are_places and isinstance(key, float) and key.is_integer() and 0 <= key < limit:
-                found.append(int(key))
-            elif key in places:
-                found.append(places[key])
+        for name, where in zip(names, self._places, strict=True):
+            number = _number(key := _key(name))
+            is_place = number is not None and _is_whole(number) and 0 <= number < limit
+            is_place &= key not in _TRUTHS or limit in (2, math.inf)
+            if is_place and (is_in_order or (are_places and key not in places)):
+                found.append(number)
+            elif key in places or number in by_number:
+                found.append(places.get(key, by_number.get(number or 0)))
             else:
                 known = some(classes, 4) or (f"0 to {count - 1}" if count else "numbered")
                 raise Error(
-                    f"{self._places[code]}: the label {self.names[code]!r} is none of the model's "
-                    f"classes, which are {known}. `--head auto` takes those of the training data."
+                    f"{where}: the label {name!r} is none of the model's classes, which are "
+                    f"{known}. `--head auto` takes those of the training data."
                 )
         return np.array(found, np.int64)[self.codes]
 
@@ -83,19 +125,66 @@ class Labels:
             raise Error(f"{self._places[code]}: its label is {self.names[code]}, but {rule}.")
 
     def values(self) -> NDArray[Any]:
-        for key, code in self._known.items():
-            if isinstance(key, str):
-                raise Error(
-                    f"{self._places[code]}: this loss needs a number, not {self.names[code]!r}. "
-                    "For classes, use --loss cross-entropy."
-                )
-        return np.array(list(self._known))[self.codes]
+        if None in (numbers := self._numbers):
+            code = numbers.index(None)
+            raise Error(
+                f"{self._places[code]}: this loss needs a number, not {self.names[code]!r}. "
+                "For classes, use --loss cross-entropy."
+            )
+        return np.array(numbers, np.float64)[self.codes]
+
+    @property
+    def _numbers(self) -> list[float | None]:
+        return list(map(_number, self._keys))
+
+    @property
+    def _mixes_truths(self) -> bool:
+        """Beside 0 or 1, true and false are just other spellings of those."""
+        known = self._known
+        return (0 in known or 1 in known) and ("false" in known or "true" in known)
+
+    def _meant(self, name: str) -> str:
+        is_declared = self._declared and name.isdecimal() and int(name) < len(self._declared)
+        return self._declared[int(name)] if is_declared else name
 
 
-def _key(label: str) -> str | float:
+def _are_in_order(declared: Sequence[str], classes: Sequence[str]) -> bool:
+    """Whether a file's classes are the model's, place by place, though perhaps by other names."""
+    ours, theirs = ([name.casefold() for name in names] for names in (declared, classes))
+    if set(ours) <= set(theirs):
+        return ours == theirs
+    if all(map(_NAMELESS.fullmatch, classes)):
+        return True
+    alike = ([p for p, b in enumerate(theirs) if a.startswith(b) or b.startswith(a)] for a in ours)
+    return len(ours) == len(theirs) and all(p in at or not at for p, at in enumerate(alike))
+
+
+def _key(label: str) -> _Key:
     label = unicodedata.normalize("NFKC", label)  # macOS keeps the accents of a name apart
     try:
         number = float(label)
     except ValueError:
         number = math.nan
-    return number if math.isfinite(number) and "_" not in label else label.casefold()
+    if not math.isfinite(number) or "_" in label or _PADDED.fullmatch(label):
+        return label.casefold()
+    return int(whole[1]) if (whole := _WHOLE.fullmatch(label)) else number  # a float rounds an id
+
+
+def _number(key: _Key) -> float | None:
+    if not isinstance(key, str):
+        return key
+    return int(key) if _is_padded(key) else _TRUTHS.get(key)
+
+
+def _is_padded(key: _Key) -> bool:
+    return isinstance(key, str) and bool(_PADDED.fullmatch(key)) and math.isfinite(float(key))
+
+
+def _is_whole(key: _Key | None) -> bool:
+    return isinstance(key, int | float) and key == int(key)
+
+
+def _order(name: str) -> tuple[bool, float, str]:
+    """Numbers by their size, and then words."""
+    number = None if (key := _key(name)) in _TRUTHS else _number(key)
+    return number is None, number or 0, str(key)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from acdc.ir.errors import Error, some
 from acdc.passes.training.modes import is_training_switch
+from acdc.runtime.readers import images
 from acdc.runtime.readers.columns import Row, Table
 from acdc.runtime.readers.examples import Arrays, Examples
 from acdc.runtime.readers.paths import DataPaths
@@ -25,6 +26,9 @@ def read(paths: DataPaths, request: Request) -> Examples:
     examples = Examples(_stacked)
     table.take("label", optional=not request.needs_labels)
     table.take("weight", optional=True)
+    table.needs_labels = request.needs_labels
+    if pictured := images.columns_of(table, request):
+        return images.read_table(table, [table.column(features)] if features else pictured, request)
     if all(plain(name) in table.others() for name in inputs) and len(inputs) != 1:
         sources = {name: [plain(name)] for name in inputs}
     elif len(inputs) == 1:
@@ -44,6 +48,7 @@ def read(paths: DataPaths, request: Request) -> Examples:
     examples.columns = table.columns | {name: ",".join(found) for name, found in sources.items()}
     taken = {column for found in sources.values() for column in found}
     examples.unused = [name for name in table.unused() if name not in taken]
+    examples.remarks.update(table.remarks)
     return examples
 
 

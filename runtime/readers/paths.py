@@ -1,15 +1,19 @@
 """The paths that `--data` names: what form their data has, and which files hold it."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from acdc.ir.errors import Error
-from acdc.runtime.readers import records
+from acdc.ir.errors import Error, in_file
+from acdc.ir.files.texts import is_hidden
+from acdc.runtime.readers import arrow, formats, packed, shards, splits
+
+_IMAGE_SUFFIX = re.compile(r"\.(a?png|avifs?|bmp|gif|jfif|jpe?g?|p[bfgnp]m|tiff?|webp)")
 
 
 class Form(Enum):
@@ -19,14 +23,20 @@ class Form(Enum):
     IMAGES = "folders of images"
 
 
+class _Found(NamedTuple):
+    form: Form
+    members: list[Path]
+    left_out: Sequence[Path] = ()
+
+
 @dataclass(frozen=True)
 class DataPaths:
     given: tuple[Path, ...]
-    split: str = "train"
+    split: str = splits.TRAIN
     """The one that is taken from a folder which has several."""
 
     @classmethod
-    def of(cls, data: object, split: str = "train") -> Self | None:
+    def of(cls, data: object, split: str = splits.TRAIN) -> Self | None:
         """None for data that is in memory."""
         if isinstance(data, cls):
             return data
@@ -42,9 +52,9 @@ class DataPaths:
     def name(self) -> str:
         return ", ".join(path.name for path in self.given)
 
-    @cached_property
+    @property
     def form(self) -> Form:
-        forms = {_form(path): path for path in self.given}
+        forms = {found.form: path for path, found in zip(self.given, self._found, strict=True)}
         if len(forms) > 1:
             listed = ", and ".join(f"{str(p)!r} holds {form.value}" for form, p in forms.items())
             raise Error(f"{listed}. Give data of one form.")
@@ -53,12 +63,45 @@ class DataPaths:
     @property
     def members(self) -> list[Path]:
         """What is read, in order: files, or folders of images or of arrays."""
-        return list(self.given)
+        return [member for found in self._found for member in found.members]
+
+    @property
+    def left_out(self) -> list[str]:
+        """The files of a folder's other splits."""
+        return [file.as_posix() for found in self._found for file in found.left_out]
+
+    @cached_property
+    def _found(self) -> list[_Found]:
+        return [
+            _in_folder(path, self.split) if path.is_dir() else _Found(_form(path), [path])
+            for path in self.given
+        ]
 
 
-def _form(path: Path) -> Form:
-    if path.is_dir():
-        return Form.ARRAYS if any(path.rglob("[!.]*.npy")) else Form.IMAGES
-    if path.suffix.lower() == ".txt":
+def _form(file: Path) -> Form:
+    if packed.suffix(file) == ".txt":
         return Form.TEXT
-    return Form.TABLE if path.suffix.lower() in records.SUFFIXES else Form.ARRAYS
+    return Form.TABLE if packed.suffix(file) in formats.SUFFIXES else Form.ARRAYS
+
+
+def _in_folder(folder: Path, split: str) -> _Found:
+    every = (path.relative_to(folder) for path in sorted(folder.rglob("*.*")))
+    visible = [file for file in every if not is_hidden(file)]
+    if any(file.suffix == ".npy" for file in visible):
+        return _Found(Form.ARRAYS, [folder])
+    readable = (f for f in visible if _form(f) != Form.ARRAYS or f.suffix == ".npz")
+    files = [f for f in readable if (folder / f).is_file() and not shards.is_about_the_data(f)]
+    if not files or _is_of_images(visible, files):
+        return _Found(Form.IMAGES, [folder])
+    tables = [file for file in files if _form(file) != Form.TEXT]  # beside those, a text is a note
+    with in_file(folder):
+        chosen = shards.chosen(folder, tables or files, split)
+    return _Found(_form(chosen[0]), [folder / f for f in chosen], sorted({*files} - {*chosen}))
+
+
+def _is_of_images(visible: Sequence[Path], others: Sequence[Path]) -> bool:
+    """Images may have notes beside them, and shards a figure for their README."""
+    images = [file for file in visible if _IMAGE_SUFFIX.fullmatch(file.suffix.lower())]
+    has_shards = any(file.suffix in arrow.SUFFIXES for file in others)
+    has_classes = len({image.parent for image in images if image.parent.name}) > 1
+    return has_classes or (len(images) > len(others) and not has_shards)

@@ -15,6 +15,10 @@ from acdc.ir import exporters
 from acdc.ir.errors import Error
 
 _TOKENIZER_FILES, _IMAGE_FILES = ("tokenizer*", "vocab*", "*.model"), ("*processor_config.json",)
+_IMAGE_HINT = (
+    " They are in a preprocessor_config.json, and say how an image is resized and scaled. For a "
+    "model from torchvision, --processor microsoft/resnet-50 has the usual ones."
+)
 
 
 @dataclass(frozen=True)
@@ -43,21 +47,24 @@ class Request:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return self._loaded("AutoTokenizer", "tokenizer", _TOKENIZER_FILES)
+        return self._loaded("AutoTokenizer", "tokenizer", _TOKENIZER_FILES, "")
 
     @cached_property
     def image_processor(self) -> Any:
-        return self._loaded("AutoImageProcessor", "image settings", _IMAGE_FILES)
+        return self._loaded("AutoImageProcessor", "image settings", _IMAGE_FILES, _IMAGE_HINT)
 
     def fixed_size(self, name: str, axis: int) -> int | None:
         shape = self.inputs[name].shape if name in self.inputs else None
         size = shape[axis] if shape is not None and axis < len(shape) else None
         return size if isinstance(size, int) and size > 0 else None
 
-    def _loaded(self, kind: str, what: str, files: Sequence[str]) -> Any:
-        folder, remedy = Path(self.processor), "Give --processor a folder or a Hub name that has"
+    def _loaded(self, kind: str, what: str, files: Sequence[str], hint: str) -> Any:
+        folder = Path(self.processor)
         if folder.is_dir() and not _holds(folder, files):
-            raise Error(f"{self.processor!r} has no {what} for it. {remedy} the model's.")
+            raise Error(
+                f"it needs the model's {what}, which the folder {str(folder.resolve())!r} lacks. "
+                f"Give --processor a folder or a Hub name to take the {what} from.{hint}"
+            )
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that PyTorch is missing
         transformers = library("transformers")
         with blamed(f"cannot load the {what} of {self.processor!r}"):

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from acdc.ir import exporters
 from acdc.ir.errors import Error
 from acdc.ir.exporters import DECODER_TOKENS, MASK, TOKEN_TYPES, TOKENS
-from acdc.ir.files import texts
 from acdc.passes.training.losses import IGNORED
+from acdc.runtime.readers import packed
 from acdc.runtime.readers.columns import Row, Table
 from acdc.runtime.readers.examples import TARGET, Arrays, Examples
 from acdc.runtime.readers.request import Request, blamed
@@ -49,6 +49,7 @@ class Tokens:
             fate = "Left out {} rows with no answer in the first"
             fate = "Cut {} rows to" if examples.rows > before else fate
             examples.remarks[f"{fate} {self.length} tokens. See --max-length."] += self.is_cut
+        examples.remarks.update(table.remarks)
 
     def read_blocks(self, path: Path) -> None:
         """Running text, in blocks of the greatest length."""
@@ -62,7 +63,7 @@ class Tokens:
         self.add_predicted(np.array(ids, np.int64), True)
 
     def read_lines(self, path: Path, prepared: Callable[[str], str]) -> None:
-        with texts.opened(path) as file:
+        with packed.opened(path) as file:
             for line in filter(None, map(str.strip, file)):
                 self.add([self.encoded(prepared(line))])
 
@@ -110,7 +111,7 @@ class Tokens:
 
 
 def _pieces(path: Path) -> Iterator[str]:
-    with texts.opened(path) as file:
+    with packed.opened(path) as file:
         while piece := file.read(_CHARACTERS_AT_ONCE) + file.readline(_CHARACTERS_AT_ONCE):
             yield piece
 

@@ -264,7 +264,7 @@ def test_a_first_try_is_told_what_it_lacks(bert):
     data = lines([{"text": "one", "label": 0}, {"text": "two", "label": 1}])
     for model, source, remedy in (
         (bert[0], data, "Give --head"),
-        (bert[0], ".", "it holds 'data.jsonl'. Give one to --data"),
+        (bert[0], ".", "Give --head"),
         ("google-bert/bert-base-uncased", data, "must be exported first"),
     ):
         with pytest.raises(acdc.Error, match=remedy):
