@@ -144,7 +144,8 @@ def group_query_attention(
     sliding_window_cache: int = 0,
 ) -> Results:
     _refuse(k_scale=k_scale, v_scale=v_scale, q_norm_weight=q_norm, k_norm_weight=k_norm)
-    _refuse(sliding_window_cache=sliding_window_cache)
+    if sliding_window_cache and (past_key is None or score_bias is not None or qk_output):
+        raise Error("it uses sliding_window_cache with a bias, with its scores or without a past")
     if key is None or value is None:
         counts = [num_heads, kv_num_heads, kv_num_heads]
         q, k, v = op.Split(heads.split_heads(op, query, sum(counts)), counts, axis=HEADS, outputs=3)
@@ -178,14 +179,23 @@ def group_query_attention(
     if query_counts is not None:  # padding stays out of the cache, and sees no key
         is_padding = op.Unsqueeze(heads.places(op, q), [1]) > heads.per_batch(op, query_counts) - 1
         k, v = op.Where(is_padding, 0, k), op.Where(is_padding, 0, v)
-    present_key = _cached(op, past_key, k, first_place(k), longest)
-    present_value = _cached(op, past_value, v, first_place(v), longest)
-    last_seen = op.Unsqueeze(op.Min(places, totals - 1) if causal else totals - 1, [HEADS, -1])
+    kept, last_seen = first_place(k), op.Min(places, totals - 1) if causal else totals - 1
+    if sliding_window_cache and past_key is not None and past_value is not None:
+        # From here on, places count from the first row of the cache.
+        gone, going = (_evicted(op, n, past_key, local_window_size) for n in (kept, totals))
+        kept, last_seen = kept - gone, last_seen - gone
+        present_key, present_value = (
+            _slid(op, *pair, kept, going - gone, totals - going)
+            for pair in ((past_key, k), (past_value, v))
+        )
+    else:
+        present_key = _cached(op, past_key, k, kept, longest)
+        present_value = _cached(op, past_value, v, kept, longest)
+    last_seen = op.Unsqueeze(last_seen, [HEADS, -1])
     if past_key is None or past_value is None or score_bias is not None or qk_output:
         k, v = (op.Slice(x, [0], longest, [POSITIONS]) for x in (present_key, present_value))
         key_places = heads.places(op, k)
     else:  # the keys need not stand in their places, so no gradient goes through the cache
-        kept = first_place(k)
         (k, key_places), (v, _) = (
             _joined(op, *pair, kept) for pair in ((past_key, k), (past_value, v))
         )
@@ -231,6 +241,23 @@ def _cached(op: Builder, past: Expr | None, new: Expr, kept: Expr, longest: Expr
     roomy = op.Pad(past, [*[0] * 6, capacity - stored + count, 0])  # padding may overrun
     written = heads.write_rows(op, roomy, new, kept + heads.places(op, new), POSITIONS)
     return op.Slice(written, [0], capacity, [POSITIONS])
+
+
+def _evicted(op: Builder, total: Expr, cache: Expr, window: int) -> Expr:
+    """How many of `total` places a windowed cache has dropped. When full, it keeps one window."""
+    capacity = op([idioms.extent(op, cache, POSITIONS)], INT64)
+    at_once = op.Max(capacity - (window - 1), 1)
+    return op.Div(op.Max(total - capacity, 0) + at_once - 1, at_once) * at_once
+
+
+def _slid(op: Builder, past: Expr, new: Expr, kept: Expr, dropped: Expr, left: Expr) -> Expr:
+    """A windowed cache with the new ones, less the `dropped` first ones. It keeps its size."""
+    room = idioms.extent(op, past, POSITIONS) + idioms.extent(op, new, POSITIONS)
+    whole, rows = _cached(op, past, new, kept, op([room], INT64)), heads.places(op, past)
+    is_used = rows < left
+    sources = op.Unsqueeze(op.Where(is_used, rows + dropped, 0), [HEADS, -1])
+    moved = op.GatherElements(whole, op.Expand(sources, op.Shape(past)), axis=POSITIONS)
+    return op.Where(op.Unsqueeze(is_used, [HEADS, -1]), moved, 0)
 
 
 @decomposition("com.microsoft::RotaryEmbedding")

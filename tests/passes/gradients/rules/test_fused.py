@@ -70,6 +70,7 @@ def linear(rule, heads=(4, 2, 2), **feeds):
     return ms(call, "y, state", q=q, k=k[:, ::-1].copy(), v=v, **feeds)
 
 
+WINDOWED = ", local_window_size=2, sliding_window_cache=1"
 CASES = {
     "matmul": ms("FusedMatMul<alpha=0.5, transB=1>(a, b)", a=(2, 3, 4), b=(5, 4)),
     "matmul of a vector": ms("FusedMatMul<transA=1, transB=1>(a, b)", a=(4,), b=(2, 5, 4)),
@@ -221,6 +222,9 @@ CASES = {
     "token": gqa(", scale=0.1, softcap=1.5", new=1, past=4, last=(4, 2)),
     "token into a buffer": gqa(new=1, past=7, last=(4, 2)),
     "second chunk": gqa(", local_window_size=2", past=2, last=(4,)),
+    "prompt into a window": gqa(WINDOWED, new=5, past=3, last=(4, 4)),
+    "token into a window": gqa(WINDOWED, new=1, past=4, last=(6, 3)),
+    "chunk into a window": gqa(WINDOWED, past=3, last=(8,)),
     "both directions": gqa(", causal=0", last=(2, 1)),
     "smooth softmax": gqa(", smooth_softmax=1"),
     "sinks and bias": gqa("", ", , , , s, sinks", s=(1, 4, 3, 3), sinks=(4,)),
@@ -399,7 +403,7 @@ REFUSED = {
     "state_window": ms(
         "LinearAttention<q_num_heads=2, kv_num_heads=2, state_window=2>(q, q, q)", q=X
     ),
-    "sliding_window_cache": gqa(", sliding_window_cache=1"),
+    "sliding_window_cache": gqa(WINDOWED + ", qk_output=1", outputs="y, pk, pv, qk", past=3),
     "k_scale": gqa("", ",,,,,, s, s", s=(1,)),
     "q_norm_weight": gqa("", ",,,,,,,, s, s", s=(16,)),
     "is_packed_batching": ms(
