@@ -20,6 +20,10 @@ SPAN_ENDS = ("start_logits", "end_logits")
 SENTENCE_EMBEDDING = "sentence_embedding"
 """The output of optimum's export of sentence-transformers, which is pooled already."""
 SOUNDS = ("input_features", "input_values")
+ENCODER, DECODER = HALVES = ("encoder", "decoder")
+"""The two modules of a model such as T5, which transformers keeps side by side."""
+PARENT_MODULE = "acdc.parent_module"
+"""The metadata of a node that was exported with a part of a model: PyTorch's name for that part."""
 LENGTH_KEYS = ("max_position_embeddings", "n_positions")
 """Where `config.json` tells how many tokens a model takes."""
 
@@ -110,6 +114,12 @@ def blocked(mask: NDArray[np.float32]) -> NDArray[np.bool_]:
 
 
 def modules_of(node: ir.Node) -> list[str]:
+    """PyTorch's names for the layer: in the whole model first, and then in its own file."""
+    own, parent = own_modules_of(node), node.metadata_props.get(PARENT_MODULE)
+    return [f"{parent}.{name}" for name in own if parent] + own
+
+
+def own_modules_of(node: ir.Node) -> list[str]:
     """PyTorch's name for the layer, which one exporter keeps in metadata and one in node names.
 
     The second writes `layer1/layer1.0` for `layer1.0`. That spelling follows the true one.

@@ -22,6 +22,7 @@ from acdc.passes.training.predictions import class_labels
 
 CLASSES = "acdc.classes"
 """The metadata that lists the names of a head's classes, as JSON."""
+SCOPE = "head"
 
 _SQUASHING = {"LogSoftmax", "Sigmoid", "Softmax"}
 _AFTER_THE_LAYER = {
@@ -46,7 +47,7 @@ def head(model: ir.Model, context: Context) -> None:
     functions.inline(model)
     names.settle(model)
     graph, op = model.graph, Builder(model)
-    op.scope = "head"
+    op.scope = SCOPE
     named = [value for value in graph.outputs if value.name in options.gradient.grad[:1]]
     old = op(named[0] if named else Values(model).target(first_float_output(model)))
     name, classifier = walk.name(old.value), _classifier(old)
@@ -97,7 +98,7 @@ def _classifier(y: Expr) -> _Classifier | None:
         inputs = walk.inputs(node)
         if layer := lora.layer_of(node):
             is_plain = not walk.attribute(node, "transA", 0)
-            return _Classifier(inputs[0], layer.inputs, squashing) if is_plain else None
+            return _Classifier(layer.x, layer.inputs, squashing) if is_plain else None
         if node.op_type in _INTEGER_LAYERS and (codes := inputs[1].const_value):
             quantizer = inputs[0].producer()
             if quantizer is None or quantizer.op_type != "DynamicQuantizeLinear":

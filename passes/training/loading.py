@@ -4,25 +4,24 @@ import glob
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from acdc.ir import functions, names
 from acdc.ir.errors import Error, in_file, some
 from acdc.ir.files import checkpoint
 from acdc.passes.config.parts import Preparation
 from acdc.passes.context import Context, Factors
-from acdc.passes.training import lora, optimizers, peft
+from acdc.passes.training import held, lora, optimizers, peft
 from acdc.passes.training.modes import switch_to_inference
 from acdc.passes.weights.stores import Store, name_apart, stores
 
 RUN, POOLING = "acdc.run", "acdc.pooling"
 """The notes of a checkpoint that say which run it is, and what its head reads."""
+BEST = "acdc.best/"
+"""In a checkpoint, it stands before the names of the best epoch's weights."""
 
 _RENAMED = re.compile(r"_\d+$")  # a step gives a weight another name when it needs that one
-_FACTOR = re.compile(rf"(.+){re.escape(lora.MARK)}(A|B|scale)")
 
 
 def load(model: ir.Model, context: Context) -> None:
@@ -35,6 +34,8 @@ def load(model: ir.Model, context: Context) -> None:
     changed: list[str] = []
     if path.name == peft.WEIGHTS or path.is_dir():
         adapters = peft.read(path if path.is_dir() else path.parent, model)
+        with in_file(path):
+            held.check_absent(model, adapters.values())
     else:
         changed, adapters = _take_state(model, path, wanted)
     if wanted.lora:
@@ -64,12 +65,16 @@ def _take_state(
         if name in places or not optimizers.is_bookkeeping(name, state)
     }
     factors = {
-        name: found for name in own if name not in places and (found := _FACTOR.fullmatch(name))
+        name: found for name in own if name not in places and (found := held.FACTOR.fullmatch(name))
     }
     weights = {name: array for name, array in own.items() if name not in factors}
     with in_file(path):
         if not own:
             raise Error("it holds no weights.")
+        # A run's model has the adapters of the last step, or those of the best epoch.
+        best = {name: array for name, array in state.items() if name.startswith(BEST)}
+        for arrays in (own, best):
+            held.check_absent(model, held.factors_in(arrays).values())
         pooling = notes.get(POOLING, "mean" if RUN in notes else None)
         if wanted.head and pooling not in (None, wanted.pooling or "mean"):
             raise Error(f"its head has another pooling. Give --pooling {pooling}.")
@@ -89,16 +94,13 @@ def _take_state(
                     f"its {name!r} has the shape {list(array.shape)}, not {store.tensor.shape}."
                 )
             store.write(array.astype(store.tensor.dtype.numpy(), copy=False))
-        adapted = dict.fromkeys(found[1] for found in factors.values())
-        return list(weights), {weight: _factors(weight, own) for weight in adapted}
+        adapters = held.factors_in({name: own[name] for name in factors})
+        for weight in (found[1] for found in factors.values() if found[1] not in adapters):
+            raise Error(
+                f"it has only half of the adapter of {weight!r}. Use `train --adapters`' file."
+            )
+        return list(weights), adapters
 
 
 def _place(name: str, places: Mapping[str, Store]) -> Store | None:
     return places.get(name) or places.get(_RENAMED.sub("", name))
-
-
-def _factors(weight: str, state: Mapping[str, NDArray[Any]]) -> Factors:
-    a, b, scale = (state.get(f"{weight}{lora.MARK}{part}") for part in ("A", "B", "scale"))
-    if a is None or b is None:
-        raise Error(f"it has only half of the adapter of {weight!r}. Use `train --adapters`' file.")
-    return Factors(a, b, 1.0 if scale is None else float(scale))

@@ -21,13 +21,14 @@ from acdc.ir.files import data_files
 from acdc.ir.ops import key_of
 from acdc.passes.config.parts import Preparation
 from acdc.passes.context import Added, Context, Factors
+from acdc.passes.training import dynamic_layers, held
 from acdc.passes.weights import naming
 
 _PACKED = ("com.microsoft", "MatMulNBits")
-_LAYERS = {("", "MatMul"), ("", "Gemm"), _PACKED}
+_LAYERS = {("", "MatMul"), ("", "Gemm"), _PACKED, *dynamic_layers.PRODUCTS}
 _EXACT = ("Identity", "Transpose")
 _ROUNDING = ("Cast", "DequantizeLinear", "QuantizeLinear")
-MARK = ".lora_"
+MARK = held.MARK
 _SCOPE = "/lora"
 
 
@@ -42,6 +43,16 @@ class Layer:
     rows_are_outputs: bool
     inputs: int
     outputs: int
+    last: ir.Node
+    """The node that gives its result in floats."""
+
+    @property
+    def x(self) -> ir.Value:
+        """Its input, in floats."""
+        is_dynamic = key_of(self.node) in dynamic_layers.PRODUCTS
+        x = dynamic_layers.float_input(self.node) if is_dynamic else self.node.inputs[0]
+        assert x is not None
+        return x
 
     @cached_property
     def names(self) -> list[str]:
@@ -136,7 +147,7 @@ def adapters(model: ir.Model, patterns: Sequence[str]) -> list[Adapter]:
         if not any(naming.fits(pattern, layer.names) for layer in every):
             hint = naming.nearest(pattern, (layer.names for layer in every))
             raise Error(
-                f"--lora {pattern!r} matches no MatMul, Gemm or MatMulNBits with a stored matrix."
+                f"--lora {pattern!r} matches no layer that multiplies with a stored matrix."
                 f"{hint} See `acdc show --weights`."
             )
     groups: dict[tuple[ir.Value, bool], list[Layer]] = {}
@@ -154,11 +165,12 @@ def adapters(model: ir.Model, patterns: Sequence[str]) -> list[Adapter]:
 def attach(model: ir.Model, chosen: Mapping[Adapter, Factors]) -> None:
     """Put each adapter beside its layers, as a branch."""
     op = Builder(model)
+    held.record(model, chosen.values())
     for adapter, factors in chosen.items():
         interface.require_ir_version(model, 4)  # before that, each initializer is an input
         stored = [_store(model.graph, *entry) for entry in adapter.arrays(factors).items()]
         for layer in adapter.layers:
-            _add_branch(op, layer.node, *stored)
+            _add_branch(op, layer, *stored)
 
 
 def detach(model: ir.Model, added: Added) -> dict[Adapter, Factors]:
@@ -178,7 +190,7 @@ def detach(model: ir.Model, added: Added) -> dict[Adapter, Factors]:
         factors = Factors(_tensor(stored[a]).numpy(), _tensor(stored[b]).numpy(), factor)
         name = f"{a.rpartition(MARK)[0]}{MARK}scale" if scale is None else walk.name(scale)
         found[Adapter(a, b, name, tuple(group))] = factors
-        for frozen in (layer.node.outputs[0] for layer in group):
+        for frozen in (layer.last.outputs[0] for layer in group):
             total = frozen.consumers()[0].outputs[0]
             edits.succeed(total, frozen)
             edits.remove_unused(total)
@@ -187,14 +199,14 @@ def detach(model: ir.Model, added: Added) -> dict[Adapter, Factors]:
 
 def _branch_ends(layer: Layer) -> list[ir.Value]:
     """A, B and perhaps the scale, if the layer has a branch as `attach` made it."""
-    frozen, ends = layer.node.outputs[0], set()
+    frozen, ends = layer.last.outputs[0], set()
     if len(users := frozen.consumers()) != 1 or users[0].op_type != "Add":
         return []
     pending = [users[0].outputs[0]]
     for value in pending:
         if value.is_initializer() and MARK in walk.name(value):
             ends.add(value)
-        elif value is not frozen and value is not layer.node.inputs[0]:
+        elif value is not frozen and value is not layer.x:
             if (node := value.producer()) is None or f"{_SCOPE}/" not in (node.name or ""):
                 return []
             pending += walk.inputs(node)
@@ -203,6 +215,7 @@ def _branch_ends(layer: Layer) -> list[ir.Value]:
 
 def merge(model: ir.Model, chosen: Mapping[Adapter, Factors]) -> None:
     """Add each adapter to its weight where that is possible, and attach the others."""
+    held.record(model, (factors for adapter, factors in chosen.items() if adapter.can_merge))
     branches = {adapter: factors for adapter, factors in chosen.items() if not adapter.can_merge}
     for adapter in (adapter for adapter in chosen if adapter not in branches):
         layer, (a, b, scale) = adapter.layers[0], chosen[adapter]
@@ -215,6 +228,9 @@ def merge(model: ir.Model, chosen: Mapping[Adapter, Factors]) -> None:
 
 def layer_of(node: ir.Node) -> Layer | None:
     if key_of(node) not in _LAYERS:
+        return None
+    is_dynamic = key_of(node) in dynamic_layers.PRODUCTS
+    if (last := dynamic_layers.last_node(node) if is_dynamic else node) is None:
         return None
     weight, route = walk.inputs(node)[1], []
     flipped = bool(walk.attribute(node, "transB", 0))
@@ -229,11 +245,13 @@ def layer_of(node: ir.Node) -> Layer | None:
     if tensor is None or MARK in walk.name(weight):
         return None
     if key_of(node) == _PACKED:
-        return Layer(node, weight, (*route,), True, *(walk.attribute(node, n) for n in "KN"))
+        inputs, outputs = (walk.attribute(node, size) for size in "KN")
+        return Layer(node, weight, (*route,), True, inputs, outputs, last)
     is_real = tensor.dtype.is_floating_point() or any(n.op_type in _ROUNDING for n in route)
-    if len(tensor.shape) != 2 or not is_real:
+    if len(tensor.shape) != 2 or not (is_real or is_dynamic):
         return None
-    return Layer(node, weight, (*route,), flipped, *tensor.shape.numpy()[:: -1 if flipped else 1])
+    inputs, outputs = tensor.shape.numpy()[:: -1 if flipped else 1]
+    return Layer(node, weight, (*route,), flipped, inputs, outputs, last)
 
 
 def _tensor(weight: ir.Value) -> ir.TensorProtocol:
@@ -250,16 +268,17 @@ def _store(graph: ir.Graph, name: str, array: NDArray[Any]) -> ir.Value:
 
 
 def _add_branch(
-    op: Builder, node: ir.Node, a: ir.Value, b: ir.Value, scale: ir.Value | None = None
+    op: Builder, layer: Layer, a: ir.Value, b: ir.Value, scale: ir.Value | None = None
 ) -> None:
+    node, last = layer.node, layer.last
     op.scope = scope_of(node) + _SCOPE
     frozen = ir.Value()
-    names.propose(frozen, f"{node.outputs[0].name}/frozen")
-    walk.graph_of(node).insert_before(node, edits.twin(node, node.inputs, [frozen]))
-    x = op(node.inputs[0])
+    names.propose(frozen, f"{last.outputs[0].name}/frozen")
+    walk.graph_of(last).insert_before(last, edits.twin(last, last.inputs, [frozen]))
+    x = op(layer.x)
     low = idioms.cast(op, x, op(a))
     if walk.attribute(node, "transA", 0):
         low = op.Transpose(low, perm=[1, 0])
     low = idioms.scaled(low @ op.Transpose(a, perm=[1, 0]), walk.attribute(node, "alpha", 1.0))
     low = low if scale is None else low * scale
-    op.replace(node, op(frozen) + idioms.cast(op, low @ op.Transpose(b, perm=[1, 0]), x))
+    op.replace(last, op(frozen) + idioms.cast(op, low @ op.Transpose(b, perm=[1, 0]), x))

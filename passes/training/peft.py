@@ -3,30 +3,41 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
-from acdc.ir import exporters, walk
 from acdc.ir.errors import Error, in_file, some
 from acdc.ir.files import checkpoint, texts
 from acdc.passes.context import Factors
-from acdc.passes.training import lora
+from acdc.passes.training import peft_modules
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
-_VARIANTS = ("use_dora", "use_qalora", "lora_bias", "alora_invocation_tokens", "layer_replication")
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
-_FUSED = "qkv_proj"
-_UNFUSE = "Export it with `--extra_options disable_qkv_fusion=true`."
+_HARMLESS = {
+    # About the files.
+    *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_type", "peft_version"),
+    *("revision", "runtime_config", "task_type"),
+    # The arrays show what these chose.
+    *("bias", "ensure_weight_tying", "exclude_modules", "fan_in_fan_out", "layers_pattern"),
+    *("layers_to_transform", "modules_to_save", "r", "rank_pattern", "target_modules"),
+    # The scale, and what only acts in training.
+    *("alpha_pattern", "lora_alpha", "lora_dropout", "use_rslora"),
+    # These do nothing unless another setting switches them on.
+    *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"),
+    *("megatron_core", "qalora_group_size"),
+}
+"""The settings that may have any value. PEFT keeps adding variants, so all others must be off."""
+_START = "init_lora_weights"
+_STARTS_THAT_KEEP_THE_BASE = {"true", "false", "eva", "gaussian", "mica", "nora", "orthogonal"}
 
 
 def read(folder: Path, model: ir.Model) -> dict[str, Factors]:
     """By the name of each weight."""
-    config, layers = texts.read_table(folder / CONFIG), list(lora.layers(model))
+    config = texts.read_table(folder / CONFIG)
     with in_file(folder):
         _check_is_plain_lora(config)
         if not (folder / WEIGHTS).exists():
@@ -39,30 +50,13 @@ def read(folder: Path, model: ir.Model) -> dict[str, Factors]:
                 "with PEFT's merge_and_unload, and export that model."
             )
         parts = {(key[1], key[2]): arrays[name] for name, key in keys.items() if key}
-        modules = {layer: _module(model, layer) for layer in layers}
         found = {}
         for module in dict.fromkeys(module for module, _ in parts):
             if not {(module, "A"), (module, "B")} <= parts.keys():
                 raise Error(f"it has only half of the adapter of {module!r}.")
             a, b = parts[module, "A"], parts[module, "B"]
-            found[_weight_of(module, modules)] = Factors(a, b, _scale(config, module, len(a)))
-    return found
-
-
-def modules_for(model: ir.Model, adapters: Iterable[lora.Adapter]) -> list[str]:
-    """PyTorch's name for the layer of each."""
-    found = []
-    for adapter in adapters:
-        modules = {_module(model, layer) for layer in adapter.layers}
-        if len(modules) > 1 or not (module := modules.pop()):
-            raise Error(
-                f"PEFT needs PyTorch's name for the one layer of {adapter.weight!r}, and the model "
-                "does not tell it. Use --adapter-format acdc."
-            )
-        if exporters.is_from_genai(model) and module.endswith(_FUSED):
-            raise Error(f"{module!r} is three layers in PyTorch, which this model fuses. {_UNFUSE}")
-        found.append(module)
-    return found
+            found[module] = Factors(a, b, _scale(config, module, len(a)))
+        return peft_modules.by_weight(model, found)
 
 
 def write(folder: Path, adapters: Mapping[str, Factors], base: Mapping[str, Any]) -> None:
@@ -90,36 +84,14 @@ def write(folder: Path, adapters: Mapping[str, Factors], base: Mapping[str, Any]
 
 
 def _check_is_plain_lora(config: Mapping[str, Any]) -> None:
-    odd = [key for key in _VARIANTS if config.get(key)]
-    odd += ["peft_type"] * (config.get("peft_type") != "LORA")
-    odd += ["init_lora_weights"] * str(config.get("init_lora_weights")).startswith(
-        _CHANGES_THE_BASE
-    )
+    odd = ["peft_type"] * (config.get("peft_type") != "LORA")
+    odd += [_START] * (str(config.get(_START, True)).lower() not in _STARTS_THAT_KEEP_THE_BASE)
+    odd += [key for key, value in config.items() if value and key not in (*_HARMLESS, _START)]
     if odd:
         raise Error(
-            f"it is no plain LoRA adapter, by its {odd[0]!r}. Merge it with PEFT's "
-            "merge_and_unload, and export that model."
+            f"its {odd[0]!r} is {config.get(odd[0])!r}, which acdc does not know to be plain LoRA "
+            "on unchanged weights. Merge it with PEFT's merge_and_unload, and export that model."
         )
-
-
-def _module(model: ir.Model, layer: lora.Layer) -> str:
-    name = next(iter(exporters.modules_of(layer.node)), "")
-    return name.replace(".attn.", ".self_attn.") if exporters.is_from_genai(model) else name
-
-
-def _weight_of(module: str, modules: Mapping[lora.Layer, str]) -> str:
-    """An export may wrap the model that PEFT saw, or be a part of it."""
-    named = {layer: name for layer, name in modules.items() if name}
-    layers = [layer for layer, name in named.items() if name == module] or [
-        layer
-        for layer, name in named.items()
-        if name.endswith(f".{module}") or module.endswith(f".{name}")
-    ]
-    if len(weights := {walk.name(layer.weight) for layer in layers}) == 1:
-        return weights.pop()
-    is_fused = f"{module.rpartition('.')[0]}.{_FUSED}" in named.values()
-    remedy = f"It fuses them. {_UNFUSE}" if is_fused else "See `acdc show --weights`."
-    raise Error(f"it adapts {module!r}, and the model has {len(weights)} such layers. {remedy}")
 
 
 def _scale(config: Mapping[str, Any], module: str, rank: int) -> float:

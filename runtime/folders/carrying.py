@@ -9,8 +9,7 @@ import onnx_ir as ir
 from acdc.ir import functions, names, opsets, walk
 from acdc.ir.errors import Error, in_file
 from acdc.ir.files import load
-from acdc.passes.context import Factors
-from acdc.passes.training import lora
+from acdc.passes.training import held, lora
 from acdc.passes.training.modes import switch_to_inference
 from acdc.passes.weights import roles
 from acdc.passes.weights.stores import stores
@@ -27,13 +26,13 @@ def carried(before: ir.Model, after: ir.Model, path: Path, changing: Container[s
     for store in (store for store in list(stores(model)) if store.name in found):
         name, is_transposed = found[store.name]
         store.write(values[name].numpy().T.copy() if is_transposed else values[name].numpy())
-    branches = {}
-    for weight in {walk.name(layer.weight) for layer in lora.layers(model)} & found.keys():
-        a, b = (values.get(f"{found[weight].name}{lora.MARK}{part}") for part in "AB")
-        if a is not None and b is not None:
-            branches[weight] = Factors(a.numpy(), b.numpy())
+    added = values.keys() - {store.name for store in stores(before)}  # it has the older branches
+    new = held.factors_in({name: values[name].numpy() for name in added})
+    weights = {walk.name(layer.weight) for layer in lora.layers(model)} & found.keys()
+    branches = {weight: new[found[weight].name] for weight in weights if found[weight].name in new}
     adapters = lora.adapters(model, list(map(glob.escape, branches)))
     lora.merge(model, {one: one.fitted(branches[one.weight]) for one in adapters})
+    held.inherit(model, after)
     switch_to_inference(model)
     opsets.harmonize(model)
     names.settle(model)

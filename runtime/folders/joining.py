@@ -5,6 +5,7 @@ import onnx_ir as ir
 from acdc.ir import exporters, functions, names, opsets, walk
 from acdc.ir.build.builder import Builder
 from acdc.ir.errors import Error
+from acdc.passes.training import held
 from acdc.runtime.folders.twins import Contents
 
 _STATES, _THEIR_MASK = "encoder_hidden_states", "encoder_attention_mask"
@@ -31,6 +32,8 @@ def join(encoder: ir.Model, decoder: ir.Model) -> ir.Model:
         taken[name].name = f"decoder_{name}"
     inputs, states = list(encoder.graph.inputs), encoder.graph.outputs[0]
     masks = [value for value in inputs if value.name == exporters.MASK]
+    _name_modules(encoder.graph, graph)
+    held.inherit(decoder, encoder)
     _move(encoder.graph, graph)
     for name, source in zip((_STATES, _THEIR_MASK), (states, *masks), strict=False):
         if name in taken:
@@ -40,6 +43,25 @@ def join(encoder: ir.Model, decoder: ir.Model) -> ir.Model:
     _tie_embeddings(decoder)
     names.settle(decoder)
     return decoder
+
+
+def _name_modules(encoder: ir.Graph, decoder: ir.Graph) -> None:
+    """optimum exports the encoder alone, and the decoder under its path in the whole model."""
+    paths = {path for path in _module_paths(decoder) if exporters.DECODER in path}
+    parents = {path[: path.index(exporters.DECODER)] for path in paths}
+    if len(parents) != 1:
+        return
+    home = (*parents.pop(), exporters.ENCODER)
+    # With whole paths already, the encoder mirrors the decoder, as in `encoder.block.0`.
+    mirrored = {(*home, *path[len(home) : len(home) + 1]) for path in paths}
+    if all(path[: len(home) + 1] not in mirrored for path in _module_paths(encoder) - {home}):
+        for node in walk.nodes(encoder):
+            node.metadata_props[exporters.PARENT_MODULE] = ".".join(home)
+
+
+def _module_paths(graph: ir.Graph) -> set[tuple[str, ...]]:
+    names = (name for node in walk.nodes(graph) for name in exporters.modules_of(node)[:1])
+    return {tuple(name.split(".")) for name in names}
 
 
 def _move(source: ir.Graph, graph: ir.Graph) -> None:

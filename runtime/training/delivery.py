@@ -12,7 +12,7 @@ from acdc.ir.errors import Error, in_file, some
 from acdc.ir.files import atomic, checkpoint, load, save
 from acdc.ir.interface import Interface
 from acdc.passes.config.options import Options
-from acdc.passes.training import peft
+from acdc.passes.training import peft, peft_modules
 from acdc.runtime.folders import carrying
 from acdc.runtime.folders.export import Export
 from acdc.runtime.folders.folder import Folder
@@ -74,8 +74,9 @@ class Delivery:
         if not (adapters := prepared.adapters({})):
             raise Error("--adapters needs --lora too.")
         if files.adapter_format == "peft":
+            root = self._folder.root if self._folder else None
             with in_file(self._export.path):
-                peft.modules_for(prepared.model, adapters)
+                peft_modules.by_module(prepared.model, adapters, root)
         if others := self._changing - {adapter.weight for adapter in adapters}:
             history.warnings.append(f"The adapters alone lack {some(sorted(others), 3)}.")
 
@@ -124,9 +125,9 @@ class Delivery:
     def _write_adapters(self, state: State, path: Path) -> None:
         adapters, form = self._prepared.adapters(state), self._files.adapter_format
         if form == "peft":
-            modules = peft.modules_for(self._prepared.model, adapters)
+            root = self._folder.root if self._folder else None
+            named = peft_modules.by_module(self._prepared.model, adapters, root)
             with atomic.staging_folder(path) as folder:
-                named = dict(zip(modules, adapters.values(), strict=True))
                 peft.write(folder, named, self._folder.config if self._folder else {})
             return
         arrays = {

@@ -50,6 +50,10 @@ def stored(proto):
 
 BRANCHES = """y = If(yes) <then_branch = a () => (float[N, 5] t) { t = MatMul(x, w) },
     else_branch = b () => (float[N, 5] e) { e = MatMul(x, u) }>"""
+ROUNDED = "q, step, zero = DynamicQuantizeLinear(x) "
+SUMS = ROUNDED + "n = MatMulInteger(q, codes, zero)  f = Cast<to = 1>(n) "
+TO_FLOAT = ROUNDED + "y = com.microsoft.MatMulIntegerToFloat(q, codes, step, scale, zero)"
+WHOLE = "y = com.microsoft.DynamicQuantizeMatMul(x, codes, scale, , c)"
 LAYERS = {  # the model, the glob, the factor on the adapter, and whether it is merged
     "matmul": (model("y = MatMul(x, w)", 11), "w", 1, True),
     "gemm": (model("y = Gemm<transB = 1, alpha = 0.5>(x, wt, c)"), "y", 0.5, True),
@@ -61,6 +65,9 @@ LAYERS = {  # the model, the glob, the factor on the adapter, and whether it is 
     "stored in half": (model("t = Cast<to = 1>(half)  y = MatMul(x, t)"), "half", 1, False),
     "int8": (model("t = DequantizeLinear(codes, scale)  y = MatMul(x, t)"), "codes", 1, False),
     "int4": (four_bits(), "w*", 1, False),
+    "dynamic": (model(SUMS + "s = Mul(step, scale)  y = Mul(f, s)"), "codes", 1, False),
+    "dynamic, to floats": (model(TO_FLOAT), "codes", 1, False),
+    "dynamic, in one node": (model(WHOLE), "codes", 1, False),
 }
 
 
@@ -99,6 +106,56 @@ def test_training_follows_pytorch_and_the_result_holds_the_adapter(case, tmp_pat
     assert tuned.opset_import == original.opset_import
     assert (stored(tuned).keys() == stored(original).keys()) == merged
     assert (stored(original).items() <= stored(tuned).items()) != merged
+    with pytest.raises(acdc.Error, match="holds these adapters already"):
+        acdc.rewrite(out, load=alone)
+    loaded = kit.run(acdc.rewrite(original, load=alone), x=X)["y"]
+    if case != "shared":  # a file names weights, so all layers of that weight get its adapter
+        np.testing.assert_allclose(loaded, forward().detach(), atol=1e-4)
+
+
+def test_integer_sums_that_lack_one_of_their_scales_get_no_branch():
+    with pytest.raises(acdc.Error, match="matches no layer"):
+        acdc.rewrite(model(SUMS + "h = Mul(f, step)  y = Mul(h, scale)"), grad="y", lora="*")
+
+
+FIT = {"loss": "mse", "optimizer": "sgd", "lr": 0.2, "lora": "*", "epochs": 3}
+DATA = {"x": X, "target": TARGET}
+
+
+@pytest.mark.parametrize("case", ["matmul", "int8"])
+def test_a_second_round_of_adapters_loads_on_top_of_the_first(case, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    acdc.train(LAYERS[case][0], DATA, "1.onnx", adapters="1.safetensors", **FIT)
+    acdc.train("1.onnx", DATA, "2.onnx", adapters="2.safetensors", lora_alpha=4, **FIT)
+    loaded = acdc.rewrite("1.onnx", load="2.safetensors")
+    wanted = kit.run(onnx.load("2.onnx"), x=X)["y"]
+    np.testing.assert_allclose(kit.run(loaded, x=X)["y"], wanted, atol=1e-5)
+    for file in ("1.safetensors", "2.safetensors"):
+        with pytest.raises(acdc.Error, match="apply them twice"):
+            acdc.train("2.onnx", DATA, "3.onnx", load=file, **FIT)
+
+
+def test_a_branch_is_recognised_without_the_record(tmp_path):
+    out, alone = tmp_path / "out.onnx", tmp_path / "adapters.safetensors"
+    acdc.train(LAYERS["int8"][0], DATA, out, adapters=alone, lora_alpha=4, **FIT)
+    (tuned := onnx.load(out)).ClearField("metadata_props")
+    with pytest.raises(acdc.Error, match="apply them twice"):
+        acdc.rewrite(tuned, load=alone)
+
+
+def test_the_best_epochs_model_refuses_the_checkpoint_of_the_last(tmp_path):
+    original, out, last = LAYERS["matmul"][0], tmp_path / "out.onnx", tmp_path / "run.safetensors"
+    acdc.train(original, DATA, out, **FIT | {"epochs": 1})
+    early = {"x": X, "target": kit.run(onnx.load(out), x=X)["y"]}
+    acdc.train(original, DATA, out, validation=early, keep_best=True, checkpoint=last, **FIT)
+    np.testing.assert_allclose(kit.run(onnx.load(out), x=X)["y"], early["target"], atol=1e-5)
+    with pytest.raises(acdc.Error, match="apply them twice"):
+        acdc.rewrite(out, load=last)
+
+
+def test_only_adapters_leave_a_record(tmp_path):
+    acdc.train(LAYERS["matmul"][0], DATA, tmp_path / "out.onnx", **FIT | {"lora": ()})
+    assert not onnx.load(tmp_path / "out.onnx").metadata_props
 
 
 def test_a_float16_layer_gets_float32_adapters(tmp_path):

@@ -82,6 +82,31 @@ def test_what_is_more_than_lora_is_refused(llama):
         acdc.rewrite(llama[0] / "model.onnx", load="start")
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"init_lora_weights": "OLoRA"},
+        {"init_lora_weights": "astra"},
+        {"init_lora_weights": "pissa_niter_4"},
+        {"kasa_config": {"beta": 0.1}},
+        {"a_later_variant": True},
+    ],
+)
+def test_only_settings_that_are_known_to_keep_the_base_are_read(llama, setting):
+    adapted(llama[1])
+    path = Path("start/adapter_config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | setting))
+    with pytest.raises(acdc.Error, match=f"its '{next(iter(setting))}' is"):
+        acdc.rewrite(llama[0] / "model.onnx", load="start")
+
+
+def test_pefts_adapter_is_not_merged_twice(llama):
+    adapted(llama[1])
+    acdc.rewrite(llama[0] / "model.onnx", load="start").save("merged.onnx")
+    with pytest.raises(acdc.Error, match="holds these adapters already"):
+        acdc.rewrite("merged.onnx", load="start")
+
+
 def test_another_models_adapter_is_refused(llama, bert):
     adapted(llama[1])
     with pytest.raises(acdc.Error, match="the model has 0 such layers"):
