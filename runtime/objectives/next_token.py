@@ -1,6 +1,9 @@
 """Chats, completions and running text, for a language model."""
 
+import re
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -9,12 +12,16 @@ from acdc.passes.training.losses import CrossEntropy
 from acdc.runtime.folders.description import Kind
 from acdc.runtime.objectives import prompts
 from acdc.runtime.objectives.objective import Objective
-from acdc.runtime.readers import Examples, chat
+from acdc.runtime.readers import Examples, chat, chat_parts
+from acdc.runtime.readers.chat_replies import Replies
+from acdc.runtime.readers.chat_template import Template
 from acdc.runtime.readers.columns import Row, Table
 from acdc.runtime.readers.examples import TARGET, Arrays
 from acdc.runtime.readers.tokens import Tokens
 
 _CHAT_COLUMNS = {"instruction", "question", "query"}
+_ROW_OF_PARQUET = re.compile(r"\brow \d+$")  # JSON has lines and items
+_LACKS_REASONING = "The chat template leaves out the reasoning of earlier turns, in {} rows."
 
 
 class NextToken(Objective):
@@ -29,6 +36,7 @@ class NextToken(Objective):
         return table.has("messages") or table.has("completion") or is_text
 
     def take(self, table: Table) -> None:
+        self._ignored = table.ignored
         if table.has("messages"):
             table.take("messages")
         elif table.has("completion"):
@@ -45,7 +53,7 @@ class NextToken(Objective):
 
     def read_row(self, tokens: Tokens, row: Row) -> None:
         if "messages" in row.columns:
-            self._chat(tokens, row, chat.turns(row.parsed(row.columns["messages"])))
+            self._chat(tokens, row, self._turns(row, "messages"))
         elif "completion" in row.columns:
             self._completion(tokens, row)
         else:
@@ -63,9 +71,8 @@ class NextToken(Objective):
 
     def _completion(self, tokens: Tokens, row: Row) -> None:
         """A question and its answer are a chat. A prompt is continued as it stands."""
-        cells = [row.cell(row.columns[role]) for role in ("prompt", "completion")]
-        if isinstance(cells[0], list):
-            before, after = map(chat.turns, cells)
+        if isinstance(row.cell(row.columns["prompt"]), list):
+            before, after = self._turns(row, "prompt"), self._turns(row, "completion")
             return self._chat(tokens, row, before + after, len(after))
         prompt, answer = tokens.clipped(prompts.of(row)), tokens.clipped(row.text("completion"))
         is_chat = row.columns["prompt"] in _CHAT_COLUMNS and tokens.tokenizer.chat_template
@@ -81,13 +88,32 @@ class NextToken(Objective):
 
     def _chat(self, tokens: Tokens, row: Row, said: chat.Turns, last: int | None = None) -> None:
         """`last` is the number of turns at the end that are learnt, if not all are."""
-        earlier = chat.history(row.parsed("history")) if row.optional("history") else []
+        earlier = chat.history(_structure(row, "history"), self._ignored)
         system = row.optional("system") or row.optional("system_prompt")
+        tools = chat.tools(_structure(row, "tools")) or None
         count = last or len(said)
         said = chat.preceded(said, system, earlier)
         said = [turn | {"content": tokens.clipped(turn["content"])} for turn in said]
-        tools = row.parsed("tools") if row.optional("tools") else None
-        tokens.add_predicted(*chat.tokenized(tokens.tokenizer, said, tools, len(said) - count), row)
+        said, lacks_reasoning = chat_parts.shown(self._replies.template, said, tools)
+        tokens.examples.remarks[_LACKS_REASONING] += lacks_reasoning
+        tokens.add_predicted(*self._replies.tokenized(said, tools, len(said) - count), row)
+
+    def _turns(self, row: Row, role: str) -> chat.Turns:
+        row.cell(row.columns[role])  # it must not be empty
+        return chat.turns(_structure(row, row.columns[role]), self._ignored)
+
+    @cached_property
+    def _replies(self) -> Replies:
+        stops = self.request.config().get("eos_token_id") or []
+        return Replies(Template(self.request.tokenizer), np.ravel(stops).tolist())
+
+
+def _structure(row: Row, column: str) -> Any:
+    """Parquet gives each object the keys of all rows, as nulls. In JSON, a null is meant."""
+    if (cell := row.optional(column)) is None:
+        return []
+    is_struct = not isinstance(cell, str) and _ROW_OF_PARQUET.search(row.place)
+    return chat.without_nulls(cell) if is_struct else row.parsed(column)
 
 
 def _add_ended(tokens: Tokens, row: Row, ids: list[int], counts: list[bool]) -> None:

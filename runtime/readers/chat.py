@@ -1,38 +1,38 @@
-"""A conversation in the model's template, and which of its tokens the assistant says."""
+"""The turns and tools of a conversation, in the one form that chat templates take."""
 
 import json
-import os
+from collections.abc import Container
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from acdc.ir.errors import Error
 
-Turns = list[dict[str, Any]]
+Turn = dict[str, Any]
+Turns = list[Turn]
+
+CALLS, WEIGHT = "tool_calls", "weight"
 
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 _KNOWN_ROLES = {"assistant", "developer", "function", "ipython", "system", "tool", "user"}
-_STAND_IN = {"role": "assistant", "content": "\ue000"}  # from Unicode's private area
+_KEYS_OF_A_CALL = {"function", "id", "index", "name", "type"}
 
 
-def turns(value: Any) -> Turns:
-    """From OpenAI's form or ShareGPT's. A CSV file holds either as JSON."""
-    listed = json.loads(value) if isinstance(value, str) else value
+def turns(value: Any, ignored: Container[str] = ()) -> Turns:
+    """From OpenAI's form or ShareGPT's, without the fields that are `ignored`."""
+    listed = _decoded(value, "the conversation")
     if not isinstance(listed, list) or not all(isinstance(turn, dict) for turn in listed):
         raise Error('a conversation is a list of turns, each with a "role" and a "content".')
-    return list(map(_turn, listed))
+    return [_turn(given, ignored) for given in listed]
 
 
-def history(value: Any) -> Turns:
+def history(value: Any, ignored: Container[str] = ()) -> Turns:
     """Earlier turns, as a conversation or as a list of questions and their answers."""
-    listed = json.loads(value) if isinstance(value, str) else value
+    listed = _decoded(value, "the history")
     if isinstance(listed, list) and all(isinstance(one, list) and len(one) == 2 for one in listed):
         roles = ("user", "assistant")
         listed = [
             {"role": r, "content": x} for one in listed for r, x in zip(roles, one, strict=True)
         ]
-    return turns(listed)
+    return turns(listed, ignored)
 
 
 def preceded(said: Turns, system: Any, earlier: Turns) -> Turns:
@@ -44,54 +44,69 @@ def preceded(said: Turns, system: Any, earlier: Turns) -> Turns:
     return [*first, *earlier, *said[len(own) :]]
 
 
-def tokenized(
-    tokenizer: Any, said: Turns, tools: Any = None, first: int = 0
-) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The tokens, and which belong to the assistant's turns from `first` on, with their ends."""
-    if not tokenizer.chat_template:
-        raise Error("the tokenizer has no chat template. Give --processor one that has.")
-
-    def render(some_turns: Turns) -> str:
-        return str(tokenizer.apply_chat_template(some_turns, tools=tools, tokenize=False))
-
-    text = render(said)
-    found = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    ids = np.array(found["input_ids"], np.int64)
-    starts, ends = np.reshape(found["offset_mapping"], (-1, 2)).T
-    is_said = np.zeros(len(ids), bool)
-    for index in (i for i in range(first, len(said)) if said[i]["role"] == "assistant"):
-        # Few templates mark these turns, but each shows one by what changes with it.
-        other = render([*said[:index], _STAND_IN, *said[index + 1 :]])
-        start = _shared_start(text, other)
-        end = len(text) - _shared_start(text[start:][::-1], other[start:][::-1])
-        end = _with_end_of_turn(tokenizer, text, end, ids[ends > end], ends[ends > end])
-        is_said |= (ends > start) & (starts < end)
-    if not is_said.any():
-        raise Error("the assistant says nothing in it, so there is nothing to learn.")
-    return ids, is_said
+def tools(value: Any) -> list[dict[str, Any]]:
+    return _objects(value, "'tools'")
 
 
-def _shared_start(a: str, b: str) -> int:
-    return len(os.path.commonprefix([a, b]))  # noqa: RUF071  (these are no paths)
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_nulls(x) for key, x in value.items() if x is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
-def _with_end_of_turn(
-    tokenizer: Any, text: str, end: int, ids: NDArray[Any], ends: NDArray[Any]
-) -> int:
-    """The model must learn to stop."""
-    following = ((int(token), int(stop)) for token, stop in zip(ids, ends, strict=True))
-    token, stop = next(((t, stop) for t, stop in following if text[end:stop].strip()), (None, end))
-    return stop if token in tokenizer.added_tokens_decoder else end
+def is_learnt(turn: Turn) -> bool:
+    return bool(turn["role"] == "assistant" and turn.get(WEIGHT, 1))
 
 
-def _turn(given: dict[str, Any]) -> dict[str, Any]:
+def _turn(given: Turn, ignored: Container[str]) -> Turn:
     turn = {key.lower(): value for key, value in given.items() if value is not None}
     role = str(turn.pop("role", None) or turn.pop("from", None)).lower()
-    content = turn.pop("content", turn.pop("value", "" if "tool_calls" in turn else None))
+    content = turn.pop("content", turn.pop("value", "" if turn.get(CALLS) else None))
     if isinstance(content, list) and all(part.get("type") == "text" for part in content):
         content = "".join(part["text"] for part in content)
     if (role := _ROLES.get(role, role)) not in _KNOWN_ROLES or not isinstance(content, str):
         raise Error(
             'each turn needs a "role" of system, user, assistant or tool, and text as "content".'
         )
-    return turn | {"role": role, "content": content}
+    if turn.get(WEIGHT, 1) not in (0, 1):
+        raise Error(
+            f'a turn\'s "weight" must be 0 or 1, not {turn[WEIGHT]!r}. To weigh a whole row, give '
+            "it a column sample_weight."
+        )
+    if turn.get(CALLS):
+        turn[CALLS] = list(map(_call, _objects(turn[CALLS], repr(CALLS))))
+    # Templates ask whether a field is there, so an empty one must go.
+    kept = (key for key in turn if key in (CALLS, WEIGHT) or key not in ignored)
+    fields = {key: turn[key] for key in kept if turn[key] not in ("", [], {})}
+    return fields | {"role": role, "content": content}
+
+
+def _call(given: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's form holds the arguments as JSON, which a template would encode once more."""
+    call = {key: value for key, value in given.items() if value is not None}
+    if "function" not in call:
+        call["function"] = {key: call.pop(key) for key in ("name", "arguments") if key in call}
+    function = call["function"]
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise Error('each tool call needs a "function" with a "name" and its "arguments".')
+    if "arguments" not in function and (others := {*call, *function} - _KEYS_OF_A_CALL):
+        raise Error(f'a tool call has {min(others)!r}. Name it "arguments", inside its "function".')
+    what = f'the "arguments" of its call of {function["name"]!r}'
+    if not isinstance(arguments := _decoded(function.get("arguments") or {}, what), dict):
+        raise Error(f"{what} must be an object, with a name for each.")
+    return {"type": "function"} | call | {"function": function | {"arguments": arguments}}
+
+
+def _objects(value: Any, what: str) -> list[dict[str, Any]]:
+    listed = _decoded(value, what)
+    found = [_decoded(one, what) for one in (listed if isinstance(listed, list) else [listed])]
+    if not all(isinstance(one, dict) for one in found):
+        raise Error(f"{what} must be a list of objects.")
+    return found
+
+
+def _decoded(value: Any, what: str) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise Error(f"cannot read {what} as JSON ({error}). Mend it, or remove the row.") from None
