@@ -18,13 +18,13 @@ from acdc.passes.training.losses import CrossEntropy, Hits, Loss, MeanSquaredErr
 from acdc.runtime.folders.description import Description, Kind
 from acdc.runtime.objectives import embeddings
 from acdc.runtime.objectives.brief import Brief
-from acdc.runtime.objectives.objective import Head
+from acdc.runtime.objectives.objective import BY_ROW, BY_TOKEN, Head
 from acdc.runtime.objectives.spans import both_ends
 from acdc.runtime.objectives.unlabelled import Unlabelled
 from acdc.runtime.readers import Examples
 from acdc.runtime.readers.examples import TARGET, Arrays
 
-BY_TOKEN = (Kind.NEXT_TOKEN, Kind.MASKED, Kind.TAGGER, Kind.TRANSLATOR, Kind.SPANS)
+OF_TOKENS = (Kind.NEXT_TOKEN, Kind.MASKED, Kind.TAGGER, Kind.TRANSLATOR, Kind.SPANS)
 _UNNAMED = re.compile(r"(LABEL_)?\d+")
 
 
@@ -55,7 +55,7 @@ class Distillation(Unlabelled):
     """Scores are compared as distributions, and all else by its squared error."""
 
     task = "give what the teacher gives"
-    architecture = "ForSequenceClassification"
+    architecture = BY_ROW
     usual_loss = Divergence
     other_losses = (CrossEntropy, MeanSquaredError)
 
@@ -64,19 +64,17 @@ class Distillation(Unlabelled):
         assert brief.teacher is not None
         self.teacher = teacher = brief.teacher
         self.batch_size = 4 if teacher.kind in (Kind.NEXT_TOKEN, Kind.MASKED) else 32
-        self.architecture = (
-            "ForTokenClassification" if teacher.kind == Kind.TAGGER else self.architecture
-        )
+        self.architecture = BY_TOKEN if teacher.kind == Kind.TAGGER else self.architecture
         kinds = {brief.model.kind, teacher.kind} - {Kind.UNKNOWN}
         if len(kinds) > 1 and not brief.head:
-            hint = " Give --head auto." * (teacher.kind not in (*BY_TOKEN, Kind.ENCODER))
+            hint = " Give --head auto." * (teacher.kind not in (*OF_TOKENS, Kind.ENCODER))
             raise Error(
                 f"it is {brief.model.kind.value}, and the teacher {teacher.kind.value}.{hint}"
             )
 
     def settle(self, data: Examples | Arrays | None) -> None:
         teacher, asked = self.teacher, self.brief.loss
-        has_classes = teacher.kind in BY_TOKEN or (teacher.kind, teacher.rank) == (
+        has_classes = teacher.kind in OF_TOKENS or (teacher.kind, teacher.rank) == (
             Kind.CLASSIFIER,
             2,
         )

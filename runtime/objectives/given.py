@@ -2,7 +2,7 @@
 
 from acdc.ir.errors import Error
 from acdc.passes.training.losses import CrossEntropy, Loss
-from acdc.runtime.objectives.objective import Head, Objective
+from acdc.runtime.objectives.objective import BY_ROW, Head, Objective
 from acdc.runtime.readers import Examples
 from acdc.runtime.readers.examples import TARGET, Arrays
 from acdc.runtime.readers.labels import Labels
@@ -10,7 +10,7 @@ from acdc.runtime.readers.labels import Labels
 
 class Given(Objective):
     task = "fit the given arrays"
-    architecture = "ForSequenceClassification"
+    architecture = BY_ROW
     usual_loss = None
     other_losses = (Loss,)
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from acdc.ir.errors import Error
 from acdc.passes.training.losses import CrossEntropy, Loss, MeanSquaredError, Traced
 from acdc.runtime.folders.description import Kind
-from acdc.runtime.objectives.objective import Head, Objective
+from acdc.runtime.objectives.objective import BY_ROW, Head, Objective
 from acdc.runtime.readers import Examples
 from acdc.runtime.readers.columns import Row, Table
 from acdc.runtime.readers.examples import TARGET, Arrays
@@ -22,7 +22,7 @@ class Labelled(Objective):
     task = "predict a label"
     needs = "text and label"
     kinds: tuple[Kind, ...] = (Kind.CLASSIFIER, Kind.SCORER, Kind.UNKNOWN)
-    architecture = "ForSequenceClassification"
+    architecture = BY_ROW
     other_losses = (Loss,)
 
     def suits(self) -> bool:
@@ -67,14 +67,6 @@ class Labelled(Objective):
     def label(self, batch: Arrays) -> str:
         wanted = batch[TARGET].flat[0]
         return self.class_name(int(wanted)) if self._has_classes else f"{wanted:g}"
-
-    @property
-    def problem_type(self) -> str | None:
-        loss, old = self.loss, self.brief.model.problem_type
-        if not isinstance(loss, Loss) or loss.compares_rows or not (self.head or old):
-            return None
-        kinds = {"Softmax": "single_label_classification", "Sigmoid": "multi_label_classification"}
-        return kinds.get(loss.squashing or "", "regression")
 
     def _usual(self) -> type[Loss]:
         is_regressor = self.brief.model.problem_type == "regression" and not self.brief.head

@@ -30,6 +30,8 @@ MEANINGFUL = re.compile(
     r"|query|question[12]?|passage|(sentence|text)_?[2b]|hypothesis"
 )
 """The names of columns that would change what a row means."""
+BY_ROW, BY_TOKEN = "ForSequenceClassification", "ForTokenClassification"
+_PROBLEMS = {"Softmax": "single_label_classification", "Sigmoid": "multi_label_classification"}
 _TASK_IN_A_NAME = re.compile(r"(For[A-Z]\w+|LMHeadModel|(Encoder)?Model)$")
 
 
@@ -174,8 +176,11 @@ class Objective:
 
     @property
     def problem_type(self) -> str | None:
-        """As transformers names it, if the trained model's is other than that of its folder."""
-        return None
+        """As transformers names it, where `config.json` needs to say so."""
+        loss, is_needed = self.loss, self.head or self.brief.model.problem_type
+        if not (is_needed and self.architecture == BY_ROW and isinstance(loss, Loss)):
+            return None
+        return None if loss.compares_rows else _PROBLEMS.get(loss.squashing or "", "regression")
 
     def config(self) -> dict[str, Any]:
         """What changes in `config.json`. A key whose value is None goes."""

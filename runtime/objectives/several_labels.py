@@ -10,7 +10,7 @@ from acdc.ir.errors import Error
 from acdc.passes.training.losses import BinaryCrossEntropy
 from acdc.runtime.folders.description import Kind
 from acdc.runtime.objectives.labelled import take_texts, texts_of
-from acdc.runtime.objectives.objective import Head, Objective
+from acdc.runtime.objectives.objective import BY_ROW, Head, Objective
 from acdc.runtime.readers import Examples
 from acdc.runtime.readers.columns import Row, Table
 from acdc.runtime.readers.examples import TARGET, Arrays
@@ -23,7 +23,7 @@ class SeveralLabels(Objective):
     task = "predict several labels"
     needs = "text and a list of labels"
     kinds = (Kind.CLASSIFIER, Kind.UNKNOWN)
-    architecture = "ForSequenceClassification"
+    architecture = BY_ROW
     usual_loss = BinaryCrossEntropy
 
     def fits(self, table: Table) -> bool:

@@ -11,7 +11,7 @@ from acdc.ir.exporters import TOKENS
 from acdc.passes.config.parts import PER_TOKEN
 from acdc.passes.training.losses import IGNORED
 from acdc.runtime.folders.description import Kind
-from acdc.runtime.objectives.objective import Head, Objective
+from acdc.runtime.objectives.objective import BY_TOKEN, Head, Objective
 from acdc.runtime.readers import Examples
 from acdc.runtime.readers.columns import Row, Table
 from acdc.runtime.readers.examples import TARGET, Arrays
@@ -22,7 +22,7 @@ class Tags(Objective):
     task = "tag each word"
     needs = "tokens and tags"
     kinds = (Kind.TAGGER, Kind.UNKNOWN)
-    architecture = "ForTokenClassification"
+    architecture = BY_TOKEN
 
     def fits(self, table: Table) -> bool:
         return table.has("tokens", "tags")

@@ -12,7 +12,7 @@ from acdc.passes.config.options import Options
 from acdc.runtime import objectives
 from acdc.runtime.engine import Engine
 from acdc.runtime.folders.export import Export
-from acdc.runtime.objectives.distillation import BY_TOKEN, Distillation, compared
+from acdc.runtime.objectives.distillation import OF_TOKENS, Distillation, compared
 from acdc.runtime.objectives.unlabelled import Unlabelled
 from acdc.runtime.readers import DataPaths, arrays
 from acdc.runtime.readers.arrays import Arrays, Data
@@ -66,7 +66,7 @@ class Teacher:
         ours, theirs = objective.request, replace(self.brief.request, processor=self._folder)
         if not theirs.has_processor:
             return Collated(student.examples, objective, self._signature)
-        if self.brief.model.kind in BY_TOKEN:
+        if self.brief.model.kind in OF_TOKENS:
             if ours.tokenizer.get_vocab() != theirs.tokenizer.get_vocab():
                 raise Error(
                     "the teacher has other tokens, so its scores for each cannot be learnt."
