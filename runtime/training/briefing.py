@@ -11,6 +11,7 @@ from acdc.ir.errors import Error, in_file
 from acdc.ir.interface import Interface
 from acdc.passes.config.options import Options
 from acdc.passes.gradients.selection import Values, first_float_output
+from acdc.passes.training.caches import accept_empty_caches
 from acdc.runtime.folders.description import Description
 from acdc.runtime.folders.export import Export
 from acdc.runtime.folders.sentences import Sentences
@@ -56,6 +57,7 @@ def judged(
 ) -> tuple[ir.Model, str]:
     """A copy with the ops that make the prediction of that output, and the prediction's name."""
     functions.inline(model := prepared.clone())
+    accept_empty_caches(model)
     opsets.require(model, _OPSET)
     names.settle(model)
     op = Builder(model)

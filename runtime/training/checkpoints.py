@@ -11,12 +11,12 @@ import numpy as np
 from acdc.ir.errors import Error, in_file
 from acdc.ir.files import checkpoint
 from acdc.passes.config.keys import flag
-from acdc.passes.training.loading import POOLING, RUN
+from acdc.passes.training.loading import BEST, POOLING, RUN
 from acdc.runtime.readers.arrays import Arrays
 from acdc.runtime.training.history import Epoch, History
 from acdc.runtime.training.settings import Settings
 
-_LOSSES, _BEST = "acdc.losses", "acdc.best/"
+_LOSSES = "acdc.losses"
 _NO_FLAGS = ("model", "data", "validation")
 
 
@@ -29,7 +29,7 @@ class Checkpoints:
     """What may change on the way, as after a loss that was not finite."""
 
     def write(self, state: Arrays, best: Arrays, history: History, is_finished: bool) -> None:
-        state = state | {_BEST + name: array for name, array in best.items()}
+        state = state | {BEST + name: array for name, array in best.items()}
         run = {"identity": self.identity, "tuning": self.tuning, "is_finished": is_finished}
         notes = {RUN: _json(run | {"epochs": [*map(asdict, history.epochs)]})}
         notes[POOLING] = self.identity["pooling"] or "mean"
@@ -52,8 +52,8 @@ class Checkpoints:
         if changed := _changes(run["tuning"], self.tuning):
             history.warnings.append(f"The checkpoint was made with {changed}.")
         history.resumed_at = len(history.losses)
-        best = [name for name in state if name.startswith(_BEST)]
-        return state, {name.removeprefix(_BEST): state.pop(name) for name in best}
+        best = [name for name in state if name.startswith(BEST)]
+        return state, {name.removeprefix(BEST): state.pop(name) for name in best}
 
 
 def earlier_run(settings: Settings) -> Mapping[str, Any] | None:
