@@ -65,16 +65,20 @@ def log_likelihoods(logits, targets):
     return -losses.reshape(2, -1).sum(1)
 
 
+def empty(cache):
+    _, heads, _, width = cache.shape
+    if not isinstance(width, int):  # onnxruntime-genai's builder leaves it open
+        config = json.loads((args.model / "genai_config.json").read_bytes())
+        width = config["model"]["decoder"]["head_size"]
+    return np.zeros((2, heads, 0, width), np.float16 if "float16" in cache.type else np.float32)
+
+
 def add_references(batches):
     """What the model gives before it trains. So no second model is in memory later."""
     session = onnxruntime.InferenceSession(next(args.model.rglob("model.onnx")))
-    config = transformers.AutoConfig.from_pretrained(args.model)
-    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     for batch in batches:
         feeds = batch | {"position_ids": batch["attention_mask"].cumsum(1) - 1}
-        for cache in (x for x in session.get_inputs() if x.name.startswith("past")):
-            dtype = np.float16 if "float16" in cache.type else np.float32
-            feeds[cache.name] = np.zeros((2, cache.shape[1], 0, width), dtype)
+        feeds |= {x.name: empty(x) for x in session.get_inputs() if x.name.startswith("past")}
         (logits,) = session.run(["logits"], {x.name: feeds[x.name] for x in session.get_inputs()})
         batch["reference"] = log_likelihoods(acdc.tensor(logits), batch["next"]).numpy()
 
