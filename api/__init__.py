@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from acdc.driver import compare, rewrite, train
+    from acdc.frontend.batching import vmap
     from acdc.frontend.control_flow import assert_that, cond, scan, while_loop
     from acdc.frontend.derivatives import (
         custom_gradient,
@@ -85,6 +86,7 @@ _HOMES = {
     "tensor": "frontend.tensor",
     "train": "driver",
     "value_and_grad": "frontend.derivatives",
+    "vmap": "frontend.batching",
     "while_loop": "frontend.control_flow",
 }
 
@@ -131,6 +133,7 @@ __all__ = [
     "tensor",
     "train",
     "value_and_grad",
+    "vmap",
     "while_loop",
 ]
 

@@ -38,7 +38,7 @@ from acdc.runtime.training.history import History
 from acdc.runtime.training.prepared import Prepared
 from acdc.runtime.training.settings import Files, Goal, Schedule, Settings
 from acdc.runtime.verification import compare as comparing
-from acdc.runtime.verification import guesses
+from acdc.runtime.verification import guesses, rows
 from acdc.runtime.verification import verify as verifying
 
 Names = str | Iterable[str]
@@ -57,6 +57,7 @@ def rewrite(
     stop_gradient: Names = (),
     allow_unused: bool = False,
     derivative: str = "gradient",
+    per_example: bool = False,
     split: bool = False,
     recompute: bool = False,
     loss: str | LossFunction | None = None,
@@ -81,7 +82,8 @@ def rewrite(
     classes: Names = (),
     pooling: str | None = None,
     inference: bool = False,
-    shape: Names | Mapping[str, Sequence[int] | int] = (),
+    shape: Names | Mapping[str, Sequence[int | str] | int | str] = (),
+    pin: Names | Mapping[str, Any] = (),
     simplify: bool = False,
     unpack_weights: bool = False,
     outputs: Names = (),
@@ -125,7 +127,9 @@ def rewrite(
     check_types(rewrite, locals())
     state = _pairs(state)
     if isinstance(shape, Mapping):
-        shape = [f"{name}={np.ravel(sizes).tolist()}" for name, sizes in shape.items()]
+        shape = [f"{name}={','.join(map(str, np.ravel(sizes)))}" for name, sizes in shape.items()]
+    if isinstance(pin, Mapping):
+        pin = [f"{name}={np.asarray(x).tolist()}" for name, x in pin.items()]
     flags = _spelled(locals()) | {"loss": _asked(locals()).make()}
     if callable(loss):
         flags["grad"] = grad or "loss"
@@ -160,7 +164,9 @@ def rewrite(
     if inference:
         result.inference = _for_inference(model, result, options, pipeline)
     with in_file(path_of(model)):
-        guesses.confirm(model, options, result.report, inputs or {}, examples, engine)
+        guesses.confirm(model, options, result.report, engine)
+        if verify or on or runner:
+            rows.confirm(model, options, result.report, inputs or {}, examples, engine)
     if verify:
         report, judged, mixed = result.report, result, None
         if (
@@ -170,6 +176,9 @@ def rewrite(
             judged = compile_model(model, options, pipeline)
             if is_mixed:
                 mixed = compile_model(model, options.with_flags(precision="float16"), pipeline)
+        if options.gradient.per_example:  # its rows were checked against this
+            options = options.with_flags(per_example=False)
+            judged = compile_model(model, options, pipeline)
         given = {name: x for name, x in (inputs or {}).items() if name != report.learning_rate}
         with in_file(path_of(model)):
             checks, cases = verifying.verify(model, judged, options, given, examples, engine, mixed)

@@ -43,6 +43,7 @@ def _repeatable(flag: str, metavar: str, help: str) -> Callable[[Command], Comma
     default="gradient",
     help="What to compute. jvp and hvp take a direction, as the new inputs NAME_tangent.",
 )
+@click.option("--per-example", is_flag=True, help="Give each row of the batch its own gradient.")
 @click.option("--split", is_flag=True, help="Write the backward pass apart, as NAME.backward.onnx.")
 @click.option(
     "--recompute", is_flag=True, help="Keep fewer forward values, and compute them again."
@@ -86,6 +87,7 @@ def _repeatable(flag: str, metavar: str, help: str) -> Callable[[Command], Comma
 )
 @click.option("--load", metavar="PATH", help="Take in a saved state, adapters, or PEFT's folder.")
 @click.option("--inference", is_flag=True, help="Also write NAME.inference.onnx, fed by the state.")
+@_repeatable("--pin", "NAME=VALUE", "Make an input a constant, as in sr=16000.")
 @click.option("--cache-length", type=int, metavar="N", help="Give a decoder a cache of fixed size.")
 @_repeatable("--outputs", "A,B", "Make these values the outputs, and drop what they do not need.")
 @_repeatable("--cut", "NAME", "Make this value an input.")

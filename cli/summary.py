@@ -153,8 +153,17 @@ def _changes(report: Report) -> Iterator[str]:
         yield f"Keeps effects in order with {_count(report.control_edges, 'control edge')}."
     if report.fixed_shapes:
         yield f"Fixed the sizes of {some(report.fixed_shapes)}."
-    if report.batch:
-        yield f"Enlarged the fixed batch from 1 to {report.batch}, and confirmed that by a run."
+    for name, text in report.pinned.items():
+        yield f"Made the input {name!r} the constant {text}."
+    if batching := report.batching:
+        changed = f"Changed the fixed batch from {batching.before} to {report.batch}."
+        yield changed if report.batch else "Each gradient has a first axis for the examples."
+        for name, axis in batching.outputs.items():
+            if axis != 0 and name not in report.gradients.values():
+                place = "a new first axis" if axis is None else f"axis {axis}"
+                yield f"{name!r} has it on {place}."
+        if looped := batching.looped:
+            yield f"These run in a loop, once for each row: {', '.join(looped)}."
     if report.cache_length:
         yield (
             f"The cache holds the last {report.cache_length} tokens. In place of a mask and "

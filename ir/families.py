@@ -33,3 +33,27 @@ ELEMENTWISE = COMPARING | {
     *("Mean", "Min", "Mod", "Mul", "Or", "PRelu", "Pow", "Sub", "Sum", "Where", "Xor"),
 }
 """Their inputs broadcast."""
+
+SIZING = {
+    **{f"{kind}Window": (0,) for kind in ("Blackman", "Hamming", "Hann")},
+    **dict.fromkeys(("AffineGrid", "CenterCropPad", "Squeeze", "Unsqueeze"), (1,)),
+    "Col2Im": (1, 2),
+    "ConstantOfShape": (0,),
+    "DFT": (1, 2),
+    "MaxUnpool": (2,),
+    "MelWeightMatrix": (0, 1),
+    "STFT": (1, 3),
+    "Expand": (1,),
+    "Loop": (0,),
+    "OneHot": (1,),
+    "Pad": (1,),
+    "Range": (0, 1, 2),
+    "Reshape": (1,),
+    "Resize": (2, 3),
+    "Slice": (1, 2, 3, 4),
+    "Split": (1,),
+    "Tile": (1,),
+    "TopK": (1,),
+    "Upsample": (1,),
+}
+"""The operands that decide how large a result is."""

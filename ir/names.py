@@ -34,6 +34,11 @@ def insist(value: ir.Value, name: str | None) -> None:
     value.meta.data.pop(_PROVISIONAL, None)
 
 
+def insist_on_node(node: ir.Node, name: str | None) -> None:
+    node.name = name
+    node.meta.data.pop(_PROVISIONAL, None)
+
+
 class Namer:
     """Hands out `name`, `name_2`, `name_3`, skipping those that are taken."""
 

@@ -44,6 +44,14 @@ class Added:
     """Those of the adapters. A step carries them, so that a saved state explains itself."""
 
 
+class Change(NamedTuple):
+    input: str
+    axis: int
+    size: int | str
+    is_batch: bool | None
+    """None for a first axis that may be either."""
+
+
 class AddedLoss(NamedTuple):
     output: str
     terms: ir.Value | None
@@ -78,6 +86,11 @@ class Context:
     wants_loss_alone: bool = False
     """As the only output, apart from state. It does not exist yet when `--outputs` names it."""
     loss: AddedLoss | None = None
+    examples: tuple[int | str, dict[str, int]] | None = None
+    """For `--per-example`: the size of the batch, and its axis in the model's own inputs."""
+    original_inputs: set[str] = field(default_factory=set)
+    changes: list[Change] = field(default_factory=list)
+    """What `--shape` asks of the sizes that the model fixes."""
     seeds: dict[str, str] = field(default_factory=dict)
     """From each target to the input that this rewrite added for it."""
     gradients: dict[str, str] = field(default_factory=dict)

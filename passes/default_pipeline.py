@@ -11,7 +11,10 @@ from acdc.passes.pipeline import Pass, Pipeline
 from acdc.passes.policy import check_policy
 from acdc.passes.prepare.cache import fixed_cache
 from acdc.passes.prepare.cut import cut
+from acdc.passes.prepare.examples import one_example, per_example
 from acdc.passes.prepare.normalize import normalize
+from acdc.passes.prepare.pin import pin
+from acdc.passes.prepare.resize import resize
 from acdc.passes.prepare.specialize import specialize
 from acdc.passes.prepare.strip import strip
 from acdc.passes.state.control_dependencies import control_dependencies
@@ -29,9 +32,12 @@ from acdc.passes.training.step import optimizer
 _PASSES = (
     Pass(normalize, essential=True),
     Pass(raise_opset, serves=("opset",)),  # early, so that all is built for the new opset
+    Pass(pin, serves=("pin",), idles=True, poses=True),
     Pass(fixed_cache, serves=("cache_length",), idles=True, poses=True),
     Pass(specialize, serves=("shape",), idles=True, poses=True),
     Pass(cut, serves=("outputs", "cut"), idles=True, poses=True),
+    Pass(resize, serves=("shape",), idles=True, essential=True, poses=True),
+    Pass(one_example, serves=("per_example",), idles=True, poses=True),
     Pass(strip, serves=("strip",), idles=True),
     Pass(head, serves=("head",), idles=True, poses=True, prepares=True),
     Pass(load, serves=("load",), idles=True, poses=True, prepares=True),
@@ -39,6 +45,7 @@ _PASSES = (
     Pass(lora, serves=("lora", "load"), idles=True, poses=True, prepares=True),
     Pass(loss, serves=("loss",), idles=True, poses=True),
     Pass(gradients, serves=("grad",)),
+    Pass(per_example, serves=("per_example",), idles=True),
     Pass(eight_bits, serves=("narrow_products",), idles=True),
     Pass(collectives, serves=("replicated",), idles=True),
     Pass(optimizer, serves=("optimizer",)),

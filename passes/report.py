@@ -1,7 +1,8 @@
 """What a rewrite did, for people and for `--format json`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from acdc.ir.errors import Check
 
@@ -35,6 +36,18 @@ class Narrowing:
             f"{self.products} of {self.candidates} products are in 8 bits. "
             f"The gradient's cosine with float32's is {self.cosine:.4f}."
         )
+
+
+class Batching(NamedTuple):
+    """How a fixed batch was changed."""
+
+    before: int
+    inputs: Mapping[str, int] = {}
+    """The axis of the batch in each that has one."""
+    outputs: Mapping[str, int | None] = {}
+    """None where the batch is a new first axis."""
+    looped: Mapping[str, int] = {}
+    """The ops that run once for each row."""
 
 
 @dataclass
@@ -85,8 +98,11 @@ class Report:
     """The number of nodes that were brought under the limit on ranks."""
     unused_inputs: list[str] = field(default_factory=list)
     """Those that a cut left without a use, and that are gone."""
-    batch: int | None = None
-    """The size that replaced a fixed batch of 1."""
+    batch: int | str | None = None
+    """The size, or the name, that replaced a fixed batch."""
+    batching: Batching | None = None
+    pinned: dict[str, str] = field(default_factory=dict)
+    """The inputs that became constants, with their values as they were given."""
     cache_length: int | None = None
     fit: Fit | None = None
     head: list[str] = field(default_factory=list)

@@ -11,6 +11,8 @@ from acdc.ir.shapes import Fact
 ITERATION = Fact(ir.TensorType(ir.DataType.INT64), ())
 CONDITION = Fact(ir.TensorType(ir.DataType.BOOL), ())
 
+_CARRIES_NOTHING_SINCE = 11
+
 Block = Callable[..., Sequence[Expr]]
 
 
@@ -33,6 +35,9 @@ def repeat(
     keep the shape of its initial one, unless `like` says what else holds in every iteration.
     With a count of 0, a stack is empty, and its other sizes may be 0 too.
     """
+
+    if not initial and op.opset < _CARRIES_NOTHING_SINCE:
+        return repeat(op, count, lambda i, idle: [idle, *step(i)], [op(0)])[1:]
 
     def iteration(i: Expr, go_on: Expr, *carried: Expr) -> list[Expr]:
         return [go_on, *step(i, *carried)]

@@ -35,6 +35,7 @@ class Options(PolicyKeys):
     effects: Mapping[str, Declaration] = field(default_factory=dict)
     outputs: tuple[str, ...] = ()
     cut: tuple[str, ...] = ()
+    pin: tuple[str, ...] = ()
     cache_length: int | None = None
     evaluated: bool = False
     """Return the loss and its metric, and differentiate nothing. It is no flag."""
@@ -49,6 +50,8 @@ class Options(PolicyKeys):
             raise Error("--loss takes one --grad, and no --seed.")
         if self.update.optimizer and (gradient.split or gradient.derivative != "gradient"):
             raise Error("--optimizer takes neither --split nor another --derivative.")
+        if self.update.optimizer and gradient.per_example:
+            raise Error("--optimizer takes one gradient for the batch. Leave --per-example out.")
         if self.cache_length is not None and self.cache_length < 1:
             raise Error("--cache-length must be above zero.")
         if self.opset is not None:

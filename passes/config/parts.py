@@ -31,6 +31,7 @@ class Gradient:
     stop_gradient: tuple[str, ...] = ()
     allow_unused: bool = False
     derivative: str = "gradient"
+    per_example: bool = False
     split: bool = False
     recompute: bool = field(default=False, metadata=TUNING)
     precision: str = "float32"
@@ -44,6 +45,8 @@ class Gradient:
         check_needs(self, "grad", [one.name for one in fields(self) if one.name != "allow_unused"])
         if (self.split or self.recompute) and self.derivative != "gradient":
             raise Error("--split and --recompute work on a gradient, and on no other derivative.")
+        if self.per_example and (self.split or self.recompute or self.derivative != "gradient"):
+            raise Error("--per-example takes no --split, --recompute or other --derivative.")
         if self.seed != "input" and self.derivative in ("jvp", "jacobian"):
             raise Error(f"a {self.derivative} has no seed. Leave --seed out.")
 

@@ -10,6 +10,7 @@ from acdc.ir.errors import Error, some
 from acdc.ir.interface import Interface
 from acdc.ir.opsets.ranges import make_range_limits_scalars
 from acdc.ir.shapes import Shapes
+from acdc.passes.batching.maps import vectorize
 from acdc.passes.config.options import Options
 from acdc.passes.context import Context
 from acdc.passes.gradients.custom import forget_custom_gradients
@@ -35,6 +36,7 @@ def wants_gradients(model: ir.Model, context: Context) -> bool:
 def gradients(model: ir.Model, context: Context) -> None:
     if context.options.evaluated and context.loss is None:
         expose(model, context.options.gradient.grad)
+    context.is_edited |= vectorize(model)
     if not wants_gradients(model, context):
         return
     model.meta[UNTUNED] = not are_met(_TUNED, context.options)
@@ -42,6 +44,7 @@ def gradients(model: ir.Model, context: Context) -> None:
     lower_traced_gradients(model, context)
     # Now the backward pass sees each variable as it was read, whatever is written later.
     promote_variables(model)
+    vectorize(model)
     names.settle(model)
     for node in gradient_ops(model):
         lower_gradient_op(model, context, node)

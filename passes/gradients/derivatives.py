@@ -1,17 +1,24 @@
 """The derivatives that a rewrite can add. Each is made of one or two reverse passes."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from acdc.ir import walk
+from acdc.ir import edits, walk
 from acdc.ir.build import idioms, regions
+from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
+from acdc.ir.build.idioms import Extent
 from acdc.ir.errors import Error
+from acdc.passes.batching import Batch, Transform
 from acdc.passes.gradients import containers, lean, precision, terminals
 from acdc.passes.gradients.problem import Problem
 from acdc.passes.gradients.recomputation import recompute
 from acdc.passes.gradients.terminals import Terminal
+
+_ELEMENTS_AT_ONCE = 1 << 22
+"""In the largest value of a backward pass that serves many seeds."""
 
 
 def gradient(problem: Problem) -> list[ir.Value]:
@@ -62,7 +69,7 @@ def jvp(problem: Problem) -> None:
 def jacobian(problem: Problem) -> None:
     if len(problem.targets) > 1:
         raise Error("a Jacobian is that of one value. Give --grad once.")
-    _row_by_row(problem, "jacobian", slice(None))
+    _for_each_element(problem, "jacobian", slice(None))
 
 
 def hessian(problem: Problem) -> None:
@@ -70,7 +77,7 @@ def hessian(problem: Problem) -> None:
     outputs, first = problem.model.graph.outputs, len(problem.model.graph.outputs)
     for index in range(len(gradient(problem))):
         problem = _then(problem, [outputs[first + index]], problem.sources)
-        _row_by_row(problem, "hessian", slice(index, index + 1))
+        _for_each_element(problem, "hessian", slice(index, index + 1))
 
 
 def _then(first: Problem, targets: Sequence[ir.Value], sources: Sequence[ir.Value]) -> Problem:
@@ -94,26 +101,64 @@ def _seeded_with(
     terminals.add_outputs(problem, kind, named, results)
 
 
-def _row_by_row(problem: Problem, kind: str, chosen: slice) -> None:
-    """A Loop that pulls back each element of the one target in turn."""
+def _for_each_element(problem: Problem, kind: str, chosen: slice) -> None:
+    """One backward pass for a batch of seeds, each of which picks one element of the target."""
     op = problem.op
     terminals.require_tensors(problem)
     (y,), sources = map(op, problem.targets), list(map(op, problem.sources))
-    op.scope = f"{walk.name(y.value)}/{kind}"
-    count, shape = op.Size(y), idioms.shape_of(op, y)
-    numbers = idioms.reshape(op, op.Range(0, count, 1), shape)
     named = [Terminal.of(op, x.value) for x in sources]
+    seed = ir.Value(type=y.fact.type)
+    op.shapes.assume(seed, y.fact)
+    gradients = _dense(problem, [op(seed)], named)[chosen]
+    backward, scope = op.take(gradients), f"{walk.name(y.value)}/{kind}"
+    op.scope, shape = scope, idioms.shape_of(op, y)
+    count = idioms.as_extent(op, op.Size(y))
+    size = _chunk_size(op, count, backward, sources[chosen])
 
-    def row(index: Expr) -> list[Expr]:
-        return _dense(problem, [idioms.cast(op, op.Equal(numbers, index), y)], named)[chosen]
+    def chunk(start: Extent) -> list[Expr]:
+        b, numbers = Batch(op, size), idioms.positions(op, count)
+        seeds = op.Equal(op.Unsqueeze(idioms.positions(op, size) + start, [1]), numbers)
+        seeds = idioms.reshape(op, idioms.cast(op, seeds, y), op.Concat(op([size]), shape, axis=0))
+        transform = Transform(b, {seed: b.settled(b.rows(seeds, None, y.fact))})
+        transform.run(backward)
+        op.scope = scope
+        return [b.stacked(transform.even(g.value)) for g in gradients]
 
-    results = [
-        idioms.reshape(op, rows, op.Concat(shape, idioms.shape_of(op, x), axis=0))
-        for rows, x in zip(regions.repeat(op, count, row), sources[chosen], strict=True)
-    ]
+    def shaped(rows: Expr, x: Expr) -> Expr:
+        own = idioms.shape_of(op, x)
+        if size is not count:  # the last chunk may reach past the end
+            joined = idioms.reshape(op, rows, op.Concat(op([chunks * size]), own, axis=0))
+            rows = op.Slice(joined, [0], [count], [0])
+        return idioms.reshape(op, rows, op.Concat(shape, own, axis=0))
+
+    chunks = idioms.divided(count + size + -1, size) if size is not count else 1
+    limit = chunks if isinstance(chunks, int) else op.Squeeze(chunks, [0])
+    stacks = chunk(0) if size is count else regions.repeat(op, limit, lambda n: chunk(n * size))
+    results = list(map(shaped, stacks, sources[chosen]))
     op.append(problem.model.graph, *results)
+    for node in backward:
+        edits.detach(node)
     blocks = [x.for_each_element_of(Terminal.of(op, y.value)) for x in named[chosen]]
     terminals.add_outputs(problem, kind, blocks, results)
+
+
+def _chunk_size(op: Builder, count: Extent, backward: list[ir.Node], sources: list[Expr]) -> Extent:
+    """`count` itself, if all seeds fit at once. A seed takes what the largest values do."""
+    own = {value for node in backward for value in node.outputs}
+    read = (
+        op(v) for node in backward for v in walk.operands(node) if v not in own and v.producer()
+    )
+    floats = {x.fact.shape: x for x in read if x.dtype and x.dtype.is_floating_point()}
+    made = (op(value).fact.static_shape for value in own)
+    known = max((math.prod(shape) for shape in made if shape is not None), default=1)
+    sizes = [idioms.as_extent(op, op.Size(x)) for x in (*floats.values(), *sources)]
+    known = max([known, 1, *(n for n in sizes if isinstance(n, int))])
+    if computed := [n for n in sizes if not isinstance(n, int)]:
+        return op.Max(op.Min(_ELEMENTS_AT_ONCE / op.Max(*computed, known), count), 1)
+    size = max(_ELEMENTS_AT_ONCE // known, 1)
+    if not isinstance(count, int):
+        return op.Max(op.Min(count, size), 1)
+    return count if count <= size else -(-count // -(-count // size))  # chunks of even size
 
 
 def _is_last(node: ir.Node) -> bool:

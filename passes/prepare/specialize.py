@@ -3,19 +3,21 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from itertools import islice
 
 import onnx_ir as ir
 
 from acdc.ir import exporters, origins, printer, walk
 from acdc.ir.errors import Error, did_you_mean
 from acdc.ir.shapes import Shapes, forced, forget
-from acdc.passes.context import Context
-from acdc.passes.prepare.batch import enlarge_batch
+from acdc.passes.context import Change, Context
 
 _BATCH = "batch"
 
 _Place = tuple[ir.Value, int]
 """An axis of an input."""
+_Size = int | str
+_ENTRY = r"(\d+|[A-Za-z_]\w*)"
 
 
 def specialize(model: ir.Model, context: Context) -> None:
@@ -60,33 +62,73 @@ def listed(entries: Iterable[str]) -> list[str]:
 def fix_sizes(model: ir.Model, context: Context, assignments: Iterable[str]) -> None:
     """A size is also fixed where other inputs have its name, unless the assignments tell apart."""
     inputs = {walk.name(value): value for value in model.graph.inputs}
-    of_inputs: dict[_Place, int] = {}
-    of_names: dict[_Place, int] = {}
+    of_inputs: dict[_Place, _Size] = {}
+    of_names: dict[_Place, _Size] = {}
     for assignment in assignments:
         name, wanted = _parse(assignment)
         if name in inputs and inputs[name].shape is None:
             inputs[name].shape = ir.Shape(wanted)
         chosen = of_inputs if name in inputs else of_names
         for place, length in _places(name, wanted, inputs, assignment):
-            may_grow = _fixed(place) == 1 and length > 1 and not place[0].is_initializer()
-            is_allowed = may_grow or _fixed(place) in (None, length)
-            if not is_allowed or chosen.setdefault(place, length) != length:
+            is_stored = place[0].is_initializer() and _fixed(place) not in (None, length)
+            if is_stored or chosen.setdefault(place, length) != length:
                 raise _contradiction(assignment, place[0])
     sizes = of_names | of_inputs
-    named = {value for value, _ in sizes}
-    batch = {place: n for place, n in sizes.items() if _fixed(place) not in (None, n)}
+    changed = {place: n for place, n in sizes.items() if _fixed(place) not in (None, n)}
     for (value, axis), length in (_namesakes(sizes, inputs.values()) | sizes).items():
-        if (value, axis) not in batch:
-            given = enumerate(value.shape or ())
-            value.shape = ir.Shape([length if a == axis else size for a, size in given])
-    if batch:
-        enlarge_batch(model, context, batch)
+        if (value, axis) not in changed:
+            value.shape = ir.Shape(
+                [length if a == axis else n for a, n in enumerate(value.shape or ())]
+            )
+    for (value, axis), length in changed.items():
+        is_batch = (value, axis) in of_names or _is_batch((value, axis), changed)
+        context.changes.append(Change(walk.name(value), axis, length, is_batch))
     context.is_edited = context.awaits_optimizer = True
-    context.report.fixed_shapes |= {
-        name: [size if isinstance(size, int) else -1 for size in value.shape or ()]
-        for name, value in inputs.items()
-        if value in named
-    }
+    for value in dict.fromkeys(value for value, _ in sizes):
+        lengths = (changed.get((value, a), n) for a, n in enumerate(value.shape or ()))
+        context.report.fixed_shapes[walk.name(value)] = [
+            n if isinstance(n, int) else -1 for n in lengths
+        ]
+
+
+def _is_batch(place: _Place, changed: Mapping[_Place, _Size]) -> bool | None:
+    """A later axis is if a first one changes alike, or if it has the input's first size of 1."""
+    value, axis = place
+    firsts = {(_fixed(other), size) for other, size in changed.items() if not other[1]}
+    if axis and (_fixed(place), changed[place]) not in firsts:
+        return list(value.shape or ()).index(1) == axis if _fixed(place) == 1 else False
+    return True if _fixed(place) == 1 else None
+
+
+def batch_places(inputs: Iterable[ir.Value]) -> list[_Place]:
+    declared = _sizes(inputs)
+    return (
+        [place for place, size in declared.items() if exporters.names_batch(size)]
+        or [place for place in declared if place[1] == 0 and _fixed(place) is None]
+        or _fixed_batch(declared)
+    )
+
+
+def _sizes(inputs: Iterable[ir.Value]) -> dict[_Place, int | ir.SymbolicDim]:
+    fed = (v for v in inputs if isinstance(v.type, ir.TensorType) and not v.is_initializer())
+    return {(value, axis): size for value in fed for axis, size in enumerate(value.shape or ())}
+
+
+def _fixed_batch(declared: Mapping[_Place, int | ir.SymbolicDim]) -> list[_Place]:
+    """It is 1, or the first size of the first input with several axes. A state has it second."""
+    tensors = [value for value, axis in declared if axis == 1]
+    firsts = [declared[value, 0] for value in tensors]
+    count = 1 if 1 in firsts else next(iter(firsts), None)
+    places = [
+        (v, 0) for v, _ in declared if exporters.names_lengths(walk.name(v)) and v.shape == [count]
+    ]
+    for value in tensors:
+        is_state = any(node.op_type in ("GRU", "LSTM", "RNN") for node in value.consumers())
+        axes = (a for a in ((1, 0) if is_state else (0, 1)) if declared[value, a] == count)
+        places += [
+            (value, axis) for axis in islice(axes, 1) if not axis or len(value.shape or ()) > 2
+        ]
+    return places
 
 
 def _declared(place: _Place) -> int | ir.SymbolicDim:
@@ -100,7 +142,7 @@ def _fixed(place: _Place) -> int | None:
     return size if isinstance(size, int) and size >= 0 else None
 
 
-def _namesakes(sizes: Mapping[_Place, int], inputs: Iterable[ir.Value]) -> dict[_Place, int]:
+def _namesakes(sizes: Mapping[_Place, _Size], inputs: Iterable[ir.Value]) -> dict[_Place, _Size]:
     """The length of each place whose name was given just one."""
     lengths = defaultdict(set)
     for place, length in sizes.items():
@@ -115,24 +157,16 @@ def _namesakes(sizes: Mapping[_Place, int], inputs: Iterable[ir.Value]) -> dict[
 
 
 def _places(
-    name: str, wanted: tuple[int, ...], inputs: dict[str, ir.Value], assignment: str
-) -> list[tuple[_Place, int]]:
+    name: str, wanted: tuple[_Size, ...], inputs: dict[str, ir.Value], assignment: str
+) -> list[tuple[_Place, _Size]]:
     if name in inputs:
         if len(inputs[name].shape or ()) != len(wanted) or inputs[name].dtype is None:
             raise _contradiction(assignment, inputs[name])
         return [((inputs[name], axis), length) for axis, length in enumerate(wanted)]
-    fed = (
-        v for v in inputs.values() if isinstance(v.type, ir.TensorType) and not v.is_initializer()
-    )
-    declared = {(v, axis): size for v in fed for axis, size in enumerate(v.shape or ())}
+    declared = _sizes(inputs.values())
     places = [place for place, size in declared.items() if exporters.size_name(size) == name]
     if not places and name == _BATCH:
-        firsts = {place: size for place, size in declared.items() if place[1] == 0}
-        places = (
-            [place for place, size in declared.items() if exporters.names_batch(size)]
-            or [place for place, size in firsts.items() if not isinstance(size, int) or size < 0]
-            or [place for place in firsts if len(place[0].shape or ()) > 1]
-        )
+        places = batch_places(inputs.values())
     if not places:
         labels = list(dict.fromkeys(filter(None, map(exporters.size_name, declared.values()))))
         hint = did_you_mean(name, [*inputs, *labels])
@@ -145,14 +179,12 @@ def _places(
 
 def _contradiction(assignment: str, value: ir.Value) -> Error:
     spelled = printer.type_text(value.type, value.shape)
-    return Error(
-        f"--shape {assignment!r} contradicts {spelled}, or an earlier --shape. Of the sizes that a "
-        "model fixes, only a batch of 1 can change."
-    )
+    return Error(f"--shape {assignment!r} contradicts {spelled}, or an earlier --shape.")
 
 
-def _parse(assignment: str) -> tuple[str, tuple[int, ...]]:
+def _parse(assignment: str) -> tuple[str, tuple[_Size, ...]]:
     name, _, sizes = (part.strip() for part in assignment.rpartition("="))
-    if not name or not re.fullmatch(r"[\[(]?\s*\d+(\s*[,x]\s*\d+)*[\s,]*[\])]?", sizes):
-        raise Error(f"--shape {assignment!r} is not NAME=SIZES, as in input_ids=8,128 or batch=4.")
-    return name, tuple(map(int, re.findall(r"\d+", sizes)))
+    listed = re.sub(r"(?<=\d)\s*x\s*(?=\d)", ",", sizes).strip("[]() ,")
+    if not name or not re.fullmatch(rf"{_ENTRY}(\s*,\s*{_ENTRY})*", listed):
+        raise Error(f"--shape {assignment!r} is not NAME=SIZES, as in input_ids=8,128 or batch=N.")
+    return name, tuple(int(n) if n.isdecimal() else n for n in re.findall(_ENTRY, listed))

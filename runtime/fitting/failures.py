@@ -2,10 +2,15 @@
 
 import os
 import re
+from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from acdc.ir import ops, origins
+import onnx_ir as ir
+
+from acdc.ir import ops, origins, switches, walk
+from acdc.ir.control_flow import is_if
 from acdc.ir.errors import Error, PolicyError
 from acdc.ir.files import atomic, save
 from acdc.runtime.fitting.blame import Blame
@@ -45,12 +50,16 @@ class DeadEnd(NamedTuple):
     """False while the cause is being looked for."""
 
     @property
+    def nodes(self) -> Sequence[ir.Node]:
+        return self.blame.culprit.nodes if self.blame else ()
+
+    @property
     def culprits(self) -> list[str]:
-        return [origins.blame(node) for node in self.blame.culprit.nodes] if self.blame else []
+        return list(map(origins.blame, self.nodes))
 
     @property
     def ops(self) -> set[str]:
-        return set(map(ops.name_of, self.blame.culprit.nodes)) if self.blame else set()
+        return set(map(ops.name_of, self.nodes))
 
     @property
     def place(self) -> str:
@@ -69,6 +78,11 @@ class DeadEnd(NamedTuple):
         inputs = fed(self.blame.setting.model) if self.blame else []
         if any(value.shape and value.shape.is_dynamic() for value in inputs):
             lines.append("Its sizes are open. Many runtimes need them fixed, with --shape.")
+        conditions = (walk.inputs(node)[0] for node in self.nodes if is_if(node))
+        lines += (
+            f"Its If takes its way at run time{hint}."
+            for hint in islice(filter(None, map(switches.advice, conditions)), 1)
+        )
         return FitError("\n  ".join(lines) + f"\n{ending}", self.blame and self.blame.culprit)
 
 

@@ -33,7 +33,7 @@ def first(
     """
     if precision >= FLOAT16:  # a fault may be diluted on its way, to less than the tolerance
         y, wanted = other.run(taken_by(other.model, inputs)).get(output), case.expected[output]
-        if _is_numeric(y) and np.shape(y) == np.shape(wanted):
+        if _is_numeric(y) and np.asarray(y).shape == np.shape(wanted):
             third = error_in_norm(wanted, np.asarray(y)) / 3
             closer = min(precision.tolerance, max(third, 4 * precision.roundoff))
             precision = precision._replace(tolerance=closer)

@@ -107,9 +107,8 @@ class Drawing(NamedTuple):
             case Kind.LENGTHS:
                 return np.asarray(np.ceil(np.linspace(1, 0.3, shape[0]) * self.length))
             case Kind.PIXELS:
-                return np.floor(
-                    self._floats(role, shape) * (1 if self.style == Style.LARGE else 255)
-                )
+                scale = 1 if self.style == Style.LARGE else 255
+                return np.asarray(self._floats(role, shape) * scale // 1)
         known = [c for c in role.constants if not isinstance(c, str) and abs(c) < 2**31]
         if role.kind == Kind.IDS:
             numbers = np.asarray(random.integers(0, role.rows, shape))

@@ -29,22 +29,6 @@ _TABLES = {
     ("ScatterAdd", 1): 0,
 }
 """For each operand that holds indices, the operand that they pick from."""
-_SIZES = {
-    "ConstantOfShape": (0,),
-    "Expand": (1,),
-    "Loop": (0,),
-    "OneHot": (1,),
-    "Pad": (1,),
-    "Range": (0, 1, 2),
-    "Reshape": (1,),
-    "Resize": (2, 3),
-    "Slice": (1, 2, 3, 4),
-    "Split": (1,),
-    "Tile": (1,),
-    "TopK": (1,),
-    "Upsample": (1,),
-}
-"""The operands that decide how large a result is."""
 _CATEGORIES = ("cats_int64s", "cats_strings", "keys_int64s", "keys_strings")
 _MOST_CONSTANTS = 1024
 
@@ -73,7 +57,7 @@ def roles_of(shapes: Shapes) -> dict[str, Role]:
     sizes = (
         walk.input_at(node, index)
         for node in walk.nodes(graph)
-        for index in _SIZES.get(node.op_type, ())
+        for index in families.SIZING.get(node.op_type, ())
     )
     setting = set(sources(list(filter(None, sizes))))
     return {

@@ -7,10 +7,15 @@ import onnx_ir as ir
 from acdc.ir import functions, names, opsets, walk
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
-from acdc.ir.errors import Error, in_file
+from acdc.ir.effects.table import is_training_batch_norm
+from acdc.ir.errors import Error, in_file, some
 from acdc.ir.interface import Interface
 from acdc.passes.config.options import Options
+from acdc.passes.context import Context
 from acdc.passes.gradients.selection import Values, first_float_output
+from acdc.passes.pipeline import Pass, Pipeline
+from acdc.passes.prepare.resize import resize
+from acdc.passes.prepare.specialize import batch_places, specialize
 from acdc.passes.training.caches import accept_empty_caches
 from acdc.runtime.folders.description import Description
 from acdc.runtime.folders.export import Export
@@ -72,3 +77,19 @@ def judged(
     opsets.harmonize(model)
     names.settle(model)
     return model, walk.name(y.value)
+
+
+def open_batch(model: ir.Model, size: int | None, replicas: int) -> list[str]:
+    """Makes a fixed batch dynamic, unless it has that size. Returns warnings."""
+    sizes = {(value.shape or ())[axis] for value, axis in batch_places(model.graph.inputs)}
+    if not sizes or not all(isinstance(n, int) and n > 0 and n * replicas != size for n in sizes):
+        return []
+    if any(map(is_training_batch_norm, walk.nodes(model.graph))):
+        raise Error(
+            "its BatchNormalization learns from whole batches, whose size is fixed. Leave "
+            "--batch-size out, or export the model with a dynamic first axis."
+        )
+    context = Context(Options(shape=("batch=batch",)))
+    Pipeline([Pass(specialize), Pass(resize)]).run(model, context)
+    looped = context.report.batching.looped if context.report.batching else ()
+    return [f"The batch is fixed, so {some(looped)} run once for each row."] * bool(looped)

@@ -71,6 +71,9 @@ class Task:
                 self.prepared.model, self.output, objective.prediction
             )
             """The prepared one, with the value that the loss judges."""
+            is_paired = isinstance(objective.loss, Loss) and objective.loss.compares_rows
+            if settings.batch_size or is_paired:
+                self.warnings += briefing.open_batch(self.model, settings.batch_size, world.size)
         self._loss = objective.loss
         self._signature = Signature(
             self.model, None if self._teacher else self._loss, lambda: brief.model.config

@@ -22,12 +22,14 @@ from random import Random
 import kit
 import numpy as np
 import onnx
+import onnx_ir as ir
 import torch
 from torch_networks import Network
 from torch_oracle import Oracle
 from torch_weights import Weights
 
 import acdc
+from acdc.ir import names
 
 AGREED, UNUSABLE, REFUSED, FAULT = "agreed", "unusable", "refused", "FAULT"
 DERIVATIVES = {"gradient": 10, "jvp": 3, "hvp": 3, "jacobian": 1, "hessian": 1}
@@ -110,6 +112,63 @@ class Trial:
             session = kit.session(self.result)
         for inputs in examples[: 1 if "shape" in self.flags else None]:
             self._compare(session, inputs)
+        if self._chance(0.5) and not self.flags.get("recompute"):  # which orders its nodes
+            self._compare_rows(session, self._fitted(self._feeds(examples[0])))
+
+    def _compare_rows(self, session, feeds):
+        """The result, with a new axis of size 1 on each input, is given a dynamic batch."""
+        fed = {x.name: feeds[x.name] for x in session.get_inputs()}
+        model = ir.from_proto(self.result)
+        op = acdc.Builder(model)
+        for index, value in enumerate(list(model.graph.inputs)):
+            if value.name in fed:
+                row = ir.val(f"{value.name}.rows", value.dtype, [1, *fed[value.name].shape])
+                op.prepend(model.graph, own := op.Gather(row, 0))
+                value.replace_all_uses_with(own.value, replace_graph_outputs=True)
+                model.graph.inputs[index] = row
+        names.settle(model)
+        factors = np.float32([1, 0.5, 0.8])
+        rows = [{n: x * k if x.dtype.kind == "f" else x for n, x in fed.items()} for k in factors]
+        shapes = {f"{name}.rows": ["N", *x.shape] for name, x in fed.items()}
+        with failing_is(UNUSABLE, "the other rows do not run"):
+            alone = [
+                session.run(None, {n: np.asarray(x, fed[n].dtype) for n, x in row.items()})
+                for row in rows
+            ]
+        with failing_is(FAULT, "the batch fails"):
+            try:
+                batched = acdc.rewrite(ir.to_proto(model), shape=shapes)
+            except acdc.Error as error:
+                if "may differ from row to row" in str(error):
+                    return
+                raise
+            stacked = {
+                f"{n}.rows": np.stack([row[n] for row in rows]).astype(fed[n].dtype) for n in fed
+            }
+            found = kit.run(batched, **stacked)
+        places = batched.report.batching.outputs
+        rounding = 1e-5 * max(np.linalg.norm(np.float64(y)) for y in alone[0])
+        for (name, y), *parts in zip(found.items(), *alone, strict=True):
+            axis = places.get(name)
+            wanted = (
+                parts[0]
+                if name not in places
+                else np.stack(parts)
+                if axis is None
+                else np.concatenate(parts, axis)
+            )
+            if y.shape != wanted.shape:
+                raise Verdict(FAULT, "a wrong shape in a batch", f"{name} should be {wanted.shape}")
+            if np.linalg.norm(np.float64(y) - wanted) > 1e-3 * np.linalg.norm(wanted) + rounding:
+                raise Verdict(FAULT, "wrong numbers in a batch", name)
+
+    def _fitted(self, feeds):
+        taken = {x.name: x.type.tensor_type.elem_type for x in self.result.graph.input}
+        return {
+            name: feeds[name].astype(onnx.helper.tensor_dtype_to_np_dtype(kind))
+            for name, kind in taken.items()
+            if name in feeds
+        }
 
     def _chance(self, probability):
         return self.random.random() < probability
@@ -262,13 +321,7 @@ class Trial:
         with failing_is(FAULT, "the result lacks a source"):
             feeds = self._feeds(inputs)
         with failing_is(FAULT, "the result does not run"):
-            taken = {x.name: x.type.tensor_type.elem_type for x in self.result.graph.input}
-            fitted = {
-                name: feeds[name].astype(onnx.helper.tensor_dtype_to_np_dtype(kind))
-                for name, kind in taken.items()
-                if name in feeds
-            }
-            found = kit.outputs(session, fitted)
+            found = kit.outputs(session, self._fitted(feeds))
         if self.flags.get("seed") == "argmax":  # by the result's own values, in case two are close
             feeds |= {f"{name}_grad": _one_hot(found[name]) for name in self.flags["grad"]}
         expected = self._answers(feeds, torch.float64)

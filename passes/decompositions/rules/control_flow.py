@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from acdc.ir import marks, ops, schemas, walk
+from acdc.ir import marks, ops, schemas, switches, walk
 from acdc.ir.build import idioms, regions
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr, Results
@@ -39,7 +39,7 @@ def taken_branch(
     op: Builder, condition: Expr, *, then_branch: ir.Graph, else_branch: ir.Graph
 ) -> Results:
     if condition.constant is None:
-        raise Error("its condition is known only at run time")
+        raise Error(f"its condition is known only at run time{switches.advice(condition.value)}")
     return tuple(_inlined(op, then_branch if condition.constant.all() else else_branch, []))
 
 

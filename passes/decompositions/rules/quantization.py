@@ -35,6 +35,16 @@ def matmul_integer_to_float(
     return y if bias is None else y + bias
 
 
+@decomposition("DynamicQuantizeLinear")
+def dynamic_quantize_linear(op: Builder, x: Expr) -> Results:
+    """The standard's own body divides by zero where all elements are zero."""
+    low, high = op.Min(op.ReduceMin(x, keepdims=0), 0), op.Max(op.ReduceMax(x, keepdims=0), 0)
+    scale = op.Where(high > low, (high - low) / 255, 1)
+    zero = op.Round(op.Clip(-low / scale, 0, 255))
+    codes = op.Clip(op.Round(x / scale) + zero, 0, 255)
+    return op.Cast(codes, to=ir.DataType.UINT8), scale, op.Cast(zero, to=ir.DataType.UINT8)
+
+
 @decomposition("com.microsoft::DynamicQuantizeMatMul")
 def dynamic_quantize_matmul(
     op: Builder, a: Expr, b: Expr, b_scale: Expr, *zero_and_bias: Expr | None

@@ -28,7 +28,7 @@ _SPELLINGS = {schemas.ATTEND: attention.spelled, schemas.ROW_LOSSES: scores.spel
 def suits(model: ir.Model, options: Options) -> bool:
     """Short sequences are faster whole. A decoder's are long, and half of its scores are hidden."""
     loss, gradient = options.loss, options.gradient
-    if loss is None or gradient.derivative != "gradient" or gradient.split:
+    if loss is None or gradient.derivative != "gradient" or gradient.split or gradient.per_example:
         return False
     has_cache = any(exporters.names_cache(walk.name(value)) for value in model.graph.inputs)
     is_wanted = loss.predicts_next_token or has_cache or gradient.recompute

@@ -1,7 +1,6 @@
 import kit
-import numpy as np
 import pytest
-from equivalence import inferred, made_up, rewritten, with_weights
+from equivalence import inferred, rewritten, with_weights
 
 import acdc
 
@@ -49,41 +48,6 @@ def test_gradients_have_static_shapes(inputs, body, weights):
     result = acdc.rewrite(model, grad="y", wrt=list(weights), static_shapes=True, verify=True)
     outputs = result.to_proto().graph.output
     assert all(dim.HasField("dim_value") for y in outputs for dim in y.type.tensor_type.shape.dim)
-
-
-BATCHES = {
-    "flattened": "y = Reshape(x, flat)",
-    "with heads in the batch": "h = Reshape(x, heads) p = Softmax(h) y = Reshape(p, whole)",
-    "with a class token": "c = Concat<axis = 1>(token, x) y = Softmax<axis = 1>(c)",
-    "with time first": """t = Transpose<perm = [1, 0, 2]>(x) u = Reshape(t, steps)
-        o, h = GRU<hidden_size = 2>(u, w, r, "", "", state) y = Transpose<perm = [1, 0, 2]>(h)""",
-}
-
-
-def with_batch_of_one(body):
-    sizes = {"flat": [1, 24], "heads": [2, 2, 6], "whole": [1, 4, 6], "steps": [4, 1, 6]}
-    model = kit.parse(f"g (float[1, 4, 6] x) => (float[] y) {{ {body} }}")
-    weights = {"token": (1, 1, 6), "w": (1, 6, 6), "r": (1, 6, 2), "state": (1, 1, 2)}
-    return with_weights(model, **weights, **{name: np.array(x) for name, x in sizes.items()})
-
-
-@pytest.mark.parametrize("name", BATCHES)
-def test_a_larger_batch_gives_what_its_examples_give_alone(name):
-    model = with_batch_of_one(BATCHES[name])
-    result = acdc.rewrite(model, shape="batch=3")
-    x = made_up(result.to_proto())["x"]
-    alone = np.concatenate([kit.run(model, x=row[None])["y"] for row in x])
-    np.testing.assert_allclose(kit.run(result, x=x)["y"], alone, 1e-5, 1e-6, strict=True)
-
-
-def test_a_batch_whose_examples_would_mix_is_refused():
-    with pytest.raises(acdc.Error, match="batch"):
-        acdc.rewrite(with_batch_of_one("m = ReduceMean(x) y = Sub(x, m)"), shape="batch=3")
-
-
-def test_no_other_fixed_size_changes():
-    with pytest.raises(acdc.Error, match="only a batch of 1 can change"):
-        acdc.rewrite(with_batch_of_one("y = Relu(x)"), shape="x=1,8,6")
 
 
 @pytest.mark.parametrize(

@@ -271,8 +271,17 @@ def test_a_first_try_is_told_what_it_lacks(bert):
             acdc.train(model, source, "out/", **SGD)
 
 
-def test_pairs_are_refused_for_a_fixed_batch(bert):
-    fixed = acdc.rewrite(bert[0] / "model.onnx", shape="batch=4").to_proto()
+def test_pairs_train_a_model_whose_batch_is_fixed(bert):
+    fixed = acdc.rewrite(
+        bert[0] / "model.onnx",
+        shape=[
+            "batch=1",
+            *(f"{name}_length=8" for name in ("input_ids", "attention_mask", "token_type_ids")),
+        ],
+    ).to_proto()
     data = lines([{"query": "a" * n, "passage": "b" * n} for n in range(1, 5)])
-    with pytest.raises(acdc.Error, match="dynamic first axis"):
-        acdc.train(fixed, data, "out.onnx", processor=str(bert[0]), **SGD)
+    flags = {"processor": str(bert[0]), **SGD, "lr": 1e-3}
+    found, wanted = (
+        acdc.train(m, data, "out.onnx", **flags) for m in (fixed, bert[0] / "model.onnx")
+    )
+    assert found.losses == pytest.approx(wanted.losses, rel=1e-4)

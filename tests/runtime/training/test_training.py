@@ -166,8 +166,15 @@ def test_a_fixed_batch_size_is_used_and_validation_still_covers_every_row():
     assert "skips 2 rows" in history.warnings[0]
     whole = cross_entropy(kit.run(mlp(), x=X)["y"], LABELS)
     assert history.epochs[0].validation_loss == pytest.approx(whole)
-    with pytest.raises(acdc.Error, match="batches of exactly 8"):
-        acdc.train(mlp(batch=8), DATA, "out.onnx", batch_size=16, **CLASSIFY)
+
+
+@pytest.mark.parametrize("fixed", [1, 8])
+def test_another_batch_size_trains_as_a_dynamic_model_does_and_keeps_the_interface(fixed):
+    wanted = acdc.train(mlp(), DATA, "open.onnx", batch_size=16, validation=0.2, **CLASSIFY)
+    found = acdc.train(mlp(fixed), DATA, "out.onnx", batch_size=16, validation=0.2, **CLASSIFY)
+    assert found.losses == pytest.approx(wanted.losses, rel=1e-5)
+    assert onnx.load("out.onnx").graph.input == mlp(fixed).graph.input
+    np.testing.assert_allclose(weights()["w"], weights("open.onnx")["w"], atol=1e-5)
 
 
 def test_ordinary_ways_to_store_the_data_give_the_same_weights():
