@@ -1,6 +1,5 @@
 """`acdc.rewrite`, `compare` and `train`: from arguments and the config file to a result."""
 
-import gc
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -18,16 +17,14 @@ from acdc.passes.config.layers import options_for
 from acdc.passes.config.options import FLAGS, Options
 from acdc.passes.config.parts import FED
 from acdc.passes.default_pipeline import default_pipeline
-from acdc.passes.permissions import compile_or_advise
 from acdc.passes.pipeline import Pipeline
-from acdc.passes.result import Result, compile_model
+from acdc.passes.result import Result
 from acdc.passes.training import optimizers
 from acdc.passes.training.losses import Asked, Traced, settings_among
-from acdc.runtime import calibration
+from acdc.rewriting import Rewriting
 from acdc.runtime.engine import Engine
-from acdc.runtime.fitting import runners, search
-from acdc.runtime.fitting.trials import TIME_LIMIT, Trials
-from acdc.runtime.folders.export import Export
+from acdc.runtime.fitting.trials import TIME_LIMIT
+from acdc.runtime.folders.rewritten import FolderResult, to_rewrite
 from acdc.runtime.judge.real_data import RealData
 from acdc.runtime.objectives.brief import Reading
 from acdc.runtime.readers import DataPaths, columns
@@ -35,11 +32,8 @@ from acdc.runtime.readers.arrays import Data, Whole
 from acdc.runtime.replicas.world import join
 from acdc.runtime.training import loop
 from acdc.runtime.training.history import History
-from acdc.runtime.training.prepared import Prepared
 from acdc.runtime.training.settings import Files, Goal, Schedule, Settings
 from acdc.runtime.verification import compare as comparing
-from acdc.runtime.verification import guesses, rows
-from acdc.runtime.verification import verify as verifying
 
 Names = str | Iterable[str]
 File = str | os.PathLike[str]
@@ -117,12 +111,13 @@ def rewrite(
     on: str | None = None,
     runner: str | None = None,
     time_limit: float = TIME_LIMIT,
+    overwrite: bool = False,
     progress: bool = False,
 ) -> Result:
-    """Rewrite a model, given as a path or a ModelProto. The keywords are the command's flags.
+    """Rewrite a model, given as a path or a ModelProto, or each model of an exporter's folder.
 
-    `data`, `inputs` and `custom_ops` serve `verify`, `on` and `runner`. `progress` reports on
-    stderr.
+    The keywords are the command's flags. `data`, `inputs` and `custom_ops` serve `verify`, `on` and
+    `runner`. `overwrite` serves the `save` of a folder. `progress` reports on stderr.
     """
     check_types(rewrite, locals())
     state = _pairs(state)
@@ -139,52 +134,28 @@ def rewrite(
         raise Error("--precision needs --optimizer too.")
     if data is not None and not (verify or on or runner):
         raise Error("--data gives a check its inputs. Add --verify or --on.")
-    examples = _real_data(data, model, processor, column)
-    configured = Config.read(None if config is None else Path(config))
-    options = options_for(configured, path_of(model), flags)
-    engine = Engine(custom_ops=custom_ops)
-    dumps = None if dump_dir is None else Path(dump_dir)
-    pipeline, result = pipeline or default_pipeline(), None
-    narrowing = None
-    if options.gradient.precision == "int8":
-        with in_file(path_of(model)):
-            compile = partial(compile_model, model, pipeline=pipeline)
-            options, narrowing = calibration.calibrated(compile, options, inputs or {}, engine)
-        gc.collect()  # graphs are cycles, and these hold all weights
-    if on is not None or runner is not None:
-        with runners.chosen(on, runner) as other, in_file(path_of(model)):
-            trials = Trials(other, time_limit, progress)
-            result, options = search.fit(
-                model, options, pipeline, trials, inputs or {}, examples, engine
-            )
-    if result is None or dumps is not None:
-        compiled = compile_or_advise(model, options, pipeline, dumps)
-        result = result or compiled
-    result.report.narrowing = narrowing
-    if inference:
-        result.inference = _for_inference(model, result, options, pipeline)
-    with in_file(path_of(model)):
-        guesses.confirm(model, options, result.report, engine)
-        if verify or on or runner:
-            rows.confirm(model, options, result.report, inputs or {}, examples, engine)
-    if verify:
-        report, judged, mixed = result.report, result, None
-        if (
-            options.update.optimizer
-        ):  # the original has no update to compare, so judge what it is made of
-            is_mixed, options = options.gradient.precision == "float16", options.without_update()
-            judged = compile_model(model, options, pipeline)
-            if is_mixed:
-                mixed = compile_model(model, options.with_flags(precision="float16"), pipeline)
-        if options.gradient.per_example:  # its rows were checked against this
-            options = options.with_flags(per_example=False)
-            judged = compile_model(model, options, pipeline)
-        given = {name: x for name, x in (inputs or {}).items() if name != report.learning_rate}
-        with in_file(path_of(model)):
-            checks, cases = verifying.verify(model, judged, options, given, examples, engine, mixed)
-        report.checks, report.verified_on = checks, cases.summary
-        report.warnings += [note for note in cases.notes() if note not in report.warnings]
-    return result
+    configured, path = Config.read(_path(config)), path_of(model)
+    rewriting = Rewriting(
+        pipeline=pipeline or default_pipeline(),
+        engine=Engine(custom_ops=custom_ops),
+        inputs=inputs or {},
+        examples=_real_data(data, model, processor, column),
+        dumps=_path(dump_dir),
+        inference=inference,
+        verify=verify,
+        on=on,
+        runner=runner,
+        time_limit=time_limit,
+        progress=progress,
+    )
+    if path is None or not path.is_dir():
+        return rewriting.of_model(model, options_for(configured, path, flags))
+    folder = to_rewrite(path)
+    asked = {file: options_for(configured, file, flags) for file in folder.models}
+    with in_file(path):
+        results = rewriting.of_each(asked)
+    read = map(Path, filter(None, [config, load, *custom_ops]))
+    return FolderResult(folder, results, overwrite, read)
 
 
 def compare(
@@ -360,12 +331,6 @@ def _pairs(given: Names | Mapping[str, Any] | None) -> list[str]:
 def _names_folder(output: File, model: Path | None) -> bool:
     is_like_model = model is not None and model.is_dir() and Path(output).suffix != ".onnx"
     return os.fspath(output).endswith(("/", os.sep)) or Path(output).is_dir() or is_like_model
-
-
-def _for_inference(model: Source, step: Result, options: Options, pipeline: Pipeline) -> Result:
-    prepared = Prepared(Export(model), options, pipeline)
-    forward = prepared.taking(prepared.model.clone(), prepared.variables(step))
-    return prepared.compile(forward, options.for_inference())
 
 
 def _path(file: File | None) -> Path | None:

@@ -25,8 +25,9 @@ def _repeatable(flag: str, metavar: str, help: str) -> Callable[[Command], Comma
     "-o",
     "--output",
     type=click.Path(path_type=Path),
-    help="A file or a folder. Default: NAME.acdc.onnx.",
+    help="A file or a folder. Default: NAME.acdc.onnx, or FOLDER.acdc for a folder.",
 )
+@click.option("--overwrite", is_flag=True, help="For a folder: replace files that are not acdc's.")
 @_repeatable("--grad", "Y", "Differentiate the value Y. With several, the gradients add up.")
 @click.option(
     "--seed",
@@ -122,7 +123,7 @@ def rewrite(
 ) -> None:
     """Run the pipeline on each MODEL, write plain ONNX, and say what changed.
 
-    OP is Type or domain::Type, globs allowed.
+    MODEL is a file or an exporter's folder. OP is Type or domain::Type, globs allowed.
     """
     from acdc.passes.config.file import find_config
 
@@ -149,12 +150,12 @@ def rewrite(
 
 def _destinations(models: Sequence[Path], output: Path | None) -> dict[Path, Path]:
     if output is None:
-        return {model: model.with_name(f"{model.stem}.acdc.onnx") for model in models}
-    if len(models) == 1 and not output.is_dir():
+        return {model: _beside(model, ".acdc") for model in models}
+    if len(models) == 1 and (models[0].is_dir() or not output.is_dir()):
         return {models[0]: output}
     if not output.is_dir():
         raise Error(f"for several models, -o must name a folder. Create {str(output)!r} first.")
-    found = {model: output / f"{model.stem}.onnx" for model in models}
+    found = {model: output / _beside(model, "").name for model in models}
     if len(set(found.values())) < len(found):
         raise Error("two of the models have one name, so they cannot go to one folder.")
     if any(model.resolve() == target.resolve() for model, target in found.items()):
@@ -162,21 +163,42 @@ def _destinations(models: Sequence[Path], output: Path | None) -> dict[Path, Pat
     return found
 
 
+def _beside(model: Path, mark: str) -> Path:
+    """A name for the result."""
+    if not model.is_dir():
+        return model.with_name(f"{model.stem}{mark}.onnx")
+    folder = _named(model)
+    return folder.parent / f"{folder.name}{mark}"
+
+
+def _named(folder: Path) -> Path:
+    """Spelled so that it ends with its name, which `.` and `..` do not."""
+    return folder.resolve() if folder.name in ("", "..") else folder
+
+
 def _rewrite_one(model: Path, target: Path, flags: dict[str, Any]) -> dict[str, Any]:
     import acdc
     from acdc.cli import summary
-    from acdc.ir.files.save import check_destination
+    from acdc.ir.files import save
+    from acdc.runtime.folders import rewritten
 
-    if model.exists():
-        check_destination(target)  # before the work, which may take a while
+    if model.is_dir():  # before the work, which may take a while
+        rewritten.check_destination(model, target, flags["overwrite"])
+    elif model.exists():
+        save.check_destination(target)
     try:
         result = acdc.rewrite(model, **flags)
     except acdc.FitError as error:
-        if files := error.save(target.with_suffix(".fault.onnx")):
+        namesake = Path(f"{_named(target)}.onnx") if model.is_dir() else target
+        if files := error.save(namesake.with_suffix(".fault.onnx")):
             listed = ", ".join(map(str, files))
             error.args = (f"{error.args[0]}\nThe smallest model that shows it: {listed}",)
         raise
     files = result.save(target)
+    if isinstance(result, rewritten.FolderResult):
+        if flags["progress"]:
+            summary.print_folder_summary(result, target, files)
+        return summary.folder_facts(result, target, files)
     if flags["progress"]:
         summary.print_summary(result, files)
     return summary.facts(result, files)
@@ -199,6 +221,7 @@ def shaping_options() -> list[click.Parameter]:
     others = {"models", "output", "config", "plugins", "output_format"}
     others |= {
         "inference",
+        "overwrite",
         "dump_dir",
         "verify",
         "data",

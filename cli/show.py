@@ -109,6 +109,8 @@ def _write_page(
     from acdc.passes.prepare.normalize import normalize
 
     check_writable(file)
+    if model.is_dir():
+        raise acdc.Error(f"{model}: it is a folder. Name a model in it.")
     if file.exists() and model.exists() and file.samefile(model):
         raise acdc.Error("--html names the model itself. Name the page to write.")
     history = History()

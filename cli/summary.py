@@ -20,6 +20,7 @@ from acdc.ir.printer import type_text
 from acdc.passes.legalize.types.stand_ins import is_lossy
 from acdc.passes.report import Fit, Report
 from acdc.passes.result import Result
+from acdc.runtime.folders.rewritten import FolderResult
 
 _ROWS = 8
 """Of one kind. `--format json` has them all."""
@@ -48,12 +49,28 @@ def facts(result: Result, files: Sequence[Path]) -> dict[str, Any]:
     return written | _interface(result.model) | asdict(result.report)
 
 
+def folder_facts(result: FolderResult, output: Path, files: Sequence[Path]) -> dict[str, Any]:
+    models = {name: facts(part, result.files[name]) for name, part in result.parts.items()}
+    written = {"output": str(output), "files": [str(file) for file in files]}
+    return written | {"models": models, "warnings": result.warnings}
+
+
+def print_folder_summary(result: FolderResult, output: Path, files: Sequence[Path]) -> None:
+    for name, part in result.parts.items():
+        print_summary(part, result.files[name])
+        say("")
+    others = _count(len(files) - sum(map(len, result.files.values())), "other file")
+    say(f"{output} has {_count(len(result.parts), 'model')} and {others}.", "bold")
+    for warning in result.warnings:
+        say(f"\nNote: {warning}", "yellow")
+
+
+def say(line: str, style: str = "") -> None:
+    Console(highlight=False, soft_wrap=True).print(Text(printable(line), style))
+
+
 def print_summary(result: Result, files: Sequence[Path]) -> None:
-    report, console = result.report, Console(highlight=False, soft_wrap=True)
-
-    def say(line: str, style: str = "") -> None:
-        console.print(Text(printable(line), style))
-
+    report = result.report
     beside = f" (with {', '.join(file.name for file in files[:-1])})" if len(files) > 1 else ""
     say(f"Wrote {files[-1]}{beside}", "bold")
     for line in list(_changes(report)) or ["Nothing needed to change."]:
@@ -179,8 +196,8 @@ def _changes(report: Report) -> Iterator[str]:
         price = _price(ir.DataType[old.upper()], ir.DataType[new.upper()])
         yield f"Computes {old} as {new}{price}."
     for old, new in dict.fromkeys(report.retyped.values()):
-        changed = (name for name, types in report.retyped.items() if types == (old, new))
-        yield f"In the interface, {old} became {new}: {some(changed)}."
+        retyped = (name for name, types in report.retyped.items() if types == (old, new))
+        yield f"In the interface, {old} became {new}: {some(retyped)}."
     if report.stripped:
         yield f"Stripped {_tally(report.stripped)}."
     if report.decomposed:

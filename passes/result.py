@@ -30,6 +30,8 @@ class Result:
         """With `split`, the model that computes the gradients."""
         self.inference: Result | None = None
         """With `inference`, the model that takes the step's variables and only predicts."""
+        self.parts: dict[str, Result] = {}
+        """For a folder, the result for each of its models, by its path there."""
         self._stages = context.stages
         parts = (model, self._init, *filter(None, [context.backward]))
         self._source_data = frozenset().union(*map(data_files.sources, parts))
@@ -38,11 +40,7 @@ class Result:
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
         """Write the model, and its init model if it has one. Returns every file written."""
         target = Path(path)
-        models = {beside(target, "init"): self._init} if self._init.graph.outputs else {}
-        for name, part in (("backward", self.backward), ("inference", self.inference)):
-            if part is not None:
-                models[beside(target, name)] = part.model
-        models[target] = self.model
+        models = models_at(self, target)
         source = self._source and self._source.resolve()
         in_place = source == target.resolve()
         spared = self._source_data | ({source} if source and not in_place else set())
@@ -65,6 +63,15 @@ def _finish(backward: ir.Model, context: Context) -> Result:
     lower(backward, own)
     check_policy(backward, own)
     return Result(backward, own, None)
+
+
+def models_at(result: Result, target: Path) -> dict[Path, ir.Model]:
+    """The companions of the model, and last the model itself, each by its file."""
+    models = {beside(target, "init"): result._init} if result._init.graph.outputs else {}
+    for name, part in (("backward", result.backward), ("inference", result.inference)):
+        if part is not None:
+            models[beside(target, name)] = part.model
+    return models | {target: result.model}
 
 
 def initial_state(result: Result) -> dict[str, ir.TensorProtocol]:

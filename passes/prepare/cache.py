@@ -27,10 +27,16 @@ class Decoder(NamedTuple):
     """From each input to the output that extends it."""
 
 
+def own_caches(graph: ir.Graph) -> list[ir.Value]:
+    """The inputs with the keys and values of earlier tokens. Those of an encoder do not grow."""
+    fed = (v for v in graph.inputs if not v.is_initializer() and len(v.shape or ()) == 4)
+    pasts = (value for value in fed if exporters.names_cache(walk.name(value)))
+    return [value for value in pasts if not exporters.names_encoders_cache(walk.name(value))]
+
+
 def decoder_of(graph: ir.Graph) -> Decoder:
     fed = [value for value in graph.inputs if not value.is_initializer() and value.shape]
-    pasts = [v for v in fed if exporters.names_cache(walk.name(v)) and len(v.shape or ()) == 4]
-    pasts = [value for value in pasts if not exporters.names_encoders_cache(walk.name(value))]
+    pasts = own_caches(graph)
     others = [v for v in fed if not exporters.names_cache(walk.name(v)) and len(v.shape or ()) > 1]
     mask = next((v for v in others if exporters.names_decoders_mask(walk.name(v))), None)
     positions = next((v for v in others if exporters.names_positions(walk.name(v))), None)

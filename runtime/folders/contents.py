@@ -1,4 +1,4 @@
-"""What the folder of a trained model is to hold."""
+"""What the folder of a trained or rewritten model is to hold."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from typing import Any
 from acdc.ir.files import texts
 from acdc.runtime.folders import belongings, names
 from acdc.runtime.folders.belongings import Belongings
-from acdc.runtime.folders.export import Export
+from acdc.runtime.folders.folder import Folder
 from acdc.runtime.folders.sentences import Sentences
 
 _POOLING_FLAGS = {
@@ -32,12 +32,12 @@ class Item:
 class Contents:
     """Each file is listed under its path within that folder."""
 
-    def __init__(self, export: Export, has_head: bool) -> None:
-        self.export, self.folder, self.has_head = export, export.folder, has_head
+    def __init__(self, folder: Folder | None, has_head: bool = False) -> None:
+        self.folder, self.has_head = folder, has_head
         self.models: dict[Path, Path | None] = {Path(names.MODEL): None}
-        """Those that are trained, each with its source."""
+        """Those that are written anew, each with its source."""
         self.others: dict[Path, Item] = {}
-        if (folder := self.folder) is not None:
+        if folder is not None:
             own = Belongings(folder)
             self.models = {model.relative_to(folder.root): model for model in folder.models}
             # Behind a head, there is no embedding for the modules of sentence-transformers.

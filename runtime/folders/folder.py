@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from acdc.ir.errors import Error, in_file, some
 from acdc.ir.files import texts
-from acdc.runtime.folders.names import CONFIG, GENAI_CONFIG
+from acdc.runtime.folders.names import CONFIG, GENAI_CONFIG, MODEL, without_precision
 
 _SETTINGS = (
     CONFIG,
@@ -25,7 +25,7 @@ _DECODERS = ("decoder_model.onnx", "decoder_model_merged.onnx", "decoder_with_pa
 class Folder:
     root: Path
     trained: tuple[Path, ...]
-    """One model, or an encoder and its decoder."""
+    """One model, or an encoder and its decoder. For a rewrite, every model."""
     followers: tuple[Path, ...] = ()
     """Other forms of that decoder, which must get the same weights."""
 
@@ -41,10 +41,7 @@ class Folder:
         if not path.is_dir():
             is_nested = path.parent.name == "onnx" and not _has_settings(path.parent)
             return cls(path.parent.parent if is_nested else path.parent, (path,))
-        files = {
-            f.name: f for f in sorted(path.glob("[!.]*.onnx")) or sorted(path.glob("onnx/*.onnx"))
-        }
-        named = _genai_model(path).get("decoder", {}).get("filename", "model.onnx")
+        files, named = _models_in(path), _main_name(path)
         decoders = [files[name] for name in _DECODERS if name in files]
         if named in files or len(files) == 1:
             return cls(path, (files.get(named, *list(files.values())[:1]),))
@@ -52,11 +49,18 @@ class Folder:
             encoders = [files[_ENCODER]] if _ENCODER in files else []
             return cls(path, (*encoders, decoders[0]), (*decoders[1:],))
         with in_file(path):
-            if files:
-                raise Error(f"it holds the models {some(files)}. Name the file to train.")
-            raise Error(
-                "it holds no .onnx file. Export the model, as with `optimum-cli export onnx`."
-            )
+            raise Error(f"it holds the models {some(files)}. Name the file to train.")
+
+    @classmethod
+    def with_every_model(cls, root: Path) -> Self:
+        """Without the variants of one that is there: `NAME_quantized.onnx`, `NAME.init.onnx`."""
+        files, named = _models_in(root), _main_name(root)
+
+        def is_variant(file: Path) -> bool:
+            stems = {without_precision(file), Path(file.stem).stem} - {file.stem}
+            return file.name != named and any(f"{stem}.onnx" in files for stem in stems)
+
+        return cls(root, tuple(file for file in files.values() if not is_variant(file)))
 
     @property
     def models(self) -> tuple[Path, ...]:
@@ -83,6 +87,17 @@ class Folder:
     def genai(self) -> dict[str, Any]:
         """What onnxruntime-genai's settings say of the model."""
         return _genai_model(self.root)
+
+
+def _models_in(folder: Path) -> dict[str, Path]:
+    if files := sorted(folder.glob("[!.]*.onnx")) or sorted(folder.glob("onnx/*.onnx")):
+        return {file.name: file for file in files}
+    with in_file(folder):
+        raise Error("it holds no .onnx file. Export the model, as with `optimum-cli export onnx`.")
+
+
+def _main_name(folder: Path) -> str:
+    return str(_genai_model(folder).get("decoder", {}).get("filename", MODEL))
 
 
 def _has_settings(folder: Path) -> bool:

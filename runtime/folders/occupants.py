@@ -1,8 +1,8 @@
-"""What a folder holds already, and what must make way for a trained model."""
+"""What a folder holds already, and what must make way for new models."""
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -18,9 +18,19 @@ _KEYS_OF_A_MODEL = {"model_type", "architectures", "id2label", "problem_type"}
 
 
 class Occupants:
-    """`spared` has the real paths of the files that the run reads, or writes for other flags."""
+    """`spared` has the real paths of the files that the run reads, or writes for other flags.
 
-    def __init__(self, output: Path, contents: Contents, spared: Collection[Path]) -> None:
+    `unrecorded` finds the files of an earlier result that no record lists.
+    """
+
+    def __init__(
+        self,
+        output: Path,
+        contents: Contents,
+        spared: Collection[Path],
+        unrecorded: Callable[[], Collection[Path]],
+    ) -> None:
+        self._find_unrecorded = unrecorded
         self._output, self._contents, self._spared = output, contents, spared
         self._targets = [output / name for name in (*contents.models, *contents.others)]
         self._record = record.read(output)
@@ -114,8 +124,8 @@ class Occupants:
         }
 
     @cached_property
-    def _unrecorded(self) -> set[Path]:
-        return lineage.unrecorded_files(self._contents.export, self._output)
+    def _unrecorded(self) -> Collection[Path]:
+        return self._find_unrecorded()
 
     def _owners(self, folder: Path) -> Owners:
         if folder not in self._by_folder:

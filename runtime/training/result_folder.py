@@ -1,28 +1,22 @@
-"""Writes an OUT that is a folder: the trained models, and what they need in order to load."""
+"""What an OUT that is a folder holds after training."""
 
-import os
-import shutil
-import stat
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
 
-from acdc.ir.errors import Error, in_file, some
-from acdc.ir.files import atomic, ownership, save
-from acdc.runtime.folders import belongings, record
-from acdc.runtime.folders.belongings import Belongings
-from acdc.runtime.folders.contents import Contents, Item
+from acdc.ir.errors import Error
+from acdc.ir.files import ownership
+from acdc.runtime.folders import lineage
+from acdc.runtime.folders.contents import Contents
 from acdc.runtime.folders.export import Export
-from acdc.runtime.folders.occupants import Occupants
+from acdc.runtime.folders.output import OutputFolder
 from acdc.runtime.objectives.objective import Objective
 from acdc.runtime.readers import Request
 from acdc.runtime.training import processors
 from acdc.runtime.training.settings import Settings
-
-_OWNER = stat.S_IRUSR | stat.S_IWUSR
 
 
 class ResultFolder:
@@ -35,20 +29,12 @@ class ResultFolder:
     def check(self) -> None:
         """Before any work."""
         inputs = self._export.model.graph.inputs
-        contents = Contents(self._export, bool(self._goal.head))
+        contents = Contents(self._export.folder, bool(self._goal.head))
         if processor := self._goal.reading.processor:
             request = Request({v.name or "": v for v in inputs}, processor, dict, {}, None)
             with suppress(Error):  # the reader says what is wrong with it, if the data needs it
                 processors.add(contents, request, self._output)
-        occupants = Occupants(self._output, contents, self._spared)
-        occupants.check()
-        if occupants.foreign and not self._files.overwrite:
-            with in_file(self._output):
-                raise Error(
-                    f"the result would replace or remove {self._some(occupants.foreign, 12)}, "
-                    "which acdc did not write, or which changed since. Choose another -o, or give "
-                    "--overwrite."
-                )
+        self._holding(contents).check()
 
     @contextmanager
     def staging(
@@ -56,88 +42,20 @@ class ResultFolder:
     ) -> Iterator[Path]:
         """A folder that holds the result. It moves into place with what the caller adds."""
         contents = self._contents(objective)
-        occupants = Occupants(self._output, contents, self._spared)
-        modes: dict[Path, int] = {}
-        with atomic.staging_folder(self._output, occupants.stale, modes) as staged:
-            for name, item in contents.others.items():
-                modes |= {name: _mode(item.source)} if item.source else {}
-                _write(item, staged / name)
-            for name, source in contents.models.items():
-                written = self._save(trained(source), source, staged, name, warnings)
-                modes |= dict.fromkeys(written, _mode(source) | _OWNER) if source else {}
-            gone = [
-                f for f in occupants.stale if not (staged / f.relative_to(self._output)).exists()
-            ]
-            record.write(staged, occupants.staying)
-            for file in () if self._files.overwrite else occupants.foreign:
-                warnings.append(self._keep(file, staged))
+        folder = self._holding(contents)
+        with folder.staging(lambda name: trained(contents.models[name]), warnings) as staged:
             yield staged
-        if gone:
-            warnings.append(f"Removed {self._some(gone)} from {str(self._output)!r}, as stale.")
-        warnings += self._what_was_left(contents)
+        warnings += folder.what_was_left("with the old weights")
+
+    def _holding(self, contents: Contents) -> OutputFolder:
+        unrecorded = partial(lineage.unrecorded_files, self._export, self._output)
+        return OutputFolder(self._output, contents, self._spared, self._files.overwrite, unrecorded)
 
     def _contents(self, objective: Objective) -> Contents:
-        contents, request = Contents(self._export, bool(self._goal.head)), objective.request
+        contents, request = Contents(self._export.folder, bool(self._goal.head)), objective.request
         is_loaded = not {"tokenizer", "image_processor"}.isdisjoint(vars(request))
         is_another = self._goal.reading.processor or self._export.folder is None
         if is_another and (is_loaded or (self._goal.reading.processor and request.has_processor)):
             processors.add(contents, request, self._output)
         contents.declare(objective.config(), self._goal.pooling and objective.pooling)
         return contents
-
-    def _save(
-        self, model: ir.Model, source: Path | None, staged: Path, name: Path, warnings: list[str]
-    ) -> list[Path]:
-        """Returns the names of the model and its data files."""
-        (folder := staged / name.parent).mkdir(parents=True, exist_ok=True)
-        home = self._output / name.parent
-        taken = {ownership.real(home / file.name) for file in folder.iterdir()}
-        layout: Mapping[str, str] = dict(ownership.locations(source) or ()) if source else {}
-        files = save.save(
-            {staged / name: model}, self._spared | taken, bound_for=home, layout=layout
-        )
-        wanted = {file.name for file in belongings.data_files(source)} if source else set()
-        if lost := wanted - {file.name for file in files}:
-            warnings.append(
-                f"The weights of {name.as_posix()!r} could not keep the name {some(sorted(lost))}, "
-                "which Transformers.js may ask for. An empty folder for -o has that name free."
-            )
-        return [file.relative_to(staged) for file in files]
-
-    def _keep(self, file: Path, staged: Path) -> str:
-        """It came during the run. To refuse now would lose the run instead."""
-        free = (file.with_name(f"{file.name}.kept{n if n > 1 else ''}") for n in count(1))
-        new = next(path for path in free if not os.path.lexists(path))
-        (copy := staged / new.relative_to(self._output)).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(file, copy, follow_symlinks=False)
-        return f"{str(file)!r} was in the way of the result, and is now {new.name!r}."
-
-    def _what_was_left(self, contents: Contents) -> Iterator[str]:
-        if (folder := self._export.folder) is None:
-            return
-        own = Belongings(folder)
-        old, unrelated = own.left(self._spared)
-        modules = [f for f in own.of_sentences if f.relative_to(folder.root) not in contents.others]
-        for files, reason in (
-            (unrelated, "as no part of the model"),
-            (modules, "since with a head it is no sentence-transformers model"),
-            (old, "with the old weights"),
-        ):
-            if files:
-                listed = some(file.relative_to(folder.root).as_posix() for file in files)
-                yield f"Left out {listed}, {reason}."
-
-    def _some(self, files: Iterable[Path], limit: int = 6) -> str:
-        return some((file.relative_to(self._output).as_posix() for file in files), limit)
-
-
-def _mode(file: Path) -> int:
-    return stat.S_IMODE(file.stat().st_mode)
-
-
-def _write(item: Item, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if item.text is not None:
-        target.write_text(item.text, encoding="utf-8")
-    elif item.source is not None:
-        shutil.copyfile(item.source, target)
