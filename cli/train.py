@@ -12,6 +12,7 @@ from acdc.cli.rewrite import chosen_pipeline, rewrite
 from acdc.ir.errors import Error, printable, some
 
 _WRITTEN = ("output", "checkpoint", "adapters", "metrics", "plot")
+_SAMPLED = "On a sample of the training data, the loss went from {:.4g} to {:.4g}."
 _FILE = click.Path(path_type=Path)
 _OF_THE_STEP = (
     "shift",
@@ -81,7 +82,9 @@ class _Replicated(click.Command):
 )
 @click.option("--epochs", type=int, default=1, show_default=True, help="Passes over the data.")
 @click.option(
-    "--batch-size", type=int, help="Default: 32, 4 for a language model, or the model's fixed size."
+    "--batch-size",
+    type=int,
+    help="Default: the model's fixed size, or 32, and 4 or 8 to write text.",
 )
 @click.option("--validation", metavar="FRACTION|FILE", help="Rows to hold out, or other data.")
 @click.option("--schedule", type=click.Choice(["constant", "cosine"]), default="constant")
@@ -145,6 +148,7 @@ def train(
     steps = len(history.losses)
     lines = [
         f"Trained {history.parameters:,} parameters for {steps} step{'s' * (steps != 1)}{resumed}.",
+        *([_SAMPLED.format(*history.sample_losses)] if history.sample_losses else []),
         *([f"Classes: {some(history.classes, 12)}."] if history.classes else []),
         *([f"Kept the weights of epoch {history.kept_epoch}."] if history.kept_epoch else []),
         *([str(history.narrowing)] if history.narrowing else []),

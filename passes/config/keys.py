@@ -67,7 +67,7 @@ def _attributes(value: object, what: str) -> "tuple[AttributeLimit, ...]":
 
 def _shapes(value: object, what: str) -> tuple[str, ...]:
     if isinstance(value, dict):
-        value = [f"{name}={sizes}" for name, sizes in value.items()]
+        value = [f"{name}={sizes}".replace("'", "") for name, sizes in value.items()]
     return names(value, what, "NAME=SIZES")
 
 
@@ -130,7 +130,9 @@ class PolicyKeys:
     simplify: bool = _key(_SWITCH, "Fold constants and clean up, in any case.")
     unpack_weights: bool = _key(_SWITCH, "Store quantized weights as floats, in a larger file.")
     shape: tuple[str, ...] = _key(
-        _SHAPES, "Fix the sizes of an input, or one named size: batch=4.", "NAME=8,128"
+        _SHAPES,
+        "Set the sizes of an input, or one named size: batch=4, or batch=N for any.",
+        "NAME=8,128",
     )
 
 

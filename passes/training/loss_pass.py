@@ -15,6 +15,7 @@ from acdc.passes.context import AddedLoss, Context
 from acdc.passes.gradients.selection import Values
 from acdc.passes.training import predictions
 from acdc.passes.training.losses import CrossEntropy, Hits, Loss, Traced
+from acdc.passes.training.pooling import pooled, unit
 from acdc.passes.weights import stores
 
 TARGET, SAMPLE_WEIGHT, LOSS = "target", "sample_weight", "loss"
@@ -22,7 +23,7 @@ _OPSET = 13
 
 
 def loss(model: ir.Model, context: Context) -> None:
-    """For validation, further outputs hold its divisor and the two counts of the accuracy."""
+    """For validation, further outputs hold its divisor, the accuracy's counts, and the spread."""
     options, report, op = context.options, context.report, builder_for(model)
     kind = options.loss
     assert isinstance(kind, Loss | Traced)
@@ -105,8 +106,23 @@ def _built_in(op: Builder, context: Context, y: Expr, kind: Loss) -> dict[str, E
         count = op.ReduceSum(counts, keepdims=0)
         mean = op.ReduceSum(values, keepdims=0) / op.Where(count > 0, count, 1)
     results = {"output": mean if fault is None else mean + fault, "terms": count}
-    hits = kind.hits(op, logits, target) if context.options.evaluated else None
-    return results if hits is None else results | _counted(op, hits)
+    if not context.options.evaluated:
+        return results
+    if (hits := kind.hits(op, logits, target)) is not None:
+        results |= _counted(op, hits)
+    if len(logits.fact.shape or ()) in (1, 2, 3) and not kind.predicts_next_token:
+        results |= _spread(op, unit(op, pooled(op, logits)) if kind.compares_rows else logits)
+    return results
+
+
+def _spread(op: Builder, y: Expr) -> dict[str, Expr]:
+    """How much the predictions vary over the rows or the tokens, and how large they are."""
+    axes = list(range(max(y.rank - 1, 1)))
+    deviations = y - op.ReduceMean(y, axes)
+    return {
+        "variance": op.ReduceMean(deviations * deviations, keepdims=0),
+        "power": op.ReduceMean(y * y, keepdims=0),
+    }
 
 
 def _counted(op: Builder, hits: Hits) -> dict[str, Expr]:

@@ -58,7 +58,7 @@ def read(objective: Objective, paths: DataPaths) -> Examples:
 
 
 def _misfit(brief: Brief, suited: list[Objective], table: Table) -> Error:
-    kind = "a model with a new head" if brief.head else brief.model.kind.value
+    kind = "to get a new head" if brief.head else brief.model.kind.value
     needs = "; or ".join(dict.fromkeys(one.needs for one in suited))
     learns = f"which learns from {needs}" if suited else "for which acdc has no objective"
     could_classify = table.has("label") or table.has("tokens", "tags")
@@ -66,7 +66,7 @@ def _misfit(brief: Brief, suited: list[Objective], table: Table) -> Error:
     hint = " Give --head auto to predict its labels." * (could_classify and takes_head)
     return Error(
         f"the model is {kind}, {learns}. The first line names {some(table.first, 12)}."
-        f"{hint or ' --column ROLE=NAME gives a column its role.' * bool(suited)}"
+        f"{' --column ROLE=NAME gives a column its role.' * bool(suited)}{hint}"
     )
 
 

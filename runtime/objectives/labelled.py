@@ -1,5 +1,6 @@
 """A label for each row: its class, or a number."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from acdc.runtime.readers.columns import Row, Table
 from acdc.runtime.readers.examples import TARGET, Arrays
 from acdc.runtime.readers.tokens import Tokens
 
+SEPARATORS = re.compile("[,;|]")
 SECOND_TEXTS = ("text", "sentence")
 """Beside a query, such a column holds the document."""
 
@@ -46,6 +48,11 @@ class Labelled(Objective):
         self.loss = loss = self.chosen_loss(self._usual())
         if isinstance(loss, CrossEntropy) and labels.are_measures:
             raise Error("its labels are not whole numbers. To predict a number, give --loss mse.")
+        if not brief.loss.loss and (joined := _joined(labels.names)):
+            raise Error(
+                f"{joined!r} seems to be several labels. Give --loss bce to learn each of them, or "
+                "--loss cross-entropy if that is the name of one class."
+            )
         is_traced = not isinstance(loss, Loss)
         self._has_classes = not labels.are_measures if is_traced else _takes_classes(loss)
         if brief.head:
@@ -91,6 +98,13 @@ def texts_of(row: Row) -> list[str]:
     return [
         row.text(role) for role in ("text", "text2", "anchor", "positive") if role in row.columns
     ]
+
+
+def _joined(names: list[str]) -> str | None:
+    """A label that is a list of parts, of which one is a label by itself too."""
+    parts = {name: [part.strip() for part in SEPARATORS.split(name)] for name in names}
+    lists = (name for name in names if len(parts[name]) > 1)
+    return next((name for name in lists if not parts.keys().isdisjoint(parts[name])), None)
 
 
 def _takes_classes(loss: Any) -> bool:

@@ -50,7 +50,7 @@ class CosineError(OfEmbeddings):
 
 class ScoredPairs(Objective):
     task = "embed pairs as close as their scores say"
-    needs = "sentence1, sentence2 and score"
+    needs = "anchor, positive and a score as the label"
     kinds = (Kind.ENCODER,)
     usual_loss = CoSent
     other_losses = (MeanSquaredError,)

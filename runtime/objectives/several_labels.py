@@ -1,6 +1,5 @@
 """Any number of labels for each row, each of which is a question of its own."""
 
-import re
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from numpy.typing import NDArray
 from acdc.ir.errors import Error
 from acdc.passes.training.losses import BinaryCrossEntropy
 from acdc.runtime.folders.description import Kind
-from acdc.runtime.objectives.labelled import take_texts, texts_of
+from acdc.runtime.objectives.labelled import SEPARATORS, take_texts, texts_of
 from acdc.runtime.objectives.objective import BY_ROW, Head, Objective
 from acdc.runtime.readers import Examples
 from acdc.runtime.readers.columns import Row, Table
@@ -17,6 +16,7 @@ from acdc.runtime.readers.examples import TARGET, Arrays
 from acdc.runtime.readers.tokens import BOUNDS, Tokens
 
 _PROBLEM = "multi_label_classification"
+_TRUTHS = dict.fromkeys(("0", "0.0", "false"), False) | dict.fromkeys(("1", "1.0", "true"), True)
 
 
 class SeveralLabels(Objective):
@@ -29,7 +29,9 @@ class SeveralLabels(Objective):
     def fits(self, table: Table) -> bool:
         is_declared = self.brief.model.problem_type == _PROBLEM and not self.brief.head
         is_list = isinstance(table.first_cell("label"), list) or table.first.get("labels") == []
-        return is_list or (is_declared and table.has("label"))
+        is_asked = self.brief.loss.kind is not None and self.brief.loss.kind.squashing == "Sigmoid"
+        are_words = is_asked and not _is_number(table.first_cell("label"))
+        return is_list or bool(_flags(table)) or ((is_declared or are_words) and table.has("label"))
 
     def take(self, table: Table) -> None:
         if self.brief.model.problem_type not in (None, _PROBLEM) and not self.brief.head:
@@ -37,21 +39,29 @@ class SeveralLabels(Objective):
                 f"its labels are lists, but the model is for {self.brief.model.problem_type}. "
                 "Give --head auto."
             )
-        table.take("label")
+        self._lengths, self._flags = set[int](), _flags(table)
+        table.columns |= {f"label {name}": name for name in self._flags}
+        table.take(*["label"] * (not self._flags))
         take_texts(table)
-        table.columns["labels"] = table.columns.pop("label")
-        self._lengths = set[int]()
+        if not self._flags:
+            table.columns["labels"] = table.columns.pop("label")
 
     def read_row(self, tokens: Tokens, row: Row) -> None:
-        column, labels = row.columns["labels"], tokens.examples.labels
-        cell = [] if row.optional(column) is None else row.parsed(column)
-        listed = cell if isinstance(cell, list) else re.split(r"[,;|]", str(cell))
+        labels = tokens.examples.labels
         start = len(labels.codes)
-        for label in filter(None, (str(one).strip() for one in listed)):
+        for label in filter(None, (str(one).strip() for one in self._listed(row))):
             labels.add(label, row.place)
         self._lengths.add(len(labels.codes) - start)
         bounds = np.array([start, len(labels.codes)])
         tokens.add([tokens.encoded(*texts_of(row)) | {BOUNDS: bounds}], row)
+
+    def _listed(self, row: Row) -> list[Any]:
+        for name in (name for name in self._flags if _truth(row.cell(name)) is None):
+            raise Error(f"{name!r} is a class, so it must be 0 or 1, not {row.cell(name)!r}.")
+        if self._flags:
+            return [name for name in self._flags if _truth(row.cell(name))]
+        cell = [] if row.optional(column := row.columns["labels"]) is None else row.parsed(column)
+        return cell if isinstance(cell, list) else SEPARATORS.split(str(cell))
 
     def settle(self, data: Examples | Arrays | None) -> None:
         assert isinstance(data, Examples)
@@ -89,3 +99,17 @@ class SeveralLabels(Objective):
     @property
     def problem_type(self) -> str:
         return _PROBLEM
+
+
+def _flags(table: Table) -> list[str]:
+    """The classes, in a table that has a column of 0 and 1 for each and none for a label."""
+    found = [name for name in table.others() if _truth(table.first[name]) is not None]
+    return found if len(found) > 1 and not table.has("label") else []
+
+
+def _truth(cell: Any) -> bool | None:
+    return _TRUTHS.get(str(cell).strip().lower())
+
+
+def _is_number(cell: Any) -> bool:
+    return _truth(cell) is not None or str(cell).replace(",", "").replace(".", "").isdigit()

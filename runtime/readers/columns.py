@@ -53,7 +53,10 @@ def parse(spelled: Iterable[str]) -> dict[str, str]:
     for entry in spelled:
         role, _, name = entry.partition("=")
         if role not in USUAL or not name:
-            raise Error(f"--column {entry!r} is not ROLE=NAME. The roles are {', '.join(USUAL)}.")
+            raise Error(
+                f"--column {entry!r} names no role and column, as label=stars does. "
+                f"The roles are {', '.join(USUAL)}."
+            )
         found[role] = f"{found[role]},{name}" if role == "ignore" and role in found else name
     return found
 
@@ -145,7 +148,8 @@ class Table:
         taken = {*self.columns.values(), *map(plain, self._given.values())}
         free = [name for name in self.first if name not in taken]
         own = [name for name in free if name == _OWN_NAMES.get(role, role)]
-        return own or [name for name in free if name in USUAL[role].split() or name in also]
+        usual = USUAL[role].split()
+        return own or [n for n in free if re.sub(r"_(?=\d$)", "", n) in usual or n in also]
 
 
 @dataclass

@@ -46,7 +46,7 @@ class Batches(Protocol):
     def epoch(self, number: int) -> Iterator[Batch]: ...
 
     def some(self) -> Iterator[Batch]:
-        """Batches that were trained on, without going through the data again."""
+        """Batches that have come before, without going through the data again."""
 
 
 class Collated:

@@ -74,6 +74,10 @@ class Predictor:
 class Score(NamedTuple):
     loss: float | None = None
     accuracy: float | None = None
+    variance: float = 0
+    """Of the predictions in a batch."""
+    power: float = 0
+    """Their mean square."""
 
 
 class Evaluator:
@@ -86,16 +90,23 @@ class Evaluator:
         self._weights = {value.name for value in forward.model.graph.inputs}.intersection(weights)
         self._session = _BesideTheStep(forward, engine)
 
+    @property
+    def measures_spread(self) -> bool:
+        return "variance" in self._names
+
     def score(self, state: State, batches: Iterable[Batch]) -> Score:
         """All replicas take part."""
-        sums, weights = np.zeros(4), {name: state[name] for name in state if name in self._weights}
+        sums, weights = np.zeros(6), {name: state[name] for name in state if name in self._weights}
         self._session.reset()
         for data, rows in batches:
             if len(own := self._world.share(rows)):
                 sums += self._filled_sums(weights, data, own)
         self._world.add_up(sums)
-        loss, terms, right, counted = sums.tolist()
-        return Score(loss / terms, right / counted if counted else None) if terms else Score()
+        terms, loss, variance, power, right, counted = sums.tolist()
+        if not terms:
+            return Score()
+        accuracy = right / counted if counted else None
+        return Score(loss / terms, accuracy, variance / terms, power / terms)
 
     def _filled_sums(self, weights: Arrays, data: Rows, rows: NDArray[Any]) -> NDArray[np.float64]:
         missing = (data.fixed_batch or len(rows)) - len(rows)
@@ -107,9 +118,11 @@ class Evaluator:
         return self._sums(weights, data, filled) - copies * missing / len(filled)
 
     def _sums(self, weights: Arrays, data: Rows, rows: NDArray[Any]) -> NDArray[np.float64]:
-        """The summed loss and its divisor, then the number of right predictions and theirs."""
-        defaults = {"output": 0, "terms": len(rows), "right": 0, "counted": 0}
-        names = {key: self._names[key] for key in defaults if key in self._names}
+        """The loss's divisor, three means times that, and the two counts of the accuracy."""
+        keys = ("terms", "output", "variance", "power", "right", "counted")
+        names = {key: self._names[key] for key in keys if key in self._names}
         outputs = self._session.run(data.batch(rows, training=False) | weights, names.values())
-        loss, terms, *hits = (defaults | {k: float(outputs[n]) for k, n in names.items()}).values()
-        return np.array([loss * terms, terms, *hits], np.float64)
+        found = {"terms": len(rows)} | {key: float(outputs[name]) for key, name in names.items()}
+        sums = np.array([found.get(key, 0) for key in keys], np.float64)
+        sums[1:4] *= sums[0]
+        return sums

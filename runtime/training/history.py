@@ -36,6 +36,8 @@ class History:
     features: list[str] = field(default_factory=list, repr=False)
     """The values that were computed once, and kept for all epochs."""
     plan: Plan | None = None
+    sample_losses: tuple[float, float] | None = None
+    """Without validation: before and after the run, on the same batches of the training data."""
     narrowing: Narrowing | None = None
     kept_epoch: int | None = None
     """The one whose weights were written, if that is not the last."""

@@ -24,7 +24,7 @@ from acdc.runtime.replicas.session import ReplicaSession
 from acdc.runtime.replicas.world import World
 from acdc.runtime.session import Session, first_state, present_state
 from acdc.runtime.training import checkpoints, outcome, randomness
-from acdc.runtime.training.batches import Batch
+from acdc.runtime.training.batches import Batch, Batches
 from acdc.runtime.training.course import Course
 from acdc.runtime.training.delivery import Delivery
 from acdc.runtime.training.evaluation import Evaluator, Score
@@ -105,7 +105,7 @@ class _Run:
             len(history.losses), self._course.steps, settings.progress and leads, history.plan
         ) as display:
             if self._course.held_out is not None and not history.losses:
-                self._end_epoch(Epoch(0, 0, None, *self._validate()), display)
+                self._end_epoch(Epoch(0, 0, None, *self._validate()[:2]), display)
             done = history.epochs[-1].number if history.epochs else 0
             for epoch in range(done, settings.schedule.epochs):
                 if self._is_stopped or self._is_out_of_patience():
@@ -170,7 +170,7 @@ class _Run:
         if self._is_stopped and is_named:
             self._save()  # before the epoch counts as ended, so that a resumed run completes it
         is_whole, mean = not self._is_stopped, float(np.average(losses[first:], weights=sizes))
-        self._end_epoch(Epoch(epoch + 1, len(losses), mean, *self._validate()), display)
+        self._end_epoch(Epoch(epoch + 1, len(losses), mean, *self._validate()[:2]), display)
         is_last = epoch + 1 == schedule.epochs or self._is_out_of_patience()
         if is_whole and (is_named or not is_last):
             self._save(is_finished=is_last)
@@ -193,17 +193,28 @@ class _Run:
         return bool(best and patience and self._history.epochs[-1].number - best.number >= patience)
 
     def _judge(self) -> None:
-        keeps_last = self._settings.keep_last
-        if self._history.best is not None:
-            keeps_best = self._world.from_first(bool(self._best)) and not keeps_last
-            outcome.judge_by_validation(self._history, keeps_best, keeps_last)
-        elif not keeps_last:
-            outcome.judge_by_training(self._history, self._losses_before_and_after)
+        history, keeps_last, held_out = (
+            self._history,
+            self._settings.keep_last,
+            self._course.held_out,
+        )
+        if history.best is None or held_out is None:
+            if not keeps_last:
+                outcome.judge_by_training(
+                    history, partial(self._before_and_after, self._course.training)
+                )
+            return
+        keeps_best = self._world.from_first(bool(self._best)) and not keeps_last
+        outcome.judge_by_validation(history, keeps_best, keeps_last)
+        if not keeps_last and self._evaluator.measures_spread:
+            outcome.refuse_collapse(*self._before_and_after(held_out, 2))
 
-    def _losses_before_and_after(self, count: int) -> tuple[float, float]:
-        states = first_state(self._session), present_state(self._session)
-        batches = list(islice(self._course.training.some(), count))
-        before, after = (self._evaluator.score(state, batches).loss or 0.0 for state in states)
+    def _before_and_after(self, source: Batches, count: int) -> tuple[Score, Score]:
+        """On so many batches, with the first weights and with those that are to be written."""
+        kept = self._world.from_first(self._best) if self._history.kept_epoch else None
+        batches = list(islice(source.some(), count))
+        states = first_state(self._session), kept or present_state(self._session)
+        before, after = (self._evaluator.score(state, batches) for state in states)
         return before, after
 
     def _step(self, step: int, batch: Batch, rate: float) -> float:

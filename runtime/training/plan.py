@@ -13,7 +13,7 @@ from acdc.runtime.objectives.objective import Objective
 from acdc.runtime.readers import Examples
 from acdc.runtime.training.prepared import Prepared
 
-_LONGEST_RUN, _LONGEST_EXAMPLE, _SEQUENCES = 240, 900, 3
+_LONGEST_RUN, _LONGEST_EXAMPLE, _SEQUENCES, _CLASSES = 240, 900, 3, 12
 
 
 @dataclass
@@ -25,6 +25,9 @@ class Plan:
     rate: float
     columns: dict[str, str] = field(default_factory=dict)
     unused_columns: list[str] = field(default_factory=list)
+    classes: str | None = None
+    usual_rate: float | None = None
+    """The default, where that is far below the rate that was given."""
     example: str | None = None
     """The first row. What the loss counts stands in double brackets."""
 
@@ -35,9 +38,11 @@ class Plan:
             "Task": self.task,
             "Loss": self.loss,
             "Columns": used + unused,
+            "Classes": self.classes,
             "Rows": self.rows,
             "Trained": self.trained,
-            "Rate": f"{self.rate:g}",
+            "Rate": f"{self.rate:g}"
+            + (f", where acdc would take {usual:g}" if (usual := self.usual_rate) else ""),
             "Example": self.example,
         }
         return {title: text for title, text in found.items() if text}
@@ -48,7 +53,19 @@ def loss_of(objective: Objective, output: str) -> str:
         return f"the model's own, {output!r}"
     is_embedding = isinstance(loss, Loss) and objective.embeds
     pooling = f", by {embeddings.described(objective.brief)}" * is_embedding
-    return f"{loss.name} on {output!r}{pooling}"
+    judged = exporters.SPAN_ENDS if output in exporters.SPAN_ENDS else [output]
+    return f"{loss.name} on {' and '.join(map(repr, judged))}{pooling}"
+
+
+def classes(objective: Objective, examples: Examples) -> str | None:
+    """Data sets number the same classes in different orders, so numbers are spelled out."""
+    names, labels = objective.classes, examples.labels
+    if len(names) < 2 or not labels.names or objective.embeds:
+        return None
+    if objective.head or not labels.are_numbers:
+        return some(names, _CLASSES)
+    listed = ", ".join(f"{number}={name}" for number, name in enumerate(names[:_CLASSES]))
+    return f"the labels are numbers, and stand for {listed}{', ...' * (len(names) > _CLASSES)}"
 
 
 def trained(prepared: Prepared, sizes: dict[str, int]) -> str:
@@ -85,7 +102,7 @@ def _marked(tokenizer: Any, ids: list[int], marks: dict[int, str]) -> str:
         whole = tokenizer.decode(ids[: max(run) + 1], clean_up_tokenization_spaces=False)
         text, done = _shortened(whole[done:], _LONGEST_RUN), len(whole)
         space = " " * text.startswith(" ")
-        marked = f"{space}[[{text.removeprefix(' ')}{f' {mark}' * bool(mark)}]]"
+        marked = f"{space}[[{text.removeprefix(' ')}{f': {mark}' * bool(mark)}]]"
         parts.append(text if mark is None else marked)
     return "".join(parts)
 

@@ -22,6 +22,8 @@ from acdc.runtime.training.rates import default_rate
 from acdc.runtime.training.settings import Settings
 from acdc.runtime.training.task import Task
 
+_FAR = 10
+
 
 class Programs:
     def __init__(
@@ -29,9 +31,10 @@ class Programs:
     ) -> None:
         self.task, self.course, self.engine, self._world = task, course, engine, world
         self.accumulate = task.options.update.accumulate
-        if (rate := settings.schedule.lr) is None:
-            formula = optimizers.parse(task.options.update.optimizer or "")
-            rate = default_rate(formula, task.prepared)
+        formula = optimizers.parse(task.options.update.optimizer or "")
+        usual, given = default_rate(formula, task.prepared), settings.schedule.lr
+        rate = usual if given is None else given
+        self._usual = usual if usual < formula.lr and rate > _FAR * usual else None
         self.settings = replace(settings, schedule=replace(settings.schedule, lr=rate))
         self._rate, self._features = rate, tuple[str, ...]()
         self.variables: list[str] = []
@@ -132,9 +135,10 @@ class Programs:
         return tuple(f"{pattern}={own / self._rate!r}" for pattern, own in rates.items())
 
     def _check(self, step: Result, history: History) -> None:
-        folder = self.task.prepared.export.folder
-        is_tied = folder is not None and len(folder.trained) > 1
-        if (shared := step.report.shared_weights) and not is_tied:
+        users = step.report.shared_weights.items()  # an embedding is tied on purpose
+        if shared := [
+            name for name, nodes in users if not any(n.startswith("Gather") for n in nodes)
+        ]:
             history.warnings.append(
                 f"Several nodes share {some(shared, 3)}, and keep doing so. If the exporter merged "
                 "weights that were only equal, make them differ and export again."
@@ -154,9 +158,11 @@ class Programs:
             rows=self.course.summary,
             trained=plan.trained(task.prepared, sizes),
             rate=self._rate,
+            usual_rate=self._usual,
         )
         if isinstance(examples := task.read, Examples):
             found.columns, found.unused_columns = examples.columns, examples.unused
+            found.classes = plan.classes(objective, examples)
             found.example = plan.example(objective, examples)
         return found
 

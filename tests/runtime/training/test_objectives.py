@@ -86,9 +86,10 @@ def test_a_word_is_tagged_at_its_first_token(tagger):
     wanted = tagger[1](**encoded(WORDS, is_split_into_words=True), labels=labels).loss
     history = trained(tagger, rows(tokens=WORDS, ner_tags=TAGS))
     assert history.losses == near(wanted)
-    assert history.plan.example == "[[J B]]o[[L I]]ee[[r O]]an"
+    assert history.plan.example == "[[J: B]]o[[L: I]]ee[[r: O]]an"
     Path("data.csv").write_text("words,tags\n\"['Jo', 'Lee', 'ran']\",1 2 0\ngo,0")
-    assert trained(tagger, "data.csv").losses == near(wanted)
+    numbered = trained(tagger, "data.csv")
+    assert numbered.losses == near(wanted) and "0=O, 1=B, 2=I" in numbered.plan.classes
     with pytest.raises(acdc.Error, match="line 1: it has 3 tokens, but 1 tags"):
         trained(tagger, rows(tokens=WORDS, tags=TAGS[::-1]))
 
@@ -143,6 +144,16 @@ def test_several_labels_follow_transformers(classifier, labels):
     model = declaring(classifier, problem_type="multi_label_classification" if is_text else None)
     assert trained(model, rows(text=QUERIES, labels=labels)).losses == near(wanted)
     assert config()["problem_type"] == "multi_label_classification"
+
+
+def test_several_labels_in_a_table_are_not_taken_for_single_ones(encoder):
+    wanted = trained(encoder, rows(text=QUERIES, labels=[["a", "b"], ["b"], ["c"]]), head="auto")
+    Path("wide.csv").write_text("text,a,b,c\ncat,1,1,0\nan oak,0,1,0\nsun,0,0,1")
+    assert trained(encoder, "wide.csv", head="auto").losses == wanted.losses
+    Path("data.csv").write_text("text,labels\ncat,a;b\nan oak,b\nsun,c")
+    with pytest.raises(acdc.Error, match="Give --loss bce"):
+        trained(encoder, "data.csv", head="auto")
+    assert trained(encoder, "data.csv", head="auto", loss="bce").losses == wanted.losses
 
 
 def test_a_new_head_leaves_no_old_problem_type_or_labels(classifier):
@@ -264,6 +275,7 @@ PAIRS = {"query": QUERIES, "passage": DOCUMENTS}
         ("filler", {"text": QUERIES}, "fills in masked tokens"),
         ("tagger", {"text": QUERIES, "label": [0, 1, 0]}, "a tagger of tokens.*Give --head"),
         ("encoder", {"text": QUERIES}, "an encoder, which learns from"),
+        ("encoder", {"Text 1": QUERIES, "Text 2": OTHERS, "y": [0, 1, 2]}, "seems to hold classes"),
         ("encoder", PAIRS | {"gold_label": ["a", "b", "c"]}, "seems to hold classes"),
         ("encoder", PAIRS | {"label": [0, 1, 2]}, "--column label=label if a higher"),
         ("encoder", PAIRS | {"matches": [True, False, True]}, "--column ignore=matches"),

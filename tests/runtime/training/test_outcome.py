@@ -56,3 +56,14 @@ def test_a_model_that_got_worse_is_not_written(flags, message):
     assert finished.exit_code == 1 and message in finished.stderr
     assert sorted(path.name for path in Path().iterdir()) == ["data.npz", "model.onnx"]
     assert CliRunner().invoke(main, f"{words} --keep-last").exit_code == 0
+
+
+@pytest.mark.parametrize("validates", [False, True])
+def test_a_model_that_has_become_a_constant_is_not_written_for_its_lower_loss(validates):
+    model = kit.parse("""g (float[N, 1] x) => (float[N, 1] y) <float[1] w = {9}, float[1] b = {1}>
+        { h = Mul(x, w)  r = Relu(h)  y = Add(r, b) }""")
+    x = np.linspace(1, 2, 8)[:, None]
+    data = {"x": x, "target": 3 - x}
+    flags = {"loss": "mse", "optimizer": "sgd", "lr": 1, "wrt": "w"}
+    with pytest.raises(acdc.VerificationError, match="nearly the same for every input"):
+        acdc.train(model, data, "out.onnx", validation=data if validates else None, **flags)
