@@ -183,8 +183,8 @@ def _changes(report: Report) -> Iterator[str]:
             yield f"These run in a loop, once for each row: {', '.join(looped)}."
     if report.cache_length:
         yield (
-            f"The cache holds the last {report.cache_length} tokens. In place of a mask and "
-            "positions, feed the number of tokens so far."
+            f"The cache holds the last {report.cache_length} tokens, and ends with the latest. "
+            "Feed the number of tokens so far, and no mask or positions for them."
         )
     if report.unused_inputs:
         yield f"Dropped the inputs that no output needs any more: {some(report.unused_inputs)}."

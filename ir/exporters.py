@@ -82,8 +82,13 @@ def names_cache(name: str) -> bool:
     return bool(_CACHE.search(name))
 
 
+def names_encoders(name: str) -> bool:
+    """Whether a decoder's input comes from the encoder, or describes that."""
+    return ENCODER in name
+
+
 def names_encoders_cache(name: str) -> bool:
-    return names_cache(name) and "encoder" in name
+    return names_cache(name) and names_encoders(name)
 
 
 def names_rotary_table(name: str) -> bool:

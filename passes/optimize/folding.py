@@ -44,15 +44,21 @@ def fold(op: Builder, is_pinned: Callable[[ir.Node], bool], context: Context) ->
     computed = [node for node in nodes if not is_pinned(node) and folder.compute(node)]
     with replacing_many(op):
         stored = sum(folder.store(node, context) for node in reversed(computed))
+    return (
+        take_decided_branches(op, [n for n in nodes if is_if(n) and not is_pinned(n)]) or stored > 0
+    )
+
+
+def take_decided_branches(op: Builder, ifs: list[ir.Node]) -> bool:
+    """Each whose condition is constant becomes its branch. Returns whether any did."""
     decided = [
         (node, bool(condition.all()))
-        for node in nodes
-        if is_if(node) and not is_pinned(node)
+        for node in ifs
         if (condition := op(node.inputs[0]).constant) is not None and condition.size == 1
     ]
     for node, is_true in decided:
         _inline(node, walk.attribute(node, "then_branch" if is_true else "else_branch"))
-    return bool(stored or decided)
+    return bool(decided)
 
 
 def sparing_constants(
