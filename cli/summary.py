@@ -101,9 +101,13 @@ def print_summary(result: Result, files: Sequence[Path]) -> None:
 def _verdict(fit: Fit) -> str:
     if fit.error is None:
         return f"{fit.runtime} accepts it. Numbers were not compared."
+    agreement = f"a relative error of {fit.error:.1e} against onnxruntime, on {fit.inputs}"
+    if not fit.random_ops:
+        return f"It runs on {fit.runtime}, with {agreement}."
     return (
-        f"It runs on {fit.runtime}, with a relative error of {fit.error:.1e} against onnxruntime, "
-        f"on {fit.inputs}."
+        f"A copy with the same stored noise on both sides, in place of {_tally(fit.random_ops)}, "
+        f"runs on {fit.runtime} with {agreement}.\nThe file keeps its random ops. It ran there "
+        "too, without a comparison, and each of those ops alone draws from the right distribution."
     )
 
 

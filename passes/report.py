@@ -19,6 +19,8 @@ class Fit:
     runs: int
     inputs: str = ""
     """Says what they were."""
+    random_ops: dict[str, int] = field(default_factory=dict)
+    """The comparison had stored noise in their place. The model itself ran there too."""
 
 
 @dataclass

@@ -98,7 +98,8 @@ def _again(op: Builder, node: ir.Node, true: Substitution) -> list[Expr]:
         return [op(node.outputs[0]) + (op(true[inputs[0].value]) - inputs[0])]
     if node.op_type == "Slice" and moves[1:3] == [True, True] and None not in node.inputs:
         table, start, end, *rest = inputs
-        axes, steps = [*(x.fact.integers for x in rest), *[[0], [1]][len(rest) :]]
+        axes = rest[0].fact.integers if rest else [0]
+        steps = rest[1].fact.integers if rest[1:] else [1]
         if start.fact.static_shape == (1,) and axes and steps == [1]:
             span = idioms.positions(op, idioms.cast(op, end - start, idioms.INT64))
             rows = span + idioms.cast(op, op(true[start.value]), span)

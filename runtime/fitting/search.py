@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from itertools import islice
@@ -10,7 +11,6 @@ from typing import Any
 import onnx_ir as ir
 
 from acdc.ir import ops, walk
-from acdc.ir.effects.table import is_random
 from acdc.ir.errors import Error, RunError, VerificationError, some
 from acdc.ir.files import load, save
 from acdc.ir.interface import DONE
@@ -24,8 +24,10 @@ from acdc.passes.report import Fit
 from acdc.passes.result import Result, compile_model, initial_state
 from acdc.runtime import feeds
 from acdc.runtime.engine import Engine
+from acdc.runtime.fitting import draws
 from acdc.runtime.fitting.blame import Blame, Blamer
 from acdc.runtime.fitting.failures import DeadEnd, FitError, first_obstacle
+from acdc.runtime.fitting.noise import StoredNoise, random_nodes
 from acdc.runtime.fitting.parts import Whole, fed, feeds_for
 from acdc.runtime.fitting.remedies import ONLY_FLOATS, Rules, joined, remedies
 from acdc.runtime.fitting.runners import Fault, Runner
@@ -44,6 +46,7 @@ _DETOURS = 3
 _DEPTH = 40
 _BATCHES = 8
 """Of real data. Most runtimes convert the model again for each."""
+_RUNS_OF_THE_FILE = 2
 _SHARE_OF_TABLE = 0.4
 """Of the time. A table may rule out more than it must, and so lead the search astray."""
 
@@ -92,10 +95,13 @@ class _Search:
         self._trials, self._engine = trials, replace(engine, optimize=False)
         self._name = f"{trials.runner.name} {trials.runner.version}".strip()
         asked = compile_model(source, options, pipeline)
-        _refuse_what_cannot_be_judged(asked, trials.runner)
+        _refuse_what_cannot_be_judged(asked)
+        self._noise = StoredNoise()
         reference = compile_model(source, _unrepaired(options, asked), pipeline)
         self._precision = precision.of_models([reference.model])
-        self._inputs = _cases(reference, asked, given, data, self._engine)
+        self._inputs = _cases(
+            self._compared(reference), reference, asked, given, data, self._engine
+        )
         try:
             self._cases = list(islice(self._inputs, _BATCHES if data else None))
         except RunError as error:
@@ -109,6 +115,8 @@ class _Search:
         except RunError:  # it was asked for in a form that only the other runtime has
             self._is_runnable = False
         self._tried: set[bytes] = set()
+        self._drawn: set[str] = set()
+        """The random ops that were right alone, with their attributes."""
         self._dead_ends: list[DeadEnd] = []
         self._latest: DeadEnd | None = None
         self._blamed: DeadEnd | None = None
@@ -135,9 +143,19 @@ class _Search:
             return None
         return result
 
+    def _compared(self, result: Result) -> ir.Model:
+        return self._noise.put_into(result.model) if self._trials.runner.compares else result.model
+
+    def _drawing(self, result: Result) -> list[ir.Node]:
+        """The random ops that the comparison leaves out."""
+        return random_nodes(result.model) if self._trials.runner.compares else []
+
     def _require_right(self, result: Result) -> None:
         """On onnxruntime. A fault of a repair must not be blamed on the other runtime."""
-        model, tally = Candidate([result.model.clone()], self._engine, "onnxruntime"), Tally()
+        model, tally = (
+            Candidate([self._compared(result).clone()], self._engine, "onnxruntime"),
+            Tally(),
+        )
         allowed = max(self._precision, model.precision, precision.of_approximations(result.report))
         for case in (case for case in self._cases if case.is_declared):
             tally.add(
@@ -157,10 +175,18 @@ class _Search:
         self, rules: Rules, result: Result, earlier: Sequence[DeadEnd] = ()
     ) -> tuple[Result, Options] | None:
         """`earlier` are the faults on the way to these rules."""
-        trials, model, options = self._trials, result.model, with_policy(self._options, rules)
+        trials, model, options = (
+            self._trials,
+            self._compared(result),
+            with_policy(self._options, rules),
+        )
         trials.say(f"Running {len(model.graph)} nodes on {self._name}")
         trials.runner.close()  # so that nothing from an earlier run has a say in the verdict
+        if dead_end := self._wrong_draw(result):
+            return self._without_those_ops(rules, result, dead_end, earlier)
         if (fault := self._fault(result, self._cases)) is None:
+            if dead_end := self._failure_of_the_file(result):
+                return self._without_those_ops(rules, result, dead_end, earlier)
             self._describe(result, rules)
             return result, options
         obstacles: list[str] = []
@@ -193,6 +219,39 @@ class _Search:
                 return None
         if len(self._dead_ends) == known:  # else a deeper one tells more
             self._dead_ends.append(dead_end)
+        return None
+
+    def _wrong_draw(self, result: Result) -> DeadEnd | None:
+        for node in self._drawing(result):
+            kind = f"{node.op_type} {[(n, one.value) for n, one in node.attributes.items()]}"
+            if kind not in self._drawn and (blame := draws.blame(node, result.model, self._trials)):
+                self._trials.require_working()
+                return DeadEnd(blame.fault, blame, [])
+            self._drawn.add(kind)
+        return None
+
+    def _failure_of_the_file(self, result: Result) -> DeadEnd | None:
+        """Only a copy was compared, so the model with its random ops must run too."""
+        cases = (case for case in self._cases if case.is_declared and self._drawing(result))
+        try:
+            for case in islice(cases, _RUNS_OF_THE_FILE):
+                self._trials.outputs(result.model, case.inputs)
+        except Fault as fault:
+            return DeadEnd(fault, None, ["It runs with stored noise in place of its random ops."])
+        return None
+
+    def _without_those_ops(
+        self, rules: Rules, result: Result, dead_end: DeadEnd, earlier: Sequence[DeadEnd]
+    ) -> tuple[Result, Options] | None:
+        """Some random ops can be spelled with another."""
+        self._latest, nodes = dead_end, dead_end.nodes or self._drawing(result)
+        self._trials.say(f"It {dead_end.fault.kind} {dead_end.place}")
+        stricter = joined(rules, {"deny": [ops.name_of(node) for node in nodes]})
+        if better := self.compiled(stricter, dead_end.obstacles):
+            return self.run(stricter, better, (*earlier, dead_end))
+        drawn = " ".join(f"--cut {node.outputs[0].name}" for node in nodes)
+        dead_end.obstacles.insert(0, f"{drawn} would let the host feed the random numbers.")
+        self._dead_ends.append(dead_end)
         return None
 
     def _improvements(
@@ -241,7 +300,7 @@ class _Search:
 
     def _fault(self, result: Result, cases: Sequence[Case]) -> Fault | None:
         """What acdc approximated gives the runtime no leave to be further off itself."""
-        model, allowed = result.model, self._allowed(result)
+        model, allowed = self._compared(result), self._allowed(result)
         if precision.of_approximations(result.report) > allowed:
             own = Reference(model.clone(), self._engine)
             cases = [own.case(feeds_for(model, c.inputs), c.label) for c in cases if c.is_declared]
@@ -256,7 +315,10 @@ class _Search:
         if checks and not succeeded(checks):
             raise VerificationError(checks, ["Try --data or --input."])
         error = trials.tally.error if trials.runner.compares else None
-        result.report.fit = Fit(self._name, dict(rules), error, trials.count, self._inputs.summary)
+        drawing = dict(Counter(map(ops.name_of, self._drawing(result))))
+        result.report.fit = Fit(
+            self._name, dict(rules), error, trials.count, self._inputs.summary, drawing
+        )
         if result.report.control_edges or DONE in map(walk.name, result.model.graph.outputs):
             warnings.append(
                 f"Only outputs were compared. {self._name} may drop or reorder effects, such as an "
@@ -287,22 +349,16 @@ class _Search:
         return last.error(self._name, ending)
 
 
-def _refuse_what_cannot_be_judged(asked: Result, runner: Runner) -> None:
+def _refuse_what_cannot_be_judged(asked: Result) -> None:
     if asked.backward is not None:
         raise Error("--split makes two models. Write them, and then try each on the runtime.")
-    for node in filter(is_random, walk.nodes(asked.model.graph)) if runner.compares else ():
-        remedy = f"Give --cut {node.outputs[0].name}, to make them an input"
-        if node.op_type == "Dropout":
-            remedy = "Give --strip Dropout"
-        raise Error(
-            f"{ops.describe(node)} draws random numbers, which no two runtimes do alike. {remedy}."
-        )
     for value in (*fed(asked.model), *asked.model.graph.outputs):
         if not isinstance(value.type, ir.TensorType | None):
             raise Error(f"{value.name!r} is no tensor, and only tensors can be compared.")
 
 
 def _cases(
+    compared: ir.Model,
     reference: Result,
     asked: Result,
     given: Mapping[str, Any],
@@ -310,7 +366,7 @@ def _cases(
     engine: Engine,
 ) -> Cases:
     """Inputs that suit the model as it was asked for."""
-    model = sized_like(reference.model, asked.model)
+    model = sized_like(compared, asked.model)
     own = {walk.name(value): value for value in fed(model)}
     given = feeds.checked(given, {walk.name(v): v for v in asked.model.graph.inputs} | own)
     state = {name: feeds.to_array(x) for name, x in initial_state(reference).items()}

@@ -82,6 +82,15 @@ class Trials:
                         return Fault(DIFFERS, f"{check.output!r} differs: {check.detail}")
         return None
 
+    def outputs(self, model: ir.Model, inputs: Arrays) -> list[Any]:
+        """Of one run, unjudged. Raises a Fault."""
+        self.count += 1
+        with self._saved(model) as run:
+            found = run(inputs)
+        if len(found) != len(model.graph.outputs):
+            raise Fault(DIFFERS, f"it gives {len(found)} outputs, not {len(model.graph.outputs)}")
+        return found
+
     def _verdicts(self, found: Iterable[tuple[str, Any]], allowed: Precision) -> dict[str, Verdict]:
         verdicts = {}
         for name, y in found:

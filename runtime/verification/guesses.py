@@ -77,7 +77,7 @@ class _Steps:
         self.decoder = cache.decoder_of(self._reference.model.graph)
         self.pairs = {walk.name(x): walk.name(y) for x, y in self.decoder.caches.items()}
 
-    def take(self, inputs: Arrays, grown: Arrays, seen: int) -> tuple[Arrays, Arrays]:
+    def take(self, inputs: Arrays, grown: Arrays, seen: int) -> tuple[dict[str, Any], ...]:
         """Returns the next cache of each."""
         tokens, mask, positions, _ = self.decoder
         rows, count = inputs[walk.name(tokens)].shape[:2]

@@ -191,12 +191,52 @@ def test_a_runtime_that_is_missing_says_what_to_install(monkeypatch):
         acdc.rewrite(MODEL, on="ncnn")
 
 
-def test_random_numbers_can_be_compared_as_an_input():
-    text = "g (float[2] x) => (float[2] y) { noise = RandomNormalLike(x)  y = Add(x, noise) }"
-    with pytest.raises(acdc.Error, match=r"draws random numbers.*--cut noise"):
+NOISY = """g (float[N, 8] x) => (float[N, 8] y) {
+    [draw] noise = RandomNormalLike<scale = 2.0>(x) more = RandomUniform<shape = [8], low = -1.0>()
+    sum = Sum(x, noise, more) y = Softplus(sum) }"""
+
+
+@pytest.mark.parametrize("rows", ["3", "rows"])
+def test_a_model_with_random_ops_is_repaired_and_keeps_them(rows, plant):
+    plant("wrong:Softplus")
+    onnx.save(kit.parse(NOISY.replace("[N", f"[{rows}")), "noisy.onnx")
+    said = command("rewrite", "noisy.onnx", "--on", "faulty").stdout
+    assert "in place of 1 RandomNormalLike, 1 RandomUniform" in said
+    kept = set(ops_in(onnx.load("noisy.acdc.onnx")))
+    assert kept & {"RandomNormalLike", "RandomUniform", "Softplus"} == {
+        "RandomNormalLike",
+        "RandomUniform",
+    }
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("refuse:RandomNormalLike", "refuses.*draw"),
+        ("wrong:RandomNormalLike", "draw.*another distribution"),
+        ("crash:RandomNormalLike>Sum", "runs with stored noise"),
+    ],
+)
+def test_a_runtime_that_fails_on_a_random_op_does_not_pass(fault, message, plant):
+    plant(fault)
+    with pytest.raises(acdc.FitError, match=f"(?s){message}") as caught:
+        acdc.rewrite(kit.parse(NOISY.replace("[N", "[3")), on="faulty")
+    assert caught.match("--cut noise")
+
+
+def test_a_random_op_that_the_runtime_lacks_is_spelled_with_another(plant):
+    plant("refuse:Dropout")
+    text = """g (float[4, 8] x) => (float[4, 8] y) <float ratio = {0.25}, bool on = {1}> {
+        kept = Dropout(x, ratio, on) y = Tanh(kept) }"""
+    fit = acdc.rewrite(kit.parse(text), on="faulty").report.fit
+    assert (fit.policy, "RandomUniformLike" in fit.random_ops) == ({"deny": ["Dropout"]}, True)
+
+
+def test_random_numbers_that_cannot_be_stored_can_be_an_input():
+    text = "g (float[1, 2] x) => (int32[1, 1] y) { drawn = Multinomial(x)  y = Neg(drawn) }"
+    with pytest.raises(acdc.Error, match=r"draws random numbers.*--cut drawn"):
         acdc.rewrite(kit.parse(text), on="faulty")
-    result = acdc.rewrite(kit.parse(text), on="faulty", cut="noise")
-    assert kit.run(result, x=kit.floats(1, 2), noise=kit.floats(3, 4))["y"].tolist() == [4, 6]
+    assert acdc.rewrite(kit.parse(text), on="faulty", cut="drawn").report.fit.random_ops == {}
 
 
 def test_a_config_cannot_name_a_command():

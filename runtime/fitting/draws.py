@@ -1,0 +1,61 @@
+"""Whether a runtime has a random op. Some load one, and give zeros or its input."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from acdc.ir import names
+from acdc.ir.build.builder import Builder
+from acdc.runtime.fitting.blame import Blame
+from acdc.runtime.fitting.noise import StoredNoise
+from acdc.runtime.fitting.parts import Part, case_of
+from acdc.runtime.fitting.runners import DIFFERS, Fault
+from acdc.runtime.fitting.trials import Trials
+
+_SHAPE = (1, 4, 32, 32)
+_SLIP = 320
+"""The ranks by which two sorted samples may part. Those of one distribution do in under one of
+10^10 trials, by Kolmogorov and Smirnov."""
+_ROUNDING = 0.01
+
+
+def blame(node: ir.Node, model: ir.Model, trials: Trials) -> Blame | None:
+    """Runs the op alone, and compares the distribution of what it draws."""
+    alone, inputs = _alone(node, model), {"x": np.full(_SHAPE, 0.3, np.float32)}
+    case = case_of(StoredNoise().put_into(alone), inputs)
+    part, wanted = Part([node], alone, case), np.sort(case.expected["y"], axis=None)
+    try:
+        found = np.sort(np.concatenate(trials.outputs(alone, inputs), axis=None))
+    except Fault as fault:
+        return Blame(fault, part, part)
+    slack = _ROUNDING * wanted.std() + 1e-6
+    if found.size == wanted.size and all(
+        (low[:-_SLIP] <= high[_SLIP:] + slack).all()
+        for low, high in ((found, wanted), (wanted, found))
+    ):
+        return None
+    detail = (
+        f"what it draws has another distribution: a mean of {found.mean():.2g} and a deviation of "
+        f"{found.std():.2g}, where {wanted.mean():.2g} and {wanted.std():.2g} are right"
+    )
+    return Blame(Fault(DIFFERS, detail), part, part)
+
+
+def _alone(node: ir.Node, model: ir.Model) -> ir.Model:
+    x = ir.val("x", ir.DataType.FLOAT, ir.Shape(_SHAPE))
+    graph = ir.Graph([x], [], nodes=[], name="draw", opset_imports={"": model.opset_imports[""]})
+    op = Builder(alone := ir.Model(graph, ir_version=model.ir_version))
+    settings: dict[str, Any] = {name: one.value for name, one in node.attributes.items()}
+    settings |= {"dtype": ir.DataType.FLOAT} if "dtype" in settings else {}
+    if not node.inputs:  # a runtime may refuse a model that ignores its input
+        settings["shape"] = list(_SHAPE)
+        y = op[node.op_type](**settings) + op(x)
+    else:
+        y = op[node.op_type](x, *[op(0.5), op(True)][: len(node.inputs) - 1], **settings)
+    op.append(graph, y)
+    names.insist(y.value, "y")
+    y.value.type, y.value.shape = x.type, x.shape
+    graph.outputs.append(y.value)
+    names.settle(alone)
+    return alone
