@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from acdc.ir import names
 from acdc.ir.build.builder import Builder
@@ -36,10 +37,15 @@ def blame(node: ir.Node, model: ir.Model, trials: Trials) -> Blame | None:
     ):
         return None
     detail = (
-        f"what it draws has another distribution: a mean of {found.mean():.2g} and a deviation of "
-        f"{found.std():.2g}, where {wanted.mean():.2g} and {wanted.std():.2g} are right"
+        f"what it draws has another distribution. Its 1st, 25th, 50th, 75th and 99th percentiles "
+        f"are {_percentiles(found)}, and should be near {_percentiles(wanted)}"
     )
     return Blame(Fault(DIFFERS, detail), part, part)
+
+
+def _percentiles(sample: NDArray[Any]) -> str:
+    found = np.percentile(sample, [1, 25, 50, 75, 99]) if sample.size else ()
+    return ", ".join(f"{number:.2g}" for number in found)
 
 
 def _alone(node: ir.Node, model: ir.Model) -> ir.Model:
