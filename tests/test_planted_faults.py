@@ -6,7 +6,7 @@ import pytest
 from planted_faults import outcomes
 from real_inputs import REAL
 
-QUICK = ("minilm", "silero-vad")
+QUICK = ("minilm",)
 
 
 @pytest.mark.parametrize("name", [n if n in QUICK else kit.thorough(n) for n in REAL])
