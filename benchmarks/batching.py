@@ -19,6 +19,8 @@ from timing import open_session
 import acdc
 
 ROWS, ROUNDS = 4, 7
+OF_CHUNKS = "streaming-vad"
+"""Its first axis is time, so it has no batch."""
 
 
 def frozen(name, folder):
@@ -82,7 +84,7 @@ def seconds(session, batch):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[2:] or exports.EXPORTS:
+    for name in sys.argv[2:] or (name for name in exports.EXPORTS if name != OF_CHUNKS):
         try:
             print(measure(name, sys.argv[1]), flush=True)
         except acdc.Error as error:

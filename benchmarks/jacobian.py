@@ -23,7 +23,7 @@ def networks():
     head = nn.Flatten(), nn.Linear(4096, 100)
     yield "CNN, 100 outputs", nn.Sequential(*sum(stages, ()), *head), (1, 3, 64, 64)
     block = nn.TransformerEncoderLayer(64, 4, 256, dropout=0, batch_first=True)
-    yield "attention, 1,024 outputs", block, (1, 16, 64)
+    yield "attention, 1,024 outputs", nn.Sequential(block), (1, 16, 64)
 
 
 def main():

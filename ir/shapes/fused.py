@@ -120,6 +120,35 @@ def _dequantize(symbols: Symbols, node: ir.Node, x: Fact, scale: Fact, *zero: Fa
     return [Fact(scale.type, x.shape)]
 
 
+@_contrib("QLinearLeakyRelu", "QLinearSigmoid", "QLinearSoftmax")
+def _of_codes(symbols: Symbols, node: ir.Node, x: Fact, *others: Fact | None) -> list[Fact]:
+    return [Fact(x.type, x.shape)]
+
+
+@_contrib("QLinearAdd", "QLinearMul")
+def _of_two_codes(symbols: Symbols, node: ir.Node, *inputs: Fact) -> list[Fact]:
+    return [Fact(inputs[0].type, RULES["Add"](symbols, node, inputs[0], inputs[3]))]
+
+
+@_contrib("QLinearConcat")
+def _joined_codes(
+    symbols: Symbols, node: ir.Node, scale: Fact, zero: Fact, *parts: Fact
+) -> list[Fact]:
+    return [Fact(zero.type, RULES["Concat"](symbols, node, *parts[::3]))]
+
+
+@_contrib("QLinearGlobalAveragePool")
+def _pooled_codes(symbols: Symbols, node: ir.Node, x: Fact, *others: Fact) -> list[Fact]:
+    kept = (0, len(_shape(x)) - 1 if attribute(node, "channels_last") else 1)
+    return [Fact(x.type, tuple(n if axis in kept else 1 for axis, n in enumerate(_shape(x))))]
+
+
+@_contrib("QGemm")
+def _gemm_of_codes(symbols: Symbols, node: ir.Node, *inputs: Fact) -> list[Fact]:
+    (y,), zero = _fused_gemm(symbols, node, inputs[0], inputs[3]), (*inputs, None, None, None)[8]
+    return [Fact(_FLOAT if zero is None else zero.type, y.shape)]
+
+
 @_contrib("GatherBlockQuantized")
 def _gather_blocks(
     symbols: Symbols, node: ir.Node, table: Fact, indices: Fact, scales: Fact, *zeros: Fact | None

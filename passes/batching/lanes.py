@@ -192,6 +192,21 @@ def skip_norm(op: Builder, x: Expr, skip: Expr, *parameters: Expr | None) -> Sig
     return _first(0, 1)
 
 
+@signature(*_contrib("EmbedLayerNormalization"))
+def embed_norm(op: Builder, ids: Expr, *others: Expr | None) -> Signature:
+    return _first(0, 1, 7, 8)
+
+
+@signature(*_contrib("Attention"))
+def projecting_attention(op: Builder, *inputs: Expr | None, outputs: int) -> Signature:
+    x, _, _, mask, *more = (*inputs, None, None)
+    if outputs > 1 or any(one is not None for one in more):
+        raise Error("it has a cache or a bias")
+    if x is not None and mask is not None and mask.shape[0] != x.shape[0]:
+        raise Error("its mask lists starts and ends")
+    return _first(0, 3)
+
+
 @signature("Trilu")
 def of_matrices(op: Builder, x: Expr, *settings: Expr | None) -> Signature:
     return _beside(x, [-2, -1])

@@ -80,8 +80,8 @@ class Course:
         whole = fixed and fixed * world.size
         if whole and self._settings.batch_size not in (None, whole):
             raise Error(
-                f"the model takes batches of exactly {fixed}. Leave --batch-size out and use "
-                "--accumulate, or export the model with a dynamic first axis."
+                f"an input takes batches of exactly {fixed}. Leave --batch-size out, and use "
+                "--accumulate."
             )
         return int(whole or self._settings.batch_size or task.objective.batch_size)
 

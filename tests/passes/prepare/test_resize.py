@@ -212,3 +212,28 @@ def test_each_row_is_quantized_by_its_own_range():
     alone = np.concatenate([kit.run(model, x=row[None])["y"] for row in x])
     np.testing.assert_allclose(kit.run(result, x=x)["y"], alone, 1e-6, strict=True)
     assert not result.report.batching.looped
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        """a = com.microsoft.QLinearAdd(q, s, z, q, s, z, s, z)
+        g = com.microsoft.QLinearSigmoid(a, s, z, s, z)
+        c = com.microsoft.QLinearGlobalAveragePool(g, s, z, s, z) y = DequantizeLinear(c, s, z)""",
+        """f = Flatten(q) c = com.microsoft.QGemm(f, s, z, codes, s, z) y = Softmax(c)""",
+        """m = ArgMax<axis = 1, keepdims = 0>(x) e = Cast<to = 6>(m) n = ReduceMax<keepdims = 0>(e, one)
+        y = com.microsoft.Attention<num_heads = 2>(x, qkv, bias, n)""",
+    ],
+)
+def test_the_ops_of_onnxruntime_take_a_batch_as_they_are(body):
+    stored = {"s": np.array(0.05, np.float32), "z": np.array(128, np.uint8), "bias": (18,)}
+    stored |= {"codes": RANDOM.integers(0, 256, (24, 3), np.uint8), "qkv": (6, 18)}
+    model, x = (
+        with_weights(model_of(f"q = QuantizeLinear(x, s, z) {body}"), **stored),
+        draw(3, 4, 6),
+    )
+    result = acdc.rewrite(model, shape="batch=N")
+    alone = np.concatenate([kit.run(model, x=row[None])["y"] for row in x])
+    np.testing.assert_allclose(kit.run(result, x=x)["y"], alone, 1e-5, 1e-6, strict=True)
+    assert not result.report.batching.looped
+    assert set(kit.op_types(result)) >= {n.op_type for n in model.graph.node if n.domain}
