@@ -27,18 +27,22 @@ class Runtime:
     """For a provider of onnxruntime, which can list them."""
     avoid: tuple[str, ...] = ()
     """What it runs right, but hands to the CPU."""
+    provider: bool = False
+    """Whether it gets a model only after onnxruntime's basic optimizer has run."""
 
     @classmethod
     def read(cls, table: Mapping[str, Any], folder: Path) -> Self:
-        check_keys(table, (*_TEXTS, *_LISTS), "in [runtime]")
+        check_keys(table, (*_TEXTS, *_LISTS, "provider"), "in [runtime]")
         for key in (key for key in _TEXTS if key in table or key == "name"):
             if not isinstance(table.get(key), str):
                 raise Error(f"[runtime] needs {key!r} as text, in quotes.")
+        if not isinstance(provider := table.get("provider", False), bool):
+            raise Error("[runtime] needs 'provider' as true or false, without quotes.")
         allow, *lists = (names(table.get(key, []), f"{key!r} in [runtime]") for key in _LISTS)
         name, version, listed_in, file = (table.get(key, "") for key in _TEXTS)
         kernels = targets.table(folder / file) if file else None
         deny, avoid = (tuple(str(forms.parse(entry)) for entry in one) for one in lists)
-        return cls(name, version, listed_in, allow, deny, kernels, avoid)
+        return cls(name, version, listed_in, allow, deny, kernels, avoid, provider)
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}".strip()

@@ -176,9 +176,12 @@ def _attribute(subject: Subject) -> Offences:
 
 def _no_kernel(subject: Subject) -> Offences:
     for runtime in subject.options.runtimes:
+        remains = subject.remains if runtime.provider else None
         for node in walk.nodes(subject.flat.graph):
+            if remains and node in remains.removed:
+                continue
             untyped = (v for v in node.outputs if v.uses() and subject.shapes[v].type is None)
-            if reason := runtimes.objection(runtime, node, subject.shapes):
+            if reason := runtimes.objection(runtime, node, subject.shapes, remains):
                 yield node, reason
             elif (
                 runtime.kernels

@@ -10,6 +10,7 @@ from acdc.ir import functions, origins
 from acdc.ir.effects.table import Effects
 from acdc.ir.shapes import Shapes
 from acdc.passes.context import Context
+from acdc.passes.policy.basic_optimizer import Remains
 from acdc.passes.state.inlining import inline_effects
 
 
@@ -33,6 +34,11 @@ class Subject:
     def shapes(self) -> Shapes:
         """Of `flat`."""
         return Shapes(self.flat)
+
+    @cached_property
+    def remains(self) -> Remains:
+        """Of `flat`, once onnxruntime has loaded it."""
+        return Remains(self.shapes)
 
     @cached_property
     def program(self) -> ir.Model:
