@@ -9,7 +9,7 @@ from acdc.ir import ops, origins, walk
 from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder, scope_of
 from acdc.ir.build.expr import Expr
-from acdc.ir.constants import stored_tensor
+from acdc.ir.build.known import known_array
 from acdc.ir.errors import Error
 from acdc.ir.shapes import Size
 from acdc.ir.shapes.sizes import product, quotient
@@ -64,6 +64,8 @@ class _Follower:
             "Reshape": self._view,
             "Flatten": self._view,
             "Expand": self._expand,
+            "Gather": self._pick,
+            "GatherND": self._pick,
         }
         if not node.domain and node.op_type in rules and list(own) == [0]:
             rules[node.op_type](node, own[0])
@@ -99,8 +101,8 @@ class _Follower:
         return self._op.Slice(x, [0], [share], [axis])
 
     def _repeats(self, x: Expr, axis: int) -> bool:
-        if (tensor := stored_tensor(x.value)) is not None:
-            first, *others = np.split(tensor.numpy(), self._count, axis)
+        if (known := known_array(x)) is not None:
+            first, *others = np.split(known, self._count, axis)
             return all(np.array_equal(first, other) for other in others)
         if (node := x.value.producer()) is None or node.domain:
             return False
@@ -136,6 +138,29 @@ class _Follower:
         if -from_the_end <= length:
             self._divide(node, 1, length + from_the_end)
         self.axes[node.outputs[0]] = op(node.outputs[0]).rank + from_the_end
+
+    def _pick(self, node: ir.Node, axis: int) -> None:
+        """Constant indices may lead each row to its own elements, as transformers reads a mask."""
+        op, (x, indices) = self._op, map(self._op, walk.inputs(node))
+        is_nd, known = node.op_type == "GatherND", known_array(indices)
+        along = known is not None and (
+            axis < known.shape[-1] if is_nd else axis == walk.attribute(node, "axis", 0) % x.rank
+        )
+        if known is None or not along or walk.attribute(node, "batch_dims", 0):
+            return self._along_a_lane(node, {0: axis})
+        if not isinstance(share := quotient(x.shape[axis], self._count), int):
+            raise Error("it works along their axis")
+        step = np.eye(known.shape[-1], dtype=known.dtype)[axis] * share if is_nd else share
+        for place in (a for a in range(known.ndim - is_nd) if self._divides(known.shape[a])):
+            blocks = np.split(known, self._count, place)
+            is_own = (blocks[0][..., axis] if is_nd else blocks[0]) // share == 0
+            if is_own.all() and all(
+                (b == blocks[0] + n * step).all() for n, b in enumerate(blocks)
+            ):
+                self._feed(node, 1, op(blocks[0]))
+                self.axes[node.outputs[0]] = place + axis * (not is_nd)
+                return None
+        raise Error("it works along their axis")
 
     def _divides(self, size: Size) -> bool:
         return quotient(size, self._count) is not None

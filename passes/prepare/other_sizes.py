@@ -1,7 +1,7 @@
 """Gives fixed sizes other lengths, where it is proven that no constant depends on them."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -9,6 +9,7 @@ from acdc.ir import families, origins, walk
 from acdc.ir.build import calls
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
+from acdc.ir.build.known import known_array
 from acdc.ir.errors import Error
 from acdc.ir.shapes import Fact, Shapes, Size, forced, forget
 from acdc.ir.shapes.sizes import product, quotient
@@ -83,6 +84,8 @@ class _Proof:
             return "the ranks of its inputs are not proven"
         if forced.cannot_run(node, self._op.shapes.__getitem__):
             return "its inputs would not fit together"
+        if (axis := self._pads_for_its_stride(node, changed.get(0, ()))) is not None:
+            return f"its uneven padding on axis {axis} suits only some sizes"
         if node.op_type == "ReduceSum":
             old = product(self._old(walk.inputs(node)[0])), product(self._old(node.outputs[0]))
             if isinstance(count_ := quotient(*old), int):
@@ -130,6 +133,26 @@ class _Proof:
             )
             else None
         )
+
+    def _pads_for_its_stride(self, node: ir.Node, axes: Iterable[int]) -> int | None:
+        """TensorFlow's "same" padding follows from the size modulo the stride. A causal one
+        lies all in front."""
+        strides, pads = walk.attribute(node, "strides"), walk.attribute(node, "pads")
+        if not strides or node.op_type == "ConvTranspose":
+            return None
+        x = walk.inputs(node)[0]
+        for axis in (axis for axis in axes if axis > 1):
+            before, after = (pads or [0] * 2 * len(strides))[axis - 2 :: len(strides)]
+            if (maker := x.producer()) is not None and maker.op_type == "Pad":
+                amounts, rank = calls.arguments(self._op, maker)[0][1], len(strides) + 2
+                known = None if amounts is None else known_array(amounts)
+                if known is not None and len(known) == 2 * rank and not self._is_computed(amounts):
+                    before, after = before + known[axis], after + known[axis + rank]
+            old, new, stride = self._old(x)[axis], self._op(x).shape[axis], strides[axis - 2]
+            is_alike = isinstance(new, int) and isinstance(old, int) and (new - old) % stride == 0
+            if stride > 1 and before < after and not is_alike:
+                return axis
+        return None
 
     def _off_lanes(self, node: ir.Node, index: int, axes: list[int]) -> list[int]:
         """Those along which the op works, or on which another input keeps its size."""

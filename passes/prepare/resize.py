@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from acdc.ir import edits, functions, names, walk
-from acdc.ir.errors import Error
+from acdc.ir.errors import Error, some
 from acdc.ir.shapes import forget
 from acdc.passes.context import Change, Context
 from acdc.passes.prepare.many_rows import enlarge
@@ -29,8 +29,8 @@ def resize(model: ir.Model, context: Context) -> None:
         except Error:
             if all(change.is_batch is False for change in changes):
                 raise
-    if others := [change for change in changes if change.is_batch is False]:
-        redeclare(model, places(others))
+    if plain := [change for change in changes if change.is_batch is False]:
+        redeclare(model, places(plain))
     batch = places([change for change in changes if change.is_batch is not False])
     if len(set(batch.values())) > 1 or len({value for value, _ in batch}) < len(batch):
         raise Error("--shape can change one batch in each input, and all to one size.")
@@ -39,5 +39,8 @@ def resize(model: ir.Model, context: Context) -> None:
     forget(model)
     found = Batching(before, {walk.name(value): axis for value, axis in axes.items()}, outputs)
     context.report.batch = size
+    others = (v for v in fed.values() if v not in axes and not v.is_initializer() and v.shape)
+    if shared := [walk.name(v) for v in others if v.shape and v.shape[0] == 1 and len(v.shape) > 1]:
+        context.warn(f"All rows share {some(shared)}. --shape batch={size} gives each its own.")
     context.report.batching = found if size == 1 else enlarge(model, axes, size, found)
     return None

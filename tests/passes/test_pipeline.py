@@ -120,6 +120,7 @@ def test_picking_passes_never_silently_ignores_a_flag():
     pipeline = acdc.default_pipeline().only("denylist")
     assert pipeline.names == [
         "normalize",
+        "resize",
         "denylist",
         "safeguards",
         "declarations",

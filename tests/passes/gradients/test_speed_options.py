@@ -96,7 +96,6 @@ def test_a_fixed_shape_spreads_by_name_and_folds():
     ("shape", "message"),
     [
         ("a=2", "contradicts"),
-        ("b=2,2", "the batch cannot be enlarged"),
         ({"a": (2, 3), "b": (4, 1)}, "contradicts"),
         ("aa=2,3", "Did you mean 'a'"),
         ("a=2,-1", "is not NAME=SIZES"),

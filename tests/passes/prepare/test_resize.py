@@ -103,6 +103,23 @@ def test_a_batch_of_ten_changes_where_its_rows_do_not_mix(name, size):
 @pytest.mark.parametrize(
     "body",
     [
+        "y = GatherND(x, own)",
+        "f = Reshape(x, rows) y = Gather(f, merged)",
+        "e = Gather(table, zeros) y = Add(x, e)",
+    ],
+)
+def test_constants_that_lead_each_row_to_its_own_do_not_mix_them(body):
+    own = np.stack(np.meshgrid(range(10), [3, 1], indexing="ij"), -1)
+    stored = {"own": own, "merged": own @ [4, 1], "zeros": np.zeros((10, 4), int), "table": (2, 6)}
+    model, x = with_weights(model_of(body, 10), **stored), draw(10, 4, 6)
+    result = acdc.rewrite(model, shape="batch=N")
+    np.testing.assert_array_equal(kit.run(result, x=x[:3])["y"], kit.run(model, x=x)["y"][:3])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "[mixes] y = Gather(x, turned)",
         "[mixes] m = ReduceMean(x) y = Sub(x, m)",
         "[mixes] y = Softmax<axis = 0>(x)",
         "[mixes] y = Add(x, each)",
@@ -110,7 +127,7 @@ def test_a_batch_of_ten_changes_where_its_rows_do_not_mix(name, size):
     ],
 )
 def test_a_batch_whose_rows_may_mix_is_refused(body):
-    model = with_weights(model_of(body, 10), each=(10, 1, 1))
+    model = with_weights(model_of(body, 10), each=(10, 1, 1), turned=np.arange(10)[::-1])
     with pytest.raises(acdc.Error, match=r"rows may mix at .*'mixes'"):
         acdc.rewrite(model, shape="batch=1")
 
@@ -118,6 +135,7 @@ def test_a_batch_whose_rows_may_mix_is_refused(body):
 def image_model(body, side=8):
     sizes = {"open": [1, 2, -1], "all": [1, 2, side * side], "doubled": [1, 2, 2 * side, 2 * side]}
     sizes |= {"half": [side // 2], "one": [1], "last": [-1], "spatial": [2, 3]}
+    sizes |= {"ends": [0, 0, 0, 0, 0, 0, 2, 2]}
     model = kit.parse(
         f"""g (float[1, 3, {side}, {side}] x) => (float[] y) <float area = {{{side * side}}},
         float[4] twice = {{1, 1, 2, 2}}> {{ h = Conv<pads = [1, 1, 1, 1]>(x, filters) {body} }}"""
@@ -133,6 +151,7 @@ def image_model(body, side=8):
     [
         "p = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(h) y = GlobalAveragePool(p)",
         'y = Resize(h, "", twice)',
+        "y = MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 0, 0]>(h)",
         "f = Reshape(h, open) y = Softmax(f)",
         "s = Shape(h) r = Relu(h) y = Reshape(r, s)",
         "y = Slice(h, one, last, last)",
@@ -155,6 +174,8 @@ def test_another_size_gives_what_an_export_of_that_size_gives(body, shape):
         "[fixes] y = AveragePool<kernel_shape = [8, 8]>(h)",
         "[fixes] y = Slice(h, one, half, last)",
         "s = ReduceSum(h, spatial) [fixes] y = Div(s, area)",
+        "[fixes] y = MaxPool<kernel_shape = [4, 4], strides = [3, 3], pads = [0, 0, 2, 2]>(h)",
+        "p = Pad(h, ends) [fixes] y = MaxPool<kernel_shape = [4, 4], strides = [3, 3]>(p)",
     ],
 )
 def test_a_node_that_depends_on_the_size_is_named(body, shape):
@@ -221,7 +242,8 @@ def test_each_row_is_quantized_by_its_own_range():
         g = com.microsoft.QLinearSigmoid(a, s, z, s, z)
         c = com.microsoft.QLinearGlobalAveragePool(g, s, z, s, z) y = DequantizeLinear(c, s, z)""",
         """f = Flatten(q) c = com.microsoft.QGemm(f, s, z, codes, s, z) y = Softmax(c)""",
-        """m = ArgMax<axis = 1, keepdims = 0>(x) e = Cast<to = 6>(m) n = ReduceMax<keepdims = 0>(e, one)
+        """m = ArgMax<axis = 1, keepdims = 0>(x) e = Cast<to = 6>(m)
+        n = ReduceMax<keepdims = 0>(e, one)
         y = com.microsoft.Attention<num_heads = 2>(x, qkv, bias, n)""",
     ],
 )

@@ -106,7 +106,8 @@ def test_weights_in_constant_nodes_get_gradients():
 
 def test_they_are_trained_where_they_are(tmp_path):
     data, path = {"x": np.eye(2), "target": np.zeros((2, 2))}, tmp_path / "tuned.onnx"
-    acdc.train(kit.parse(HELD), data, path, loss="mse", optimizer="sgd", lr=1, wrt=["w", "half"])
+    flags = {"loss": "mse", "optimizer": "sgd", "lr": 1, "keep_last": True}
+    acdc.train(kit.parse(HELD), data, path, wrt=["w", "half"], **flags)
     tuned = onnx.load(path)
     assert not tuned.graph.initializer
     w, b, _, half = (onnx.numpy_helper.to_array(n.attribute[0].t) for n in tuned.graph.node[:4])
