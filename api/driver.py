@@ -110,7 +110,10 @@ def rewrite(
     custom_ops: Sequence[File] = (),
     on: str | None = None,
     runner: str | None = None,
+    python: File | None = None,
+    chip: str | None = None,
     time_limit: float = TIME_LIMIT,
+    partition: bool = False,
     overwrite: bool = False,
     progress: bool = False,
 ) -> Result:
@@ -132,8 +135,10 @@ def rewrite(
         raise Error("--inference needs --optimizer too.")
     if precision not in ("float32", None) and not optimizer:
         raise Error("--precision needs --optimizer too.")
-    if data is not None and not (verify or on or runner):
+    if data is not None and not (verify or on or runner or partition):
         raise Error("--data gives a check its inputs. Add --verify or --on.")
+    if (python or chip) and not (on or runner):
+        raise Error("--python and --chip need --on too.")
     configured, path = Config.read(_path(config)), path_of(model)
     rewriting = Rewriting(
         pipeline=pipeline or default_pipeline(),
@@ -145,11 +150,16 @@ def rewrite(
         verify=verify,
         on=on,
         runner=runner,
+        python=_path(python),
+        chip=chip,
         time_limit=time_limit,
+        partition=partition,
         progress=progress,
     )
     if path is None or not path.is_dir():
         return rewriting.of_model(model, options_for(configured, path, flags))
+    if partition:
+        raise Error("--partition would give a folder that no host loads. Name one of its models.")
     folder = to_rewrite(path)
     asked = {file: options_for(configured, file, flags) for file in folder.models}
     with in_file(path):

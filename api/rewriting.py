@@ -2,21 +2,24 @@
 
 import gc
 import sys
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from acdc.ir.errors import in_file, printable
+from acdc.ir.errors import PolicyError, in_file, printable
 from acdc.ir.files.load import Source, path_of
 from acdc.passes.config.options import Options
+from acdc.passes.default_pipeline import default_pipeline
 from acdc.passes.permissions import compile_or_advise
 from acdc.passes.pipeline import Pipeline
 from acdc.passes.result import Result, compile_model
 from acdc.runtime import calibration
 from acdc.runtime.engine import Engine
 from acdc.runtime.fitting import runners, search
+from acdc.runtime.fitting.chain import Chain
 from acdc.runtime.fitting.trials import Trials
 from acdc.runtime.folders.export import Export
 from acdc.runtime.folders.shares import shares
@@ -24,6 +27,8 @@ from acdc.runtime.judge.real_data import RealData
 from acdc.runtime.training.prepared import Prepared
 from acdc.runtime.verification import guesses, rows
 from acdc.runtime.verification import verify as verifying
+
+_PARTITION = "--partition cuts out the largest part without those, and leaves onnxruntime the rest."
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,10 @@ class Rewriting:
     verify: bool
     on: str | None
     runner: str | None
+    python: Path | None
+    chip: str | None
     time_limit: float
+    partition: bool
     progress: bool
 
     def of_each(self, asked: Mapping[Path, Options]) -> dict[Path, Result]:
@@ -59,6 +67,31 @@ class Rewriting:
         return results
 
     def of_model(self, model: Source, options: Options) -> Result:
+        end = time.monotonic() + self.time_limit
+
+        def hurried() -> "Rewriting":
+            """A search that fails leaves time for the next."""
+            return replace(self, time_limit=max(end - time.monotonic(), 1e-3) / 2)
+
+        def attempt(part: Source, policy: Options, border: RealData) -> Result:
+            own = replace(hurried(), pipeline=default_pipeline(), verify=False, dumps=None)
+            return replace(own, inputs={}, examples=border)._whole(part, policy)
+
+        try:
+            return (hurried() if self.partition else self)._whole(model, options)
+        except PolicyError as refusal:
+            if not self.partition or not refusal.culprits:
+                is_for_a_runtime = options.runtimes or self.on or self.runner
+                if is_for_a_runtime and refusal.culprits and not options.update.optimizer:
+                    refusal.args = (f"{refusal.args[0]}\n{_PARTITION}",)
+                raise
+            with in_file(path_of(model)):
+                chain = Chain(
+                    model, options, self.pipeline, self.inputs, self.examples, self.engine
+                )
+                return chain.around(refusal, attempt)
+
+    def _whole(self, model: Source, options: Options) -> Result:
         pipeline, engine, inputs = self.pipeline, self.engine, self.inputs
         result, narrowing = None, None
         if options.gradient.precision == "int8":
@@ -67,7 +100,8 @@ class Rewriting:
                 options, narrowing = calibration.calibrated(compile, options, inputs, engine)
             gc.collect()  # graphs are cycles, and these hold all weights
         if self.on is not None or self.runner is not None:
-            with runners.chosen(self.on, self.runner) as other, in_file(path_of(model)):
+            other = runners.chosen(self.on, self.runner, self.python, self.chip)
+            with other, in_file(path_of(model)):
                 trials = Trials(other, self.time_limit, self.progress)
                 result, options = search.fit(
                     model, options, pipeline, trials, inputs, self.examples, engine

@@ -75,6 +75,16 @@ custom_ops_option = click.option(
 )
 
 
+def runtime_options(command: Command) -> Command:
+    python = click.option(
+        "--python",
+        type=click.Path(path_type=Path),
+        help="The interpreter of the environment that has the runtime. It need not have acdc.",
+    )
+    chip = click.option("--chip", metavar="NAME", help="For rknn, qnn and tensorrt, as in rk3576.")
+    return python(chip(command))
+
+
 def policy_options(judged_only: bool = False) -> Callable[[Command], Command]:
     def add(command: Command) -> Command:
         for name, key in reversed(KEYS.items()):

@@ -11,6 +11,7 @@ from acdc.cli import common
 @click.argument("runtime", required=False)
 @click.option("-o", "--output", type=click.Path(path_type=Path), required=True, metavar="FILE.toml")
 @common.runner_option
+@common.runtime_options
 @click.option(
     "--op", "only", multiple=True, metavar="OP", help="Measure only these ops. Takes globs."
 )
@@ -21,6 +22,8 @@ def probe(
     runtime: str | None,
     output: Path,
     runner: str | None,
+    python: Path | None,
+    chip: str | None,
     only: tuple[str, ...],
     plugins: tuple[str, ...],
     output_format: str,
@@ -34,7 +37,7 @@ def probe(
         raise Error("a target's file must be named *.toml.")
     common.load_plugins(plugins)
     atomic.check_writable(output)
-    with runners.chosen(runtime, runner) as other:
+    with runners.chosen(runtime, runner, python, chip) as other:
         table = probing.probe(other, only, progress=output_format == "text")
     with atomic.staging(output) as folder:
         (folder / output.name).write_text(table.text(), encoding="utf-8")

@@ -103,8 +103,12 @@ def _repeatable(flag: str, metavar: str, help: str) -> Callable[[Command], Comma
 @click.option("--verify", is_flag=True, help="Check outputs and gradients before writing.")
 @click.option("--on", metavar="RUNTIME", help="Run the result there, and repair what fails.")
 @common.runner_option
+@common.runtime_options
 @click.option(
     "--time-limit", type=float, metavar="SECONDS", help="For --on and --runner. Default: 600."
+)
+@click.option(
+    "--partition", is_flag=True, help="If need be, leave a part before and after to onnxruntime."
 )
 @common.data_options
 @common.input_option
@@ -127,9 +131,8 @@ def rewrite(
     """
     from acdc.passes.config.file import find_config
 
-    if inputs and not (
-        flags["verify"] or flags["on"] or flags["runner"] or flags["precision"] == "int8"
-    ):
+    checks = (flags[name] for name in ("verify", "on", "runner", "partition"))
+    if inputs and not (any(checks) or flags["precision"] == "int8"):
         raise Error("--input gives --verify its data. Add --verify or --on, or use `acdc run`.")
     flags = {name: value for name, value in flags.items() if value is not None}
     flags |= {"config": config or find_config(Path()), "progress": output_format == "text"}
@@ -231,6 +234,9 @@ def shaping_options() -> list[click.Parameter]:
         "custom_ops",
         "on",
         "runner",
+        "python",
+        "chip",
+        "partition",
         "time_limit",
     }
     return [option for option in rewrite.params if option.name not in others]

@@ -1,5 +1,6 @@
 """What `acdc rewrite` prints: what changed, and what to feed the new model."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -44,8 +45,9 @@ _ADDED_OUTPUTS = {
 
 def facts(result: Result, files: Sequence[Path]) -> dict[str, Any]:
     paths = [str(file) for file in files]
-    backward = result.backward and _interface(result.backward.model)
-    written = {"output": paths[-1], "files": paths, "backward": backward}
+    others = {"backward": result.backward, "before": result.before, "after": result.after}
+    written: dict[str, Any] = {"output": paths[-1], "files": paths}
+    written |= {name: part and _interface(part.model) for name, part in others.items()}
     return written | _interface(result.model) | asdict(result.report)
 
 
@@ -75,7 +77,8 @@ def print_summary(result: Result, files: Sequence[Path]) -> None:
     say(f"Wrote {files[-1]}{beside}", "bold")
     for line in list(_changes(report)) or ["Nothing needed to change."]:
         say(f"  {line}")
-    for part, whose in ((result, ""), (result.backward, " the backward model")):
+    parts = {" the model before it": result.before, "": result, " the model after it": result.after}
+    for whose, part in (parts | {" the backward model": result.backward}).items():
         if part is not None:
             titles = f"Feed{whose}", f"Get{whose and ' from'}{whose}"
             for title, entries in zip(titles, _interface(part.model).values(), strict=True):
@@ -91,6 +94,8 @@ def print_summary(result: Result, files: Sequence[Path]) -> None:
         say(f"  On {report.verified_on}.")
     if fit := report.fit:
         say(f"\n{_verdict(fit)}", "bold")
+        if fit.manner:
+            say(f"{fit.manner}. For the real one, see docs/chips.md.")
         if fit.policy:
             say("Save this, and give it as --target in place of the runtime, for the same file:\n")
             say(tomli_w.dumps({"policy": fit.policy}).rstrip())
@@ -144,6 +149,11 @@ def _tally(counts: Mapping[str, int]) -> str:
 
 
 def _changes(report: Report) -> Iterator[str]:
+    if cut := report.partition:
+        yield (
+            f"This part has {math.floor(cut.share * 1000) / 10:g}% of the arithmetic. onnxruntime "
+            f"runs the rest, which holds {some(cut.excluded)}. Feed each model by name."
+        )
     if report.gradients:
         yield f"Added {_count(len(report.gradients), 'gradient')}."
     if report.head:
@@ -173,7 +183,7 @@ def _changes(report: Report) -> Iterator[str]:
     if report.control_edges:
         yield f"Keeps effects in order with {_count(report.control_edges, 'control edge')}."
     if report.fixed_shapes:
-        yield f"Fixed the sizes of {some(report.fixed_shapes)}."
+        yield f"Set the sizes of {some(report.fixed_shapes)}."
     for name, text in report.pinned.items():
         yield f"Made the input {name!r} the constant {text}."
     if batching := report.batching:
@@ -206,11 +216,16 @@ def _changes(report: Report) -> Iterator[str]:
         yield f"Stripped {_tally(report.stripped)}."
     if report.decomposed:
         yield f"Replaced {_tally(report.decomposed)}."
+    if report.requantized:
+        yield f"Gave {_count(report.requantized, 'quantized tensor')} a form that is allowed."
     for name, bound in report.approximated.items():
         error = (
             "no stated bound on its error" if bound is None else f"an error of at most {bound:g}"
         )
         yield f"Approximated {name}, with {error} in each element of its result."
+    if report.on_cpu:
+        source = "" if report.fit else ", by the target's table"
+        yield f"Still on the CPU, and not the accelerator{source}: {_tally(report.on_cpu)}."
     if report.opset[0] != report.opset[1]:
         verb = "Raised" if report.opset[0] < report.opset[1] else "Lowered"
         yield f"{verb} the opset from {report.opset[0]} to {report.opset[1]}."

@@ -20,6 +20,9 @@ class Error(Exception):
 class PolicyError(Error):
     """The model holds an op that the policy denies, and acdc cannot replace it."""
 
+    culprits: frozenset[str] = frozenset()
+    """The nodes of the given model's main graph that are to blame, or its inputs, by label."""
+
 
 @dataclass(frozen=True)
 class Check:

@@ -102,6 +102,12 @@ def given_op(node: ir.Node) -> str | None:
     return root.given and root.given.op_type
 
 
+def given_label(node: ir.Node) -> str:
+    """That of the user's node in the main graph which this one is, stands for, or lies in."""
+    *_, root = of(node).lineage()
+    return root.given.path[0] if root.given else label(node)
+
+
 def blame(node: ir.Node) -> str:
     """Point at a node in a message, and at the user's own node if a pass made it."""
     given = of(node).given

@@ -106,6 +106,8 @@ class Context:
     """The bytes that folding has added to the model."""
     obstacles: dict[str, list[str]] = field(default_factory=dict)
     """By the policy's rule: each node that its repair had to leave, and why."""
+    stuck: list[ir.Node] = field(default_factory=list, repr=False)
+    """The denied nodes among those."""
 
     @property
     def targets(self) -> tuple[str, ...]:

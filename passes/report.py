@@ -21,6 +21,16 @@ class Fit:
     """Says what they were."""
     random_ops: dict[str, int] = field(default_factory=dict)
     """The comparison had stored noise in their place. The model itself ran there too."""
+    manner: str = ""
+    """Says what ran, where that was an emulator or a compiler alone."""
+
+
+@dataclass
+class Partition:
+    share: float
+    """Of the arithmetic, in the part for the target."""
+    excluded: list[str]
+    """The ops that the target could not be given."""
 
 
 @dataclass
@@ -82,6 +92,10 @@ class Report:
     decomposed: dict[str, int] = field(default_factory=dict)
     approximated: dict[str, float | None] = field(default_factory=dict)
     """Ops whose replacement is not exact, and the bound on the absolute error of each."""
+    requantized: int = 0
+    """The number of tensors whose codes were spelled in another way."""
+    on_cpu: dict[str, int] = field(default_factory=dict)
+    """What the target leaves to the CPU, by op."""
     stripped: dict[str, int] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
@@ -107,6 +121,7 @@ class Report:
     """The inputs that became constants, with their values as they were given."""
     cache_length: int | None = None
     fit: Fit | None = None
+    partition: Partition | None = None
     head: list[str] = field(default_factory=list)
     """The weights of a new last layer."""
     loaded: list[str] = field(default_factory=list)

@@ -30,6 +30,9 @@ class Result:
         """With `split`, the model that computes the gradients."""
         self.inference: Result | None = None
         """With `inference`, the model that takes the step's variables and only predicts."""
+        self.before: Result | None = None
+        self.after: Result | None = None
+        """With `partition`, the models that onnxruntime runs around this one."""
         self.parts: dict[str, Result] = {}
         """For a folder, the result for each of its models, by its path there."""
         self._stages = context.stages
@@ -48,6 +51,10 @@ class Result:
         if not self._init.graph.outputs:
             init_model.remove_beside(target, spared)
         return written
+
+    def spare_source_of(self, whole: "Result") -> None:
+        """For a piece of it, whose `save` must not destroy what that was read from."""
+        self._source_data |= whole._source_data | set(filter(None, [whole._source]))
 
     def to_proto(self) -> onnx.ModelProto:
         return save.whole_proto(self.model)
@@ -68,8 +75,8 @@ def _finish(backward: ir.Model, context: Context) -> Result:
 def models_at(result: Result, target: Path) -> dict[Path, ir.Model]:
     """The companions of the model, and last the model itself, each by its file."""
     models = {beside(target, "init"): result._init} if result._init.graph.outputs else {}
-    for name, part in (("backward", result.backward), ("inference", result.inference)):
-        if part is not None:
+    for name in ("backward", "inference", "before", "after"):
+        if (part := getattr(result, name)) is not None:
             models[beside(target, name)] = part.model
     return models | {target: result.model}
 

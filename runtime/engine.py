@@ -1,7 +1,7 @@
 """Opening and running onnxruntime sessions, with its failures as acdc's errors."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +34,8 @@ class Engine:
     """With other sessions, whose cores its threads must not take by spinning after a run."""
     trains: bool = False
     """Then batches are large, and memory counts for more than weights that are packed ahead."""
+    pulse: Callable[[], object] | None = None
+    """Called between the nodes of a model that runs one at a time. It may raise, to end the run."""
 
     def __post_init__(self) -> None:
         providers.require(self.provider)

@@ -95,12 +95,19 @@ class Workspace:
         self.is_running = True
         self._request("start", settings, str(self._log), talks)
 
-    def start_script(self, file: Path, *arguments: object, env: Mapping[str, str] = {}) -> None:
-        """In Python, with acdc's import path, and in a new folder: converters leave files there."""
-        path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
-        settings = {"PYTHONPATH": path, "ORT_DISABLE_TELEMETRY": "1", **env}
+    def start_script(
+        self, file: Path, env: Mapping[str, str] = {}, python: Path | None = None
+    ) -> None:
+        """In a new folder, since converters leave files there. By default, in acdc's Python."""
+        if python is None:
+            path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
+            words, settings = [sys.executable, "-P"], {"PYTHONPATH": path}
+        else:  # converters start the programs of their environment
+            programs = os.pathsep.join([str(python.parent), *os.get_exec_path()])
+            words, settings = [str(python)], {"PATH": programs}
+        settings |= {"ORT_DISABLE_TELEMETRY": "1", **env}
         own = Path(tempfile.mkdtemp(dir=self.folder))
-        self.start([sys.executable, "-P", file.absolute(), *arguments], own, settings, talks=True)
+        self.start([*words, file.absolute()], own, settings, talks=True)
 
     def tell(self, line: str) -> None:
         self._request("tell", line)

@@ -110,11 +110,20 @@ def _dft(
 
 
 @_rule("STFT")
-def _stft(symbols: Symbols, node: ir.Node, signal: Fact, *others: Fact | None) -> Shape | None:
+def _stft(
+    symbols: Symbols, node: ir.Node, signal: Fact, step: Fact, *others: Fact | None
+) -> Shape | None:
     """ONNX rejects a real signal without its last axis, which PyTorch writes all the same."""
     if signal.shape is None or len(signal.shape) != 2:
         return None
-    return signal.shape[0], symbols.fresh(), symbols.fresh(), 2
+    window, length = (*others, None, None)[:2]
+    (size,) = (length and length.integers) or (window and window.shape) or [0]
+    (batch, samples), (hop,) = signal.shape, step.integers or [0]
+    if not isinstance(size, int) or not size:
+        return batch, symbols.fresh(), symbols.fresh(), 2
+    is_known = isinstance(samples, int) and hop and samples >= size
+    frames = (samples - size) // hop + 1 if is_known else symbols.fresh()  # type: ignore[operator]
+    return batch, frames, size // 2 + 1 if attribute(node, "onesided", 1) else size, 2
 
 
 @_rule(*(f"Reduce{kind}" for kind in _REDUCTIONS))

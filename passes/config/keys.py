@@ -106,6 +106,8 @@ def _key(
 class PolicyKeys:
     deny: tuple[str, ...] = _key(_OPS, "The model must not hold this op, or OP:TRAIT.", "OP")
     allow: tuple[str, ...] = _key(_ALLOWED, "Deny every op but these.", "OP")
+    avoid: tuple[str, ...] = _key(_OPS)
+    """As `deny`, where there is an exact replacement. The rest may stay."""
     max_opset: int | None = _key(_LIMIT, "The latest opset allowed.", "N")
     target: tuple[str, ...] = _key(
         _TARGETS,
@@ -129,6 +131,8 @@ class PolicyKeys:
     assume_finite: bool = _key(_SWITCH, "Allow what is exact unless a value is NaN or infinite.")
     simplify: bool = _key(_SWITCH, "Fold constants and clean up, in any case.")
     unpack_weights: bool = _key(_SWITCH, "Store quantized weights as floats, in a larger file.")
+    write_defaults: bool = _key(_SWITCH)
+    """Some converters fail on a node that leaves an attribute out."""
     shape: tuple[str, ...] = _key(
         _SHAPES,
         "Set the sizes of an input, or one named size: batch=4, or batch=N for any.",

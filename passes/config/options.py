@@ -1,13 +1,13 @@
 """What a rewrite is asked to do."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 from acdc.ir.effects.declarations import Declaration
 from acdc.ir.errors import Error
 from acdc.ir.opsets import check_target
-from acdc.passes.config.keys import PolicyKeys, flag
+from acdc.passes.config.keys import KEYS, PolicyKeys, flag
 from acdc.passes.config.parts import AnyLoss, Gradient, Preparation, Update
 from acdc.passes.config.runtime import Runtime
 from acdc.passes.config.waivers import Waiver
@@ -61,6 +61,10 @@ class Options(PolicyKeys):
                     f"--opset {self.opset} is past the policy's max_opset, {self.max_opset}."
                 )
 
+    @property
+    def avoided(self) -> tuple[str, ...]:
+        return (*self.avoid, *(form for runtime in self.runtimes for form in runtime.avoid))
+
     def flag(self, name: str) -> Any:
         return getattr(getattr(self, _HOMES[name]) if name in _HOMES else self, name)
 
@@ -73,6 +77,17 @@ class Options(PolicyKeys):
 
     def without_update(self) -> Self:
         return self.with_flags(update=Update(), precision="float32", narrow_products=frozenset())
+
+    def policy(self) -> "Options":
+        """Nothing but what a result must obey, for a piece of one."""
+        kept = KEYS.keys() - {"shape"} | {"allow_lists", "effects", "opset", "runtimes", "waivers"}
+        return Options(**{name: getattr(self, name) for name in kept})
+
+    def without_policy(self, kept: Collection[str] = ()) -> Self:
+        """What is to be computed, without a word on how."""
+        dropped = KEYS.keys() - {"strip", "unordered", *kept}
+        cleared = {name: KEYS[name].kind.default for name in dropped}
+        return replace(self, **cleared, allow_lists=(), runtimes=(), opset=None)
 
     def for_inference(self) -> Self:
         """The policy alone, for a model that is prepared already."""

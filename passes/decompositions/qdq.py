@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from acdc.ir import walk
 
+QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 _ABSORBED = ("Relu", "Clip")
 """Between the op and its QuantizeLinear, these become part of the kernel."""
 

@@ -9,8 +9,11 @@ from acdc.passes.context import Context
 from acdc.passes.legalize.conversion import offences
 from acdc.passes.legalize.input_casts import leave_casts_to_the_caller
 from acdc.passes.legalize.ir_version import lower_ir_version
+from acdc.passes.legalize.phrases import respell_phrases
 from acdc.passes.legalize.ranks import lower_ranks
+from acdc.passes.legalize.requantize import requantize
 from acdc.passes.legalize.types import change_types, refuse_overflow
+from acdc.passes.legalize.types.extremes import fit_masks
 from acdc.passes.legalize.unwanted import replace_avoided, replace_unwanted
 from acdc.passes.legalize.versions import is_asked_for, lower_opset
 from acdc.passes.optimize.simplify import optimize
@@ -41,6 +44,9 @@ def _clean_up(model: ir.Model, context: Context) -> bool:
 
 _REPAIRS: tuple[Repair, ...] = (
     _clean_up,
+    fit_masks,
+    respell_phrases,
+    requantize,
     replace_unwanted,
     leave_casts_to_the_caller,
     replace_avoided,
@@ -83,4 +89,4 @@ def _repair(model: ir.Model, context: Context, repairs: Sequence[Repair]) -> Non
 
 def _refuse_the_rest(context: Context) -> None:
     if refused := context.obstacles.get("denied-op"):
-        raise refusal(refused)
+        raise refusal(refused, context.stuck)

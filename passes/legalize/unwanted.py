@@ -19,6 +19,7 @@ from acdc.passes.optimize.folding import sparing_constants
 from acdc.passes.policy import Policy, Unwanted, findings
 from acdc.passes.policy.preferences import preferences
 
+_SYMMETRIC = ". --approximate keeps the group, with symmetric codes"
 _BOOL = ir.DataType.BOOL
 _RETYPED = families.MOVING | families.CHOOSING | families.ELEMENTWISE
 """These can take other types themselves, so no decomposition is needed on the way there."""
@@ -84,6 +85,7 @@ def replace_unwanted(model: ir.Model, context: Context) -> bool:
     found = [f for f in findings(model, Context(options), Unwanted.RULES) if not f.waivers]
     offenders = {f.node for f in found if f.node is not None}
     refused = context.obstacles["denied-op"] = []
+    context.stuck = []
     if not offenders:
         return False
     # A function's body is the decomposition of its calls.
@@ -106,8 +108,14 @@ def replace_unwanted(model: ir.Model, context: Context) -> bool:
                     replaced.append(node)
                     continue
                 except Error as error:
+                    context.stuck.append(node)
                     is_listed = Policy(options).own.objection(ops.key_of(node))
-                    yield f"{origins.blame(node)}: {error}" + ("" if is_listed else f" ({reason})")
+                    forms = Policy(options).denied_forms(node, op.shapes)
+                    is_shifted = not options.approximate and any(
+                        "asymmetric" in form.traits for form in forms
+                    )
+                    why = f"{error}{_SYMMETRIC * is_shifted}"
+                    yield f"{origins.blame(node)}: {why}" + ("" if is_listed else f" ({reason})")
             for body in walk.bodies(node):
                 yield from repair(body)
 
@@ -120,7 +128,7 @@ def replace_unwanted(model: ir.Model, context: Context) -> bool:
 def replace_avoided(model: ir.Model, context: Context) -> bool:
     """What a target would leave to the CPU goes where there is an exact way, and else stays."""
     options = context.options
-    if not (avoided := [form for runtime in options.runtimes for form in runtime.avoid]):
+    if not (avoided := options.avoided):
         return False
     wishing = replace(options, deny=(*options.deny, *avoided), approximate=False)
     return replace_unwanted(model, replace(context, options=wishing, obstacles={}))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import onnx_ir as ir
+from onnx_ir.passes.common import AddDefaultAttributesPass
 
 from acdc.ir import ops, walk
 from acdc.ir.build.builder import Builder, scope_of
@@ -23,8 +24,17 @@ _Use = tuple[ir.Node, int]
 
 
 def safeguards(model: ir.Model, context: Context) -> None:
-    if not context.has_changed(model):
-        return
+    if context.has_changed(model):
+        _guard(model, context)
+    if context.options.write_defaults:
+        write_defaults(model)
+
+
+def write_defaults(model: ir.Model) -> bool:
+    return AddDefaultAttributesPass()(model).modified
+
+
+def _guard(model: ir.Model, context: Context) -> None:
     settle_disputes(model, context)
     op, policy = Builder(model), Policy(context.options)
     barrier = next((name for name in _BARRIERS if not policy.denies(("", name))), None)

@@ -1,4 +1,4 @@
-"""Finds layer normalization and GELU as exporters spell them out, and makes each one op.
+"""Finds normalizations and GELU as exporters spell them out, and makes each one op.
 
 Its gradient then takes fewer passes over the tensor, and keeps one value in place of four.
 """
@@ -38,11 +38,14 @@ def _spelled_layer_norm(op: Builder, x: Expr, epsilon: Expr, scale: Expr, bias: 
     return centered / op.Sqrt(op.ReduceMean(op.Pow(centered, 2), [-1]) + epsilon) * scale + bias
 
 
+def _fits(x: Expr, epsilon: Expr, *parameters: Expr) -> bool:
+    if x.dtype != _FLOAT or not x.fact.shape or epsilon.fact.shape not in ((), (1,)):
+        return False
+    return all(parameter.fact.shape == x.fact.shape[-1:] for parameter in parameters)
+
+
 def _layer_norm(op: Builder, x: Expr, epsilon: Expr, scale: Expr, bias: Expr) -> Expr | None:
-    width = x.fact.shape[-1:] if x.fact.shape else None
-    if x.dtype != _FLOAT or width is None or not scale.fact.shape == bias.fact.shape == width:
-        return None
-    if epsilon.constant is None or epsilon.constant.shape not in ((), (1,)):
+    if not _fits(x, epsilon, scale, bias) or epsilon.constant is None:
         return None
     return op.LayerNormalization(x, scale, bias, epsilon=epsilon.constant.item())
 
@@ -56,8 +59,27 @@ def _gelu(form: str, bend: Callable[[Builder, Expr], Expr]) -> Pattern:
     )
 
 
+def _rms_norm(divide: Callable[[Builder, Expr, Expr], Expr]) -> Pattern:
+    def find(op: Builder, x: Expr, epsilon: Expr, scale: Expr) -> Expr:
+        return divide(op, x, op.Sqrt(op.ReduceMean(op.Pow(x, 2), [-1]) + epsilon)) * scale
+
+    def replace(op: Builder, x: Expr, epsilon: Expr, scale: Expr) -> Expr | None:
+        if not _fits(x, epsilon, scale) or epsilon.constant is None:
+            return None
+        return op.RMSNormalization(x, scale, epsilon=epsilon.constant.item())
+
+    return Pattern(find, replace, tolerance=0, shared=True)
+
+
+RMS_NORMS = (
+    _rms_norm(lambda op, x, root: x / root),
+    _rms_norm(lambda op, x, root: x * (1 / root)),
+    _rms_norm(lambda op, x, root: x * op.Reciprocal(root)),
+)
+LAYER_NORM = Pattern(_spelled_layer_norm, _layer_norm, tolerance=0, shared=True)
+EXACT_GELU = _gelu("none", lambda op, x: op.Erf(x / math.sqrt(2)))
 _FUSIONS = (
-    Pattern(_spelled_layer_norm, _layer_norm, tolerance=0, shared=True),
-    _gelu("none", lambda op, x: op.Erf(x / math.sqrt(2))),
+    LAYER_NORM,
+    EXACT_GELU,
     _gelu("tanh", lambda op, x: op.Tanh(GELU_TANH_SCALE * (x + GELU_TANH_CUBIC * op.Pow(x, 3)))),
 )

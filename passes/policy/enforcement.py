@@ -1,10 +1,11 @@
 """The policy in a rewrite: which nodes to replace, and the verdict on the result."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from acdc.ir import ops, origins, schemas
+from acdc.ir import ops, origins, schemas, walk
 from acdc.ir.errors import PolicyError
 from acdc.ir.shapes import Shapes
 from acdc.passes.config.options import Options
@@ -12,7 +13,7 @@ from acdc.passes.config.waivers import RULES
 from acdc.passes.context import Context
 from acdc.passes.policy import runtimes
 from acdc.passes.policy.attributes import breaches
-from acdc.passes.policy.lists import Policy
+from acdc.passes.policy.lists import Policy, lists_of
 from acdc.passes.policy.rules import findings, waivers_for
 
 _LISTED = 10
@@ -57,17 +58,18 @@ class Unwanted:
                 yield "no-kernel", reason
 
 
-def refusal(lines: list[str]) -> PolicyError:
+def refusal(lines: list[str], nodes: Iterable[ir.Node]) -> PolicyError:
     return _error(
         "denied ops cannot be replaced:",
         lines,
+        map(origins.given_label, nodes),
         "Allow them, --strip them, or give them a decomposition (acdc.register_decomposition).",
     )
 
 
 def check_policy(model: ir.Model, context: Context) -> None:
     """The policy holds for the final model, so also for the ops that other passes added."""
-    lines = []
+    lines, culprits = [], list[str]()
     # Lowering has proven the order.
     for found in findings(model, context, (rule for rule in RULES if rule != "unordered-hazard")):
         source = "" if found.node is None else origins.remark(found.node)
@@ -76,6 +78,7 @@ def check_policy(model: ir.Model, context: Context) -> None:
             context.warn(f"Waived ({found.waivers[0].reason}): {line}.")
         else:
             lines.append(line)
+            culprits += [origins.given_label(found.node)] if found.node else found.path
     if lines:
         advice = "Change the model or the policy, or waive a finding under [[waivers]]."
         if obstacles := [line for rule in RULES for line in context.obstacles.get(rule, ())]:
@@ -84,11 +87,26 @@ def check_policy(model: ir.Model, context: Context) -> None:
             v.shape and v.shape.is_dynamic() for v in model.graph.inputs
         ):
             advice += " --shape fixes the sizes of the inputs."
-        raise _error("the result would break the policy:", lines, advice)
+        raise _error("the result would break the policy:", lines, culprits, advice)
+    context.report.on_cpu = _avoided(model, context.options.avoided)
 
 
-def _error(title: str, lines: list[str], advice: str) -> PolicyError:
-    return PolicyError(f"{_listed(title, lines)}\n{advice}")
+def _avoided(model: ir.Model, forms: tuple[str, ...]) -> dict[str, int]:
+    if not forms:
+        return {}
+    lists, shapes = lists_of(forms, ()), Shapes(model)
+    found = (
+        node
+        for node in walk.nodes(model.graph)
+        if lists.objection(ops.key_of(node)) or lists.denied_forms(node, shapes)
+    )
+    return dict(Counter(map(ops.name_of, found)).most_common())
+
+
+def _error(title: str, lines: list[str], culprits: Iterable[str], advice: str) -> PolicyError:
+    error = PolicyError(f"{_listed(title, lines)}\n{advice}")
+    error.culprits = frozenset(culprits)
+    return error
 
 
 def _listed(title: str, lines: list[str]) -> str:

@@ -11,6 +11,7 @@ from acdc.ir.shapes import Shapes
 from acdc.passes.config import forms
 from acdc.passes.config.forms import Form
 from acdc.passes.config.options import Options
+from acdc.passes.decompositions.qdq import QUANTIZERS
 from acdc.passes.policy.traits import surroundings, traits
 
 
@@ -60,6 +61,16 @@ class Policy:
     def denies(self, key: OpKey) -> bool:
         """In every form."""
         return any(lists.objection(key) for lists in self._every)
+
+    def denies_form(self, key: OpKey, own: frozenset[str]) -> bool:
+        """A node with these traits."""
+        forms = (form for lists in self._every for form in lists.forms(key))
+        return self.denies(key) or any(form.traits <= own for form in forms)
+
+    @property
+    def takes_quantizers(self) -> bool:
+        """In some form."""
+        return not any(self.denies(("", op_type)) for op_type in QUANTIZERS)
 
     def denied_forms(self, node: ir.Node, shapes: Shapes) -> Iterator[Form]:
         return (form for lists in self._every for form in lists.denied_forms(node, shapes))

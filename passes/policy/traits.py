@@ -6,8 +6,9 @@ from typing import Any
 import onnx_ir as ir
 
 from acdc.ir import families, schemas, walk
-from acdc.ir.constants import stored_tensor
+from acdc.ir.constants import Unread, stored_tensor
 from acdc.ir.shapes import Shapes
+from acdc.passes.decompositions import qdq
 from acdc.passes.decompositions.rules.same_op import SMALL_TABLE, has_leading_ones
 
 _NEUTRAL = {"dilations": 1, "strides": 1, "pads": 0, "output_padding": 0}
@@ -25,7 +26,11 @@ def traits(node: ir.Node, shapes: Shapes) -> frozenset[str]:
 def surroundings(node: ir.Node) -> frozenset[str]:
     """These are no traits of the node itself, which would be the same in a model of its own."""
     makers = filter(None, (value.producer() for value in walk.inputs(node)))
-    return frozenset(f"after={maker.op_type}" for maker in makers)
+    return frozenset(f"after={maker.op_type}" for maker in makers) | grouping(node)
+
+
+def grouping(node: ir.Node) -> frozenset[str]:
+    return frozenset(["ungrouped"] * (node.op_type in qdq.QUANTIZERS and not qdq.is_in_group(node)))
 
 
 def _of_inputs(node: ir.Node, schema: schemas.Schema | None, shapes: Shapes) -> Iterator[str]:
@@ -51,6 +56,13 @@ def _of_inputs(node: ir.Node, schema: schemas.Schema | None, shapes: Shapes) -> 
                 }
             if parameter.name.endswith("_scale") and set(fact.shape or ()) - {1}:
                 yield "per-channel"
+            if parameter.name.endswith("zero_point") and _may_shift(value):
+                yield "asymmetric"
+
+
+def _may_shift(zero_point: ir.Value) -> bool:
+    tensor = stored_tensor(zero_point)
+    return tensor is None or isinstance(tensor, Unread) or bool(tensor.numpy().astype(bool).any())
 
 
 def _of_axes(axes: Sequence[Any]) -> Iterator[str]:
@@ -112,6 +124,8 @@ def _of_constants(node: ir.Node, shapes: Shapes) -> Iterator[str]:
         yield from ["small-table"] * (rows < SMALL_TABLE)
     if node.op_type == "Gather" and stored_tensor(second) is not None:
         yield from ["index-list"] * (shapes[second].shape != ())
+    if node.op_type == "Conv" and walk.attribute(node, "group", 1) == 1:
+        yield from ["channels-in-threes"] * _is_in_threes(shapes[second].static_shape)
     if node.op_type == "Gemm":
         yield from ["leading-ones"] * any(map(has_leading_ones, inputs[2:]))
     if node.op_type in _BROADCASTING:
@@ -119,3 +133,10 @@ def _of_constants(node: ir.Node, shapes: Shapes) -> Iterator[str]:
         yield from ["leading-ones"] * (
             len(inputs) > len(ranks) and len(result.shape or ()) in ranks
         )
+
+
+def _is_in_threes(filters: Sequence[int] | None) -> bool:
+    """A vectorized kernel reads such channels three at a time, as it does an image's."""
+    if not filters or set(filters[2:]) == {1}:
+        return False
+    return filters[0] % 4 == 0 and filters[1] > 3 and filters[1] % 3 == 0 and filters[1] % 4 != 0

@@ -28,6 +28,7 @@ def check_op_names(model: ir.Model, context: Context) -> None:
 def _patterns(options: Options) -> dict[str, tuple[str, ...]]:
     return {
         "deny": tuple(forms.parse(entry).op for entry in options.deny),
+        "avoid": tuple(forms.parse(entry).op for entry in options.avoid),
         "allow": sum(options.allow_lists, options.allow),
         "strip": options.strip,
         "unordered": options.unordered,

@@ -1,9 +1,7 @@
 """The runtimes of `--on`. Each adapter is a file that runs in a child process, without acdc."""
 
 import inspect
-from collections.abc import Callable
-from importlib import metadata
-from importlib.util import find_spec
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,48 +14,48 @@ class Adapter(NamedTuple):
     name: str
     file: Path
     function: str = "run"
-    packages: tuple[tuple[str, str], ...] = ()
+    packages: Mapping[str, str] = {}
     """Each module that it needs, with the package that has it. The first is the runtime's own."""
-    advice: str = ""
-    """On installing them."""
-    on_the_device: str | None = None
-    """If the runtime hands what it lacks to the CPU: a function that refuses instead."""
+    needs_own_environment: bool = False
+    """Its packages ask for other versions of acdc's."""
+    chip: str | None = None
+    """The default, if it compiles for one. Its file then has `manner(chip)`, to say what ran."""
+    compares: bool = True
+    """False if it only builds the model."""
+    is_provider: bool = False
+    """Of onnxruntime, whose basic optimizer runs first."""
 
-    @property
-    def version(self) -> str:
-        owners = metadata.packages_distributions() if self.packages else {}
-        found = [name for module, _ in self.packages[:1] for name in owners.get(module, ())]
-        own = [name for name in found if name.replace("_", "-") == self.packages[0][1]]
-        return metadata.version((own or found)[0]) if found else ""
+    def advice(self, lacking: Sequence[str], python: Path | None) -> str:
+        if self.needs_own_environment and python is None:
+            return (
+                "It needs an environment of its own, whose interpreter --python names. "
+                'docs/runtimes.md has the commands, under "Another environment".'
+            )
+        packages = " ".join(self.packages.get(module, module) for module in lacking)
+        return f"Run: {f'{python} -m ' * bool(python)}pip install {packages}"
 
 
-def _own(name: str, advice: str = "", **packages: str) -> Adapter:
-    file = Path(__file__).with_name(f"on_{name}.py")
-    return Adapter(name, file, packages=tuple(packages.items()), advice=advice)
+def _own(name: str, **packages: str) -> Adapter:
+    return Adapter(name, Path(__file__).with_name(f"on_{name}.py"), packages=packages)
 
 
 _OWN = (
     _own("iree", iree="iree-base-compiler iree-base-runtime"),
-    _own(
-        "litert",
-        " onnx2tf pins other versions of acdc's packages, so add it afterwards: pip install "
-        "--no-deps --ignore-requires-python onnx2tf",
-        ai_edge_litert="ai-edge-litert",
-        h5py="h5py",
-        psutil="psutil",
-        sne4onnx="sne4onnx",
-        sng4onnx="sng4onnx",
-        onnx2tf="",
+    _own("litert", ai_edge_litert="ai-edge-litert", onnx2tf="onnx2tf")._replace(
+        needs_own_environment=True
     ),
     _own("mnn", MNN="MNN"),
     _own("ncnn", ncnn="ncnn", pnnx="pnnx"),
     _own("opencv", cv2="opencv-python-headless"),
     _own("openvino", openvino="openvino"),
+    _own("qnn", onnxruntime_qnn="onnxruntime-qnn", onnx="onnx")._replace(
+        chip="sm8650", is_provider=True
+    ),
+    _own("rknn", rknn="rknn-toolkit2")._replace(chip="rk3588", needs_own_environment=True),
+    _own("tensorrt", tensorrt_rtx="tensorrt-rtx")._replace(chip="sm89", compares=False),
     _own("tract", tract="tract"),
     _own("tvm", tvm="apache-tvm"),
-    _own("webgpu", onnxruntime_ep_webgpu="onnxruntime-ep-webgpu")._replace(
-        on_the_device="run_on_the_device"
-    ),
+    _own("webgpu", onnxruntime_ep_webgpu="onnxruntime-ep-webgpu")._replace(is_provider=True),
 )
 ADAPTERS = {adapter.name: adapter for adapter in _OWN}
 
@@ -79,13 +77,10 @@ def register_runtime(name: str) -> Callable[[_Run], _Run]:
     return register
 
 
-def installed(name: str) -> Adapter:
+def named(name: str) -> Adapter:
     if (adapter := ADAPTERS.get(name.strip().lower())) is None:
         raise Error(
             f"no runtime is named {name!r}.{did_you_mean(name, ADAPTERS)} There are "
             f"{', '.join(sorted(ADAPTERS))}. For any other, use --runner."
         )
-    if lacking := [package for module, package in adapter.packages if find_spec(module) is None]:
-        command = f" Run: pip install {' '.join(filter(None, lacking))}." * any(lacking)
-        raise Error(f"{adapter.name} is not installed.{command}{adapter.advice}")
     return adapter

@@ -2,11 +2,12 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
 
+from acdc.ir import origins
 from acdc.ir.errors import RunError
 from acdc.runtime.fitting.parts import Part, Whole
 from acdc.runtime.fitting.runners import DIFFERS, HANGS, Fault
@@ -29,14 +30,18 @@ class Blame(NamedTuple):
 
 
 class Blamer:
-    def __init__(self, whole: Whole, fault: Fault, trials: Trials) -> None:
+    def __init__(
+        self, whole: Whole, fault: Fault, trials: Trials, suspects: Collection[str] = ()
+    ) -> None:
+        """What stands for the user's nodes that are `suspects` is tried first."""
         self.whole, self._fault, self._trials = whole, fault, trials
+        self._suspects = [n for n in whole.nodes if origins.given_label(n) in suspects][-1:]
         self._seen: dict[tuple[frozenset[ir.Node], bool], Fault | None] = {}
 
     def blame(self) -> Blame | None:
         """None if the fault shows in no part, not even in that of all nodes."""
         ends = [node for node in self.whole.nodes if self.whole.ends(node)]
-        hinted = ([self._end_after(node)] for node in self._named()[:_HINTS])
+        hinted = ([self._end_after(node)] for node in (*self._suspects, *self._named()[:_HINTS]))
         suspects = next((nodes for nodes in hinted if self.shows(nodes, True)), ends)
         found = _fewest(suspects, lambda nodes: bool(self.shows(nodes, True)))
         if (fault := self.shows(found, True)) is None:

@@ -30,7 +30,8 @@ def precision_of(output: Any) -> Precision:
     """Only rounding counts. A runtime whose numbers are off in another way is wrong."""
     for kept, precision in _KEPT.items():
         if output.size == INPUT.size:
-            y = output.reshape(INPUT.shape)  # the first digit too many is a tie
+            # Widening the result may cost a last bit. The first digit too many is a tie.
+            y = np.round(output.reshape(INPUT.shape) * 2.0**20) / 2**20
             if (y[:, :kept] == INPUT[:, :kept]).all() and (y[:, kept + 1 :] == 1).all():
                 return precision
     return FLOAT32

@@ -14,7 +14,7 @@ from acdc.ir.control_flow import is_if
 from acdc.ir.errors import Error, PolicyError
 from acdc.ir.files import atomic, save
 from acdc.runtime.fitting.blame import Blame
-from acdc.runtime.fitting.parts import Part, fed
+from acdc.runtime.fitting.parts import Part, has_open_sizes
 from acdc.runtime.fitting.runners import Fault, write_arrays
 
 _SAID = 600
@@ -28,6 +28,7 @@ class FitError(PolicyError):
     def __init__(self, message: str, part: Part | None = None) -> None:
         super().__init__(message)
         self._part = part
+        self.culprits = frozenset(map(origins.given_label, part.nodes if part else ()))
 
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
         """Write the smallest model that shows the fault, and its true inputs and outputs."""
@@ -58,6 +59,10 @@ class DeadEnd(NamedTuple):
         return list(map(origins.blame, self.nodes))
 
     @property
+    def origins(self) -> set[str]:
+        return set(map(origins.given_label, self.nodes))
+
+    @property
     def ops(self) -> set[str]:
         return set(map(ops.name_of, self.nodes))
 
@@ -75,13 +80,12 @@ class DeadEnd(NamedTuple):
             said if len(said) <= _SAID else f"{said[:half]} ... {said[-half:]}",
             *list(dict.fromkeys(self.obstacles))[:_LISTED],
         ]
-        inputs = fed(self.blame.setting.model) if self.blame else []
-        if any(value.shape and value.shape.is_dynamic() for value in inputs):
+        if self.blame and has_open_sizes(self.blame.setting.model):
             lines.append("Its sizes are open. Many runtimes need them fixed, with --shape.")
-        conditions = (walk.inputs(node)[0] for node in self.nodes if is_if(node))
+        decided = (walk.inputs(n)[0] if is_if(n) else n.outputs[0] for n in self.nodes if n.outputs)
         lines += (
-            f"Its If takes its way at run time{hint}."
-            for hint in islice(filter(None, map(switches.advice, conditions)), 1)
+            f"It is decided at run time{hint}."
+            for hint in islice(filter(None, map(switches.advice, decided)), 1)
         )
         return FitError("\n  ".join(lines) + f"\n{ending}", self.blame and self.blame.culprit)
 

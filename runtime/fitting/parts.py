@@ -25,6 +25,10 @@ def fed(model: ir.Model) -> list[ir.Value]:
     return [value for value in model.graph.inputs if not value.is_initializer()]
 
 
+def has_open_sizes(model: ir.Model) -> bool:
+    return any(value.shape and value.shape.is_dynamic() for value in fed(model))
+
+
 def feeds_for(model: ir.Model, inputs: Arrays) -> dict[str, Any]:
     """In its types and its order, and none for a weight."""
     return inputs_of(model, {name: inputs[name] for name in map(walk.name, fed(model))})

@@ -12,14 +12,17 @@ import onnx
 import onnx_ir as ir
 import tomli_w
 
-from acdc.ir import ops, schemas, walk
+from acdc.ir import families, ops, schemas, walk
 from acdc.ir.effects.table import is_random
 from acdc.ir.errors import Error
 from acdc.ir.shapes import Shapes
 from acdc.passes.config.forms import Form
 from acdc.passes.config.options import Options
+from acdc.passes.decompositions.qdq import QUANTIZERS
 from acdc.passes.default_pipeline import default_pipeline
-from acdc.passes.policy.traits import traits
+from acdc.passes.lowering.safeguards import write_defaults
+from acdc.passes.partition import retype_interface
+from acdc.passes.policy.traits import grouping, traits
 from acdc.passes.result import compile_model
 from acdc.runtime.fitting import phrases, specimens
 from acdc.runtime.fitting.generalize import Traits, explanations
@@ -33,8 +36,12 @@ from acdc.runtime.judge.precision import FAST_FLOAT32, FLOAT16
 _OPSETS = (13, 17, 21, 23)
 _CONVERTING = default_pipeline().only("raise_opset", "opset")
 _RANKS = (4, 5, 6)
+_BASIC = ("Conv", "Sigmoid")
+"""They show a limit on opsets, whichever ops are measured."""
 _LOGIC = {"And", "Not"}
 _FLOAT = ir.DataType.FLOAT
+_AT_BORDERS = {*families.VIEWS, "Cast"}
+_NEVER_AVOIDED = {*families.VIEWS, *QUANTIZERS}
 _RETYPED_PER_OP = 3
 _HOPELESS = 6
 """An op whose first forms all fail is given up. The usual ones come first."""
@@ -46,7 +53,10 @@ class Finding(NamedTuple):
     op: str
     traits: Traits
     passed: bool
-    specimen: Specimen
+    floats: frozenset[ir.DataType] = frozenset()
+    """The types of those that it takes or gives."""
+    is_on_cpu: bool = False
+    needs_defaults: bool = False
 
 
 class Table(NamedTuple):
@@ -69,8 +79,10 @@ def probe(runner: Runner, only: Sequence[str] = (), progress: bool = False) -> T
     by_op = defaultdict(list)
     for specimen in (*usual, *chosen(specimens.standard())):
         by_op[specimen.op].append(specimen)
-    opset = _latest_opset(trials, usual)
-    found: list[Finding] = []
+    basic = (one for one in specimens.usual() if one.op in _BASIC and not one.phrase)
+    opset = _latest_opset(trials, [*usual, *(basic if only else ())])
+    groups = (one for one in specimens.usual() if one.phrase and not one.remedy)
+    found: list[Finding] = _of_groups(trials, groups, opset) if by_op.keys() & {*QUANTIZERS} else []
     for number, (op, own) in enumerate(sorted(by_op.items()), 1):
         retyped = chain.from_iterable(map(specimens.in_other_types, own[:_RETYPED_PER_OP]))
         measured: list[Finding] = []
@@ -78,37 +90,60 @@ def probe(runner: Runner, only: Sequence[str] = (), progress: bool = False) -> T
             measured.append(finding)
             if len(measured) == _HOPELESS and not any(one.passed for one in measured):
                 break
-        found += measured
-        passed = sum(finding.passed for finding in measured)
-        trials.say(f"{number} of {len(by_op)}: {op} is right in {passed} of {len(measured)} forms")
+        # A runtime may refuse codes as an input or an output, so only groups tell against those.
+        found += (one for one in measured if one.passed or op not in QUANTIZERS)
+        said = [finding.passed for finding in found if finding.op == op]
+        trials.say(f"{number} of {len(by_op)}: {op} is right in {sum(said)} of {len(said)} forms")
     if not any(finding.passed for finding in found):
         raise Error(f"{runner.name} ran none of {len(found)} small models.")
     summary = f"{sum(f.passed for f in found):,} of {len(found):,} small models "
     summary += "gave the right outputs." if runner.compares else "ran. No numbers were compared."
     document = _document(runner, opset, found)
-    for specimen in (one for one in written if one.phrase):
+    if runner.compares and (trials.precision or trials.measure_precision()) == FLOAT16:
+        document["runtime"]["float16"] = True
+    if not trials.takes_open_sizes():
+        document["policy"]["static_shapes"] = True
+    for specimen in (one for one in written if one.remedy):
         document = phrases.mended_for(specimen, document, trials)
-    if (strict := runner.on_the_device()) is not None:
-        trials.say("Looking for what falls back to the CPU")
-        with strict:
-            document["runtime"]["avoid"] = _avoided(Trials(strict, TIME_LIMIT, False), found, opset)
+    if avoided := _avoided(found):
+        document["runtime"]["avoid"] = avoided
     return Table(document, summary)
 
 
-def _avoided(trials: Trials, found: Iterable[Finding], opset: int) -> list[str]:
+def _of_groups(trials: Trials, groups: Iterable[Specimen], opset: int) -> list[Finding]:
+    """A group's failure is not held against a quantizer whose form is right in another."""
+    found: list[Finding] = []
+    for group in groups:
+        if (model := _in_opset(group, opset)) is None:
+            continue
+        shapes, own = Shapes(model), (node for node in model.graph if node.op_type in QUANTIZERS)
+        forms = [(node.op_type, traits(node, shapes) | grouping(node)) for node in own]
+        with suppress(Error):
+            passed = bool(_passes(trials, model, group))
+            found += (Finding(*form, passed) for form in forms)
+    right = {(one.op, one.traits) for one in found if one.passed}
+    return [one for one in dict.fromkeys(found) if one.passed or (one.op, one.traits) not in right]
+
+
+def _uses_cpu(trials: Trials, specimen: Specimen, opset: int) -> bool:
+    """Just after its run. Views and casts of another op come of how a model of one node is fed."""
+    if all(layer.op in _AT_BORDERS - {specimen.op} for layer in trials.on_cpu):
+        return False
+    usual = specimens.USUAL_OPSET  # kernels for later ones follow only slowly
+    if opset <= usual or (model := _in_opset(specimen, usual)) is None:
+        return True
+    return not _passes(trials, model, specimen) or _uses_cpu(trials, specimen, usual)
+
+
+def _avoided(found: Iterable[Finding]) -> list[str]:
     """Of the nodes on float32 that were right. Integers are mostly sizes, which suit the host."""
-    opset = min(opset, specimens.USUAL_OPSET)  # kernels for later ones follow only slowly
     sides: dict[str, dict[bool, set[Traits]]] = defaultdict(lambda: {False: set(), True: set()})
     integral: dict[str, set[Traits]] = defaultdict(set)
-    for one in found:
-        if one.passed and (model := _in_opset(one.specimen, opset)) is not None:
-            case = case_of(model, {name: one.specimen.arrays[name] for name in one.specimen.fed})
-            types = {x.dtype.name for x in (*case.inputs.values(), *case.expected.values())}
-            is_plain = not any(map(walk.bodies, model.graph)) and "float16" not in types
-            if is_plain and "float32" in types and "float64" not in types:
-                sides[one.op][trials.fault(model, [case]) is None].add(one.traits)
-            elif is_plain and not any(name.startswith("float") for name in types):
-                integral[one.op].add(one.traits)
+    for one in (one for one in found if one.passed and one.op not in _NEVER_AVOIDED):
+        if not one.floats:
+            integral[one.op].add(one.traits)
+        elif one.floats == {_FLOAT}:
+            sides[one.op][not one.is_on_cpu].add(one.traits)
     return sorted(
         str(Form(op, some))
         for op, own in sides.items()
@@ -150,11 +185,19 @@ def _measured(trials: Trials, candidates: Iterable[Specimen], opset: int) -> Ite
         others = {node.op_type for node in model.graph} - {specimen.node.op_type, "Constant"}
         if len(own) != 1 or others or is_random(own[0]):
             continue
-        if (key := (specimen.op, traits(own[0], shapes))) not in seen:
-            with suppress(Error):
-                if (passed := _passes(trials, model, specimen)) is not None:
-                    seen.add(key)
-                    yield Finding(*key, passed, specimen)
+        if (key := (specimen.op, traits(own[0], shapes) | grouping(own[0]))) in seen:
+            continue
+        held = {shapes[value].dtype for value in (*walk.inputs(own[0]), *own[0].outputs)}
+        floats = frozenset(dtype for dtype in held if dtype and dtype.is_floating_point())
+        with suppress(Error):
+            if (passed := _passes(trials, model, specimen)) is None:
+                continue
+            seen.add(key)
+            again = None if passed else _in_opset(specimen, opset)
+            is_mended = bool(again and write_defaults(again) and _passes(trials, again, specimen))
+            is_right = passed or is_mended
+            is_on_cpu = is_right and not walk.bodies(own[0]) and _uses_cpu(trials, specimen, opset)
+            yield Finding(*key, is_right, floats, is_on_cpu, is_mended)
 
 
 def _in_opset(specimen: Specimen, opset: int) -> ir.Model | None:
@@ -182,28 +225,9 @@ def _passes(trials: Trials, model: ir.Model, specimen: Specimen) -> bool | None:
 
 def _in_floats(model: ir.Model) -> bool:
     """Makes floats of the inputs and outputs. Returns whether any was not."""
-    graph = model.graph
-    inputs, outputs = (
-        [v for v in side if v.dtype != _FLOAT] for side in (fed(model), graph.outputs)
-    )
-    for value in inputs:
-        cast = ir.node("Cast", [value], {"to": int(value.dtype or 0)})
-        value.replace_all_uses_with(cast.outputs[0])
-        cast.replace_input_with(0, value)
-        cast.outputs[0].name, value.type = f"{value.name}/cast", ir.TensorType(_FLOAT)
-        graph.insert_before(graph[0], cast)
-    for value in outputs:
-        name, value.name = walk.name(value), f"{value.name}/uncast"
-        graph.append(
-            ir.node(
-                "Cast",
-                [value],
-                {"to": int(_FLOAT)},
-                outputs=[y := ir.val(name, _FLOAT, value.shape)],
-            )
-        )
-        graph.outputs[graph.outputs.index(value)] = y
-    return bool(inputs or outputs)
+    others = [walk.name(v) for v in (*fed(model), *model.graph.outputs) if v.dtype != _FLOAT]
+    retype_interface(model, dict.fromkeys(others, _FLOAT))
+    return bool(others)
 
 
 def _document(runner: Runner, opset: int, found: list[Finding]) -> dict[str, Any]:
@@ -212,7 +236,11 @@ def _document(runner: Runner, opset: int, found: list[Finding]) -> dict[str, Any
     found = [finding for finding in found if finding.op in allowed]
 
     def is_seldom(trait: str) -> bool:
-        verdicts = [finding.passed for finding in found if trait in finding.traits]
+        """Codes that only quantizers take are still a type that the runtime has."""
+        own = [finding for finding in found if trait in finding.traits]
+        if trait in ("int8", "uint8") and any(f.passed and f.op in QUANTIZERS for f in own):
+            return False
+        verdicts = [finding.passed for finding in own]
         return len(verdicts) > 2 and sum(verdicts) < _SELDOM * len(verdicts)
 
     def is_lacking_rank(rank: int) -> bool:
@@ -221,6 +249,8 @@ def _document(runner: Runner, opset: int, found: list[Finding]) -> dict[str, Any
         return is_seldom(f"rank={rank}") or (bool(views) and not any(views))
 
     policy: dict[str, Any] = {"simplify": True, "max_opset": opset}
+    if any(finding.needs_defaults for finding in found):
+        policy["write_defaults"] = True
     indices = {t for f in found if f.passed and {"computed=indices"} < f.traits for t in f.traits}
     lacking = [name for name in USUAL_TYPES if is_seldom(name) and name not in indices]
     if (_LOGIC & measured) - set(allowed):  # masks then fare better as numbers
@@ -239,5 +269,6 @@ def _document(runner: Runner, opset: int, found: list[Finding]) -> dict[str, Any
         denied += [str(Form(op, some)) for some in explanations(failing, passing)]
     # A standard op by its bare name would match onnxruntime's op of that name too.
     spelled = [op if "::" in op else f"ai.onnx::{op}" for op in allowed]
-    about = {"name": runner.name, "version": runner.version}
+    about: dict[str, Any] = {"name": runner.name, "version": runner.version}
+    about |= {"provider": True} if runner.is_provider else {}
     return {"policy": policy, "runtime": about | {"deny": sorted(denied), "allow": spelled}}

@@ -11,6 +11,7 @@ from acdc.passes.config.forms import Form
 from acdc.passes.policy.traits import traits
 from acdc.runtime.fitting.blame import Blame, Blamer
 from acdc.runtime.fitting.generalize import Traits, distinctions, weakness
+from acdc.runtime.fitting.runners import REFUSES
 
 Rules = Mapping[str, Any]
 """The keys of a [policy]."""
@@ -23,8 +24,8 @@ _SIBLINGS, _FORMS, _SUSPECTS = 4, 3, 6
 
 def joined(rules: Rules, more: Rules) -> dict[str, Any]:
     both = {**rules, **more}
-    if "deny" in both:
-        both["deny"] = sorted({*rules.get("deny", ()), *more.get("deny", ())})
+    for key in both.keys() & {"deny", "avoid"}:
+        both[key] = sorted({*rules.get(key, ()), *more.get(key, ())})
     if "types" in rules and "types" in more:
         both["types"] = [name for name in rules["types"] if name in more["types"]]
     return both
@@ -37,6 +38,7 @@ def remedies(blamer: Blamer, blame: Blame | None) -> Iterator[Rules]:
     if not blame or any(whole.varying.isdisjoint(node.outputs) for node in culprits):
         yield {"unpack_weights": True}
     if len(culprits) == 1:
+        yield from [{"write_defaults": True}] * (blame is not None and blame.fault.kind == REFUSES)
         yield from ({"deny": [str(form)]} for form in _forms(blamer, culprits[0]))
     inner = list(walk.nodes(culprits))
     every = [ops.name_of(node) for node in walk.nodes(whole.nodes)]

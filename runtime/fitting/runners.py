@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -11,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import click
 import numpy as np
@@ -22,7 +23,7 @@ from acdc.runtime import adapters
 
 REFUSES, CRASHES, HANGS, DIFFERS = "refuses", "crashes on", "hangs on", "is wrong on"
 _IN_CHILD = "ACDC_IN_ADAPTER"
-_STARTUP = 120
+_STARTUP = 300
 """The seconds that importing a runtime may take."""
 _KEPT = 2000
 """The characters at the end of a runtime's messages, where the cause tends to be."""
@@ -35,6 +36,19 @@ class Fault(Exception):
         super().__init__(kind, detail)
         self.kind, self.detail = kind, " ".join(click.unstyle(detail).split())
 
+    def is_like(self, other: "Fault") -> bool:
+        """A message's numbers hold the time of day. Those of a wrong output are the fault."""
+        idle = r"\d+" if self.kind != DIFFERS else ""
+        plain = (re.sub(idle, "", fault.detail) for fault in (self, other))
+        return self.kind == other.kind and len(set(plain)) == 1
+
+
+class Layer(NamedTuple):
+    """As a runtime calls it. Its converter may have made it of other nodes."""
+
+    op: str
+    name: str
+
 
 class Runner(ABC):
     """It works inside a `with` block, which no process and no file of it outlives."""
@@ -42,6 +56,11 @@ class Runner(ABC):
     name: str
     version = ""
     compares = True
+    is_provider = False
+    manner = ""
+    """Says what ran, where that is not plainly the runtime."""
+    on_cpu: Sequence[Layer] = ()
+    """What the latest model left to the CPU, beside an accelerator."""
 
     @abstractmethod
     def run(self, model: Path, inputs: Arrays, outputs: Sequence[str], seconds: float) -> list[Any]:
@@ -58,12 +77,17 @@ class Runner(ABC):
         """The next run starts afresh."""
         self._workspace.stop()
 
-    def on_the_device(self) -> "Runner | None":
-        """One that refuses what this one would hand to the CPU."""
-        return None
+    def start(self) -> None:
+        """Gets ready for a run, so that the wait for that is the run's alone."""
+        return
 
     def __enter__(self) -> Self:
         self._workspace = Workspace().__enter__()
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -87,51 +111,76 @@ class Runner(ABC):
         return Fault(REFUSES, f"{said} (exit code {code})")
 
 
-def chosen(runtime: str | None, command: str | None) -> Runner:
+def chosen(
+    runtime: str | None, command: str | None, python: Path | None = None, chip: str | None = None
+) -> Runner:
     if os.environ.get(_IN_CHILD):
         raise Error("the file of an adapter must not rewrite a model when it is imported.")
     if runtime and not command:
-        return Worker(adapters.installed(runtime))
-    if command and not runtime:
-        return Command(command)
-    raise Error("name either a runtime or a --runner.")
+        return Worker(adapters.named(runtime), python and _interpreter(python), chip)
+    if not command or runtime:
+        raise Error("name either a runtime or a --runner.")
+    if python or chip:
+        raise Error("--python and --chip are for a named runtime. A --runner is its own command.")
+    return Command(command)
+
+
+def _interpreter(given: Path) -> Path:
+    """Links stay, since a virtual environment's interpreter is one."""
+    places = [given / "bin", given / "Scripts", given] if given.is_dir() else []
+    found = (shutil.which("python", path=place) for place in places)
+    if (program := next(filter(None, found), None) or shutil.which(given)) is None:
+        raise Error(f"--python names {str(given)!r}, which is no interpreter or environment.")
+    return Path(program).absolute()
 
 
 class Worker(Runner):
     """Keeps an adapter's process from run to run, since runtimes are slow to import."""
 
-    def __init__(self, adapter: adapters.Adapter) -> None:
-        self.name, self.version, self._adapter = adapter.name, adapter.version, adapter
+    def __init__(self, adapter: adapters.Adapter, python: Path | None, chip: str | None) -> None:
+        if chip and adapter.chip is None:
+            takers = sorted(name for name, one in adapters.ADAPTERS.items() if one.chip)
+            raise Error(f"--chip is for {', '.join(takers)}, and not for {adapter.name}.")
+        self.name, self.compares = adapter.name, adapter.compares
+        self._adapter, self._python, self.is_provider = adapter, python, adapter.is_provider
+        self._chip = chip.strip().lower() if chip else adapter.chip
 
     def run(self, model: Path, inputs: Arrays, outputs: Sequence[str], seconds: float) -> list[Any]:
         given, taken = model.with_name("inputs.npz"), model.with_name("outputs.npz")
         write_arrays(given, inputs)
-        if not self._workspace.is_running:
-            self._start()
-        self._workspace.forget_messages()
-        self._workspace.tell(json.dumps([*map(str, (model, given, taken)), outputs]))
-        self._await(seconds)
+        self.start()
+        answer = self._ask([*map(str, (model, given, taken)), outputs], seconds)
+        self.on_cpu = [Layer(*pair) for pair in answer["on_cpu"]]
         return list(_read_arrays(taken).values())
 
-    def on_the_device(self) -> "Worker | None":
-        function = self._adapter.on_the_device
-        return Worker(self._adapter._replace(function=function)) if function else None
-
-    def _start(self) -> None:
+    def start(self) -> None:
+        if self._workspace.is_running:
+            return
         child, adapter = Path(adapters.__file__).with_name("child.py"), self._adapter
         settings = {_IN_CHILD: "1", "RUST_BACKTRACE": "0"}
-        self._workspace.start_script(child, adapter.file, adapter.function, env=settings)
+        self._workspace.start_script(child, env=settings, python=self._python)
+        where = f" in {self._python}" * bool(self._python)
         try:
-            self._await(_STARTUP)
+            request = [str(adapter.file), adapter.function, adapter.packages, self._chip]
+            answer = self._ask(request, _STARTUP)
         except Fault as fault:
             self.close()
-            raise Error(f"{self.name} does not start: {fault.detail}") from None
+            raise Error(f"{self.name} does not start{where}: {fault.detail}") from None
+        if lacking := answer.get("lacking"):
+            advice = adapter.advice(lacking, self._python)
+            raise Error(f"{self.name} is not installed{where}. {advice}")
+        self.version, self.manner = answer["version"], answer["manner"]
 
-    def _await(self, seconds: float) -> None:
-        if (line := self._answer(seconds)) is None:
-            raise self._ending(0)
-        if (message := json.loads(line)) is not None:
+    def _ask(self, request: object, seconds: float) -> dict[str, Any]:
+        self._workspace.forget_messages()
+        self._workspace.tell(json.dumps(request))
+        while not (line := self._answer(seconds) or "").startswith("{"):  # a wrapper may print
+            if not self._workspace.is_running:
+                raise self._ending(0)
+        answer: dict[str, Any] = json.loads(line)
+        if message := answer.get("error"):
             raise Fault(REFUSES, f"{message[:_KEPT]} {self._workspace.last_messages(_KEPT)}")
+        return answer
 
 
 class Command(Runner):

@@ -9,11 +9,12 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from acdc.ir import ops
+from acdc.ir import ops, schemas
 from acdc.runtime.fitting.remedies import USUAL_TYPES
 
-USUAL_OPSET = 18
+USUAL_OPSET, _OF_NARROW_CODES = 18, 21
 _DTYPES = [np.dtype({"float": "float32"}.get(name, name)) for name in USUAL_TYPES]
+_CODES = {"uint8": (0, 200), "int8": (-60, 60), "uint4": (0, 16), "int4": (-8, 8)}
 _RETYPED = (np.int64, np.int32, np.bool_)
 
 
@@ -24,7 +25,7 @@ class Specimen(NamedTuple):
     fed: tuple[str, ...]
     """The other arrays are stored."""
     phrase: tuple[onnx.NodeProto, ...] = ()
-    """All the nodes, if it has others around it."""
+    """All the nodes, if it has others around it. Without a remedy, they are a QDQ group."""
     remedy: str = ""
     """For a phrase: a form to deny, or a key of [policy] to set."""
 
@@ -65,8 +66,11 @@ def usual() -> Iterator[Specimen]:
             ordered = {name: arrays[name] for name in (*graph.node[0].input, *arrays) if name}
             fed = tuple(name for name in ordered if name.startswith("x"))
             own = next(node for node in graph.node if "y" in node.output)
-            phrase = tuple(graph.node) if remedy else ()
-            yield Specimen(own, USUAL_OPSET, ordered, fed, phrase, *remedy)
+            phrase = tuple(graph.node) if len(graph.node) > 1 else ()
+            is_late = any(x.dtype not in _DTYPES for x in arrays.values())
+            first = min((s.since for s in schemas.history(("", own.op_type))), default=0)
+            opset = max(_OF_NARROW_CODES if is_late else USUAL_OPSET, 0 if own.domain else first)
+            yield Specimen(own, opset, ordered, fed, phrase, *remedy)
 
 
 def _drawn(info: onnx.ValueInfoProto, random: np.random.Generator) -> Any:
@@ -76,7 +80,7 @@ def _drawn(info: onnx.ValueInfoProto, random: np.random.Generator) -> Any:
         helper.tensor_dtype_to_np_dtype(tensor.elem_type),
     )
     if dtype.kind != "f":
-        return np.asarray(random.integers(0, 200 if dtype == np.uint8 else 2, shape), dtype)
+        return np.asarray(random.integers(*_CODES.get(dtype.name, (0, 2)), shape), dtype)
     return np.asarray(random.uniform(0.1 if info.name.endswith("p") else -2, 2, shape), dtype)
 
 

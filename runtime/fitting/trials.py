@@ -17,16 +17,22 @@ from acdc.ir.errors import Error, printable
 from acdc.ir.files import save
 from acdc.runtime.fitting import digits
 from acdc.runtime.fitting.parts import case_of, feeds_for
-from acdc.runtime.fitting.runners import DIFFERS, Fault, Runner
+from acdc.runtime.fitting.patience import Patience, work_of
+from acdc.runtime.fitting.runners import DIFFERS, HANGS, Fault, Layer, Runner
 from acdc.runtime.judge.agreement import FAILED, Verdict
 from acdc.runtime.judge.precision import FAST_FLOAT32, FLOAT32, Precision
 from acdc.runtime.judge.reference import Arrays, Case
-from acdc.runtime.judge.tally import Tally
+from acdc.runtime.judge.tally import Tally, succeeded
 
 TIME_LIMIT = 600
 """The default, in seconds."""
+_SILENCE = 10
+"""The seconds after which a run is worth a line of progress."""
 _SIMPLEST = """<ir_version: 7, opset_import: ["": 13]>
 g (float[1, 3, 4, 4] x) => (float[1, 3, 4, 4] y) { y = OP(x) }"""
+_SIMPLE_INPUT = np.linspace(-1, 1, 48, dtype=np.float32).reshape(1, 3, 4, 4)
+
+Run = Callable[[Arrays], list[Any]]
 
 
 class OutOfTime(Exception):
@@ -35,34 +41,69 @@ class OutOfTime(Exception):
 
 class Trials:
     def __init__(self, runner: Runner, limit: float, progress: bool) -> None:
-        """Until `end_at` is called, the limit only sets how long each run may take."""
+        """The limit holds once `end_at` is called."""
         if not limit > 0:
             raise Error("--time-limit must be above zero.")
         self.runner, self.limit, self.count = runner, limit, 0
-        self._works = False
+        self._works, self._count_at_start = False, 0
         self.tally = Tally()
         """Of the latest model's cases."""
         self.precision: Precision | None = None
-        """The runtime's own. It is measured when an output first differs."""
+        """The runtime's own. At the latest, it is measured when an output first differs."""
+        self.on_cpu: Sequence[Layer] = ()
+        """What the latest model left there."""
+        self.skipped = 0
+        """The cases of the latest model for which there was no time."""
         self._start, self._progress = time.monotonic(), progress
-        self._deadline = math.inf
+        self._deadline, self._said = math.inf, self._start
+        self._patience = Patience()
 
     def end_at(self, share: float) -> None:
         """Of the limit, counted from the start."""
         self._deadline = self._start + self.limit * share
 
+    @contextmanager
+    def of_the_whole(self) -> Iterator[None]:
+        """No earlier model has a say in its verdict, and it may take all the time that is left."""
+        if self.count > self._count_at_start:
+            self.runner.close()
+        self._count_at_start, share = self.count, self._deadline
+        self.end_at(1)
+        try:
+            yield
+        finally:
+            self._deadline = share
+
     def say(self, line: str) -> None:
+        self._said = time.monotonic()
         if self._progress:
-            print(f"{time.monotonic() - self._start:4.0f} s  {printable(line)}", file=sys.stderr)
+            print(f"{self._said - self._start:4.0f} s  {printable(line)}", file=sys.stderr)
+
+    def pulse(self) -> None:
+        """For acdc's own long steps, which the limit holds for too."""
+        self.time_left()
+        self._report_life("Rewriting, and computing the right outputs")
+
+    def _report_life(self, line: str) -> None:
+        if time.monotonic() - self._said > _SILENCE:
+            self.say(line)
 
     def fault(
         self, model: ir.Model, cases: Sequence[Case], allowed: Precision = FAST_FLOAT32
     ) -> Fault | None:
         """On the first case that shows one, which is then `self.case`."""
         self.count += 1
+        self._report_life(f"Run {self.count}, of {len(model.graph)} nodes")
         self.tally, outputs = Tally(), list(map(walk.name, model.graph.outputs))
         with self._saved(model) as run:
-            for case in cases if self.runner.compares else cases[:1]:
+            start, self.skipped = time.monotonic(), 0
+            for number, case in enumerate(cases if self.runner.compares else cases[:1]):
+                seconds = (time.monotonic() - start) / (number or 1)
+                if number > 1 and succeeded([*self.tally.checks().values()]):
+                    if 2 * seconds > self._deadline - time.monotonic():
+                        self.skipped = len(cases) - number
+                        break
+                    self._report_life(f"It is right on {number} of {len(cases)} inputs")
                 self.case = case
                 try:
                     found = run(case.inputs)
@@ -70,6 +111,7 @@ class Trials:
                     if case.is_declared:
                         return fault
                     continue
+                self.on_cpu = self.runner.on_cpu
                 if not self.runner.compares:
                     break
                 if len(found) != len(outputs):
@@ -100,48 +142,71 @@ class Trials:
                 y = y.reshape(wanted.shape)
             verdicts[name] = self.case.judge(name, y, max(allowed, self.precision or allowed))
             if verdicts[name].status == FAILED and self.precision is None:
-                self.precision = self._measured_precision()
-                verdicts[name] = self.case.judge(name, y, max(allowed, self.precision))
+                verdicts[name] = self.case.judge(name, y, max(allowed, self.measure_precision()))
         return verdicts
 
-    def _measured_precision(self) -> Precision:
+    def measure_precision(self) -> Precision:
+        self.precision = FLOAT32
         for model in digits.models():
             with suppress(Fault), self._saved(model) as run:
-                return max(map(digits.precision_of, run({"x": digits.INPUT})), default=FLOAT32)
-        return FLOAT32
+                found = map(digits.precision_of, run({"x": digits.INPUT}))
+                self.precision = max(found, default=FLOAT32)
+                break
+        return self.precision
 
     @contextmanager
-    def _saved(self, model: ir.Model) -> Iterator[Callable[[Arrays], list[Any]]]:
+    def _saved(self, model: ir.Model, may_hang: bool = True) -> Iterator[Run]:
         """Yields a function that runs the model there."""
         outputs = list(map(walk.name, model.graph.outputs))
 
         def run(inputs: Arrays) -> list[Any]:
+            given = feeds_for(model, inputs)
+            work = work_of(len(model.graph), size + sum(x.nbytes for x in given.values()))
+            seconds = self._patience.seconds(work) if may_hang else TIME_LIMIT
+            self.runner.start()
+            start = time.monotonic()
             try:
-                seconds = min(patience, self.time_left())
-                return self.runner.run(path, feeds_for(model, inputs), outputs, seconds)
-            except Fault:
+                found = self.runner.run(path, given, outputs, min(seconds, self.time_left()))
+            except Fault as fault:
                 self.time_left()  # a run that was cut short did not hang
+                if fault.kind == HANGS and may_hang and self._has_slowed(work, seconds):
+                    return run(inputs)
                 raise
+            self._patience.note(work, time.monotonic() - start)
+            return found
 
         with self.runner.folder() as folder:
             files = save.save({(path := Path(folder, "model.onnx")): model})
-            megabytes = sum(file.stat().st_size for file in files) / 2**20
-            patience = self.limit / TIME_LIMIT * (20 + megabytes + len(model.graph) / 10)
+            size = sum(file.stat().st_size for file in files)
             yield run
+
+    def _has_slowed(self, work: float, waited: float) -> bool:
+        """The simplest model shows how fast the runtime and the machine are just now."""
+        with suppress(Fault), self._saved(_simplest("Relu"), may_hang=False) as run:
+            run({"x": _SIMPLE_INPUT})
+        return self._patience.seconds(work) > 1.5 * waited
 
     def require_working(self) -> None:
         """If the simplest models fail too, the set-up is to blame, and no node."""
-        for op_type in ("Relu", "Sigmoid"):
+        for model in map(_simplest, ("Relu", "Sigmoid")):
             if self._works:
                 return
-            proto = onnx.parser.parse_model(_SIMPLEST.replace("OP", op_type))
-            model = ir.from_proto(proto)
-            x = np.linspace(-1, 1, 48, dtype=np.float32).reshape(1, 3, 4, 4)
-            self._works = (fault := self.fault(model, [case_of(model, {"x": x})])) is None
+            fault = self.fault(model, [case_of(model, {"x": _SIMPLE_INPUT})])
+            self._works = fault is None
         if fault is not None:
             raise Error(f"{self.runner.name} {fault.kind} even a lone Relu: {fault.detail[-400:]}")
+
+    def takes_open_sizes(self) -> bool:
+        model = _simplest("Relu")
+        for value in (*model.graph.inputs, *model.graph.outputs):
+            value.shape = ir.Shape(["batch", *_SIMPLE_INPUT.shape[1:]])
+        return self.fault(model, [case_of(model, {"x": _SIMPLE_INPUT})]) is None
 
     def time_left(self) -> float:
         if (left := self._deadline - time.monotonic()) <= 0:
             raise OutOfTime
         return left
+
+
+def _simplest(op_type: str) -> ir.Model:
+    return ir.from_proto(onnx.parser.parse_model(_SIMPLEST.replace("OP", op_type)))

@@ -21,8 +21,8 @@ PASSED, FAILED, NOT_CHECKED = "passed", "failed", "not checked"
 UNSTABLE = "the original magnifies a change in a last bit"
 _MARGIN_EACH, _MARGIN_IN_ALL = 16, 3
 """How many times the noise one element may be off, and many together."""
-_FARTHEST = 0.2
-"""An output that is off by more of its norm is not shown to be right, whatever the noise."""
+_LARGE, _FARTHEST = 0.02, 0.2
+"""Shares of an output's norm. One that is off by over the second is never shown to be right."""
 _MANY = 64
 
 
@@ -124,7 +124,7 @@ def _beside_noise(
 ) -> tuple[str, int]:
     """Whether rounding explains what exceeds the tolerance, and the worst element."""
     status, noise, beyond, off = FAILED, np.zeros_like(excess), excess, _norm(excess)
-    is_shaped_alike, is_refuted, norm = True, True, _norm(size)
+    is_shaped_alike, is_refuted, norm, single = True, True, _norm(size), 0.0
     for again in noises:
         if again is None:  # even the shape depends on rounding
             status, is_shaped_alike = NOT_CHECKED, False
@@ -135,7 +135,11 @@ def _beside_noise(
         # A tie that tips in one place explains nothing in the others.
         right, wrong = _steady_rows(excess, noise, size * tolerance)
         is_refuted = max(wrong, float(np.mean(beyond > 0))) > 0.5
-        if is_refuted or not off <= _MARGIN_IN_ALL * _norm(noise):
+        single = max(single, _norm(again))
+        # A large error must be like that of one run, and not of the worst of all in each place.
+        if is_refuted or not off <= _MARGIN_IN_ALL * (
+            _norm(noise) if off < _LARGE * norm else single
+        ):
             continue
         # In a quantized model, a last bit tips a few codes, and other ones in each run.
         is_magnified = _norm(noise) > tolerance * norm

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from acdc.ir import families
 from acdc.ir.constants import CONTENTS_LIMIT
+from acdc.runtime.judge.precision import FLOAT16
 
 _EXACT = families.MOVING | families.CHOOSING | families.COMPARING | families.MEASURING
 _ABSOLUTE = {
@@ -17,6 +18,7 @@ _ABSOLUTE = {
     *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Tan", "Tanh"),
 }
 """Kernels compute these to an absolute error, so that a result near zero has few right digits."""
+_TIPPED = 0.05
 _PERIOD = 262_147  # a prime, so that no two rows get the same errors
 
 
@@ -36,11 +38,21 @@ class Perturbation:
 
     def result(self, value: ir.Value, y: Any) -> Any:
         node = value.producer()
+        if node and node.op_type == "QuantizeLinear" and value in self._varying:
+            return self._tipped(y) if self._roundoff >= FLOAT16.roundoff else y
         if node is None or not _is_float(y) or value not in self._varying:
             return y
         if node.op_type in _ABSOLUTE:
             return np.asarray(y + self._errors(y), y.dtype)
         return np.asarray(y + y * self._errors(y), y.dtype) if node.op_type == "Exp" else y
+
+    def _tipped(self, codes: NDArray[Any]) -> NDArray[Any]:
+        """An NPU rescales its sums with few bits, so some codes come out as their neighbours."""
+        if codes.dtype.kind not in "iu":
+            return codes
+        draws, ends = self._random.uniform(-1, 1, codes.shape), np.iinfo(codes.dtype)
+        is_tipped = (np.abs(draws) < _TIPPED) & (codes > ends.min) & (codes < ends.max)
+        return np.asarray(codes + np.sign(draws) * is_tipped, codes.dtype)
 
     def _errors(self, like: NDArray[Any]) -> NDArray[np.float32]:
         start = self._random.integers(_PERIOD)

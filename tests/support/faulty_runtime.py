@@ -16,6 +16,7 @@ import onnx
 import onnxruntime as ort
 
 BENDS = {"wrong": ["Atan"], "off": ["Mul", 1.005], "capped": ["Min", 50]}
+ON_CPU = []
 
 
 def victims(graph, where):
@@ -39,8 +40,15 @@ def bend(graph, node, op_type, *operands):
 
 def session_of(path):
     model = onnx.load(path)
+    ON_CPU.clear()
     for kind, _, where in (entry.partition(":") for entry in os.environ["FAULTS"].split()):
         for node in victims(model.graph, where):
+            if kind == "cpu":
+                ON_CPU.append((node.op_type, node.name))
+                continue
+            if kind == "slow":
+                time.sleep(1)
+                continue
             if kind == "refuse":
                 raise RuntimeError("unsupported layer")
             if kind == "crash":
@@ -53,6 +61,10 @@ def session_of(path):
 
 def run(model, inputs, outputs):
     return session_of(model).run(outputs, inputs)
+
+
+def left_to_the_cpu():
+    return ON_CPU
 
 
 def run_in_float16(model, inputs, outputs):

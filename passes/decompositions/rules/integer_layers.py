@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from acdc.ir import schemas
+from acdc.ir import ops, schemas
 from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr, Results
 from acdc.ir.build.idioms import INT64
 from acdc.ir.build.known import known_array
 from acdc.ir.errors import Error
-from acdc.passes.decompositions.registry import fallback
+from acdc.ir.schemas import OpKey
+from acdc.passes.decompositions.registry import Function, fallback
 from acdc.passes.decompositions.registry import register_decomposition as decomposition
 from acdc.passes.decompositions.rules.convolution import conv_by_matmul
 from acdc.passes.decompositions.rules.indexing import along
@@ -23,6 +24,17 @@ from acdc.passes.decompositions.rules.indexing import along
 _FLOAT, _INT32 = ir.DataType.FLOAT, ir.DataType.INT32
 _WHOLE_FLOATS = 2**24
 """Up to here, float32 holds every integer."""
+
+AS_GROUPS: dict[OpKey, Callable[..., Results]] = {}
+"""For each layer on codes, its spelling as a QDQ group."""
+
+
+def _as_group(*op_names: str) -> Callable[[Function], Function]:
+    def register(rule: Function) -> Function:
+        AS_GROUPS.update(dict.fromkeys(map(ops.parse, op_names), rule))
+        return rule
+
+    return register
 
 
 def _centered(op: Builder, codes: Expr, zero: Expr | None, axis: int, dtype: ir.DataType) -> Expr:
@@ -187,6 +199,42 @@ def _coded(op: Builder, y: Expr, like: Expr, scale: Expr, zero: Expr | None = No
     return op.QuantizeLinear(y, scale, op(0, like) if zero is None else zero)
 
 
+def _layer(op: Builder, inputs: Sequence[Any], bias: Expr | None, axis: int) -> list[Expr]:
+    """The operands of a product. `axis` is that of the weights' output channels."""
+    x, x_scale, x_zero, w, w_scale, w_zero = inputs
+    real = [op.DequantizeLinear(x, x_scale, x_zero)]
+    real.append(op(op.DequantizeLinear(w, w_scale, w_zero, **_along(w_scale, axis))))
+    if bias is not None:
+        scale = op(x_scale * w_scale)
+        scale = scale if (known := known_array(scale)) is None else op(known)
+        real.append(op(op.DequantizeLinear(bias, scale, **_along(scale, bias.rank - 1))))
+    return real
+
+
+def _along(scale: Expr, axis: int) -> dict[str, Any]:
+    return {} if scale.shape in ((), (1,)) else {"axis": axis}
+
+
+@_as_group("QLinearConv")
+def conv_as_group(op: Builder, *inputs: Any, **settings: Any) -> Results:
+    y = op.Conv(*_layer(op, inputs[:6], (*inputs, None)[8], 0), **settings)
+    return op.QuantizeLinear(y, *inputs[6:8])
+
+
+@_as_group("QLinearMatMul")
+def matmul_as_group(op: Builder, *inputs: Any) -> Results:
+    y = op.MatMul(*_layer(op, inputs[:6], None, inputs[3].rank - 1))
+    return op.QuantizeLinear(y, *inputs[6:])
+
+
+@_as_group("com.microsoft::QGemm")
+def gemm_as_group(op: Builder, *inputs: Any, alpha: float, transA: int, transB: int) -> Results:
+    c, y_scale, y_zero = (*inputs, None, None, None)[6:9]
+    real = _layer(op, inputs[:6], c, 0 if transB else 1)
+    y = op.Gemm(*real, alpha=alpha, beta=alpha, transA=transA, transB=transB)
+    return y if y_scale is None else op.QuantizeLinear(y, y_scale, y_zero)
+
+
 def _between_quantizers(op_type: str, operands: int) -> None:
     def rule(op: Builder, *inputs: Any, channels_last: int = 0, **settings: Any) -> Results:
         real = _real(op, inputs[: 3 * operands])
@@ -201,13 +249,15 @@ def _between_quantizers(op_type: str, operands: int) -> None:
         )
 
     rule.__name__ = "in_floats"
-    decomposition(f"com.microsoft::QLinear{op_type}")(rule)
+    name = f"com.microsoft::QLinear{op_type}"
+    decomposition(name)(_as_group(name)(rule))
 
 
 for _op_type in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Add", "Mul"):
     _between_quantizers(_op_type, 2 if _op_type in ("Add", "Mul") else 1)
 
 
+@_as_group("com.microsoft::QLinearSoftmax")
 @decomposition("com.microsoft::QLinearSoftmax")
 def qlinear_softmax(op: Builder, *inputs: Any, axis: int, opset: int) -> Results:
     (x,) = _real(op, inputs[:3])
@@ -217,11 +267,13 @@ def qlinear_softmax(op: Builder, *inputs: Any, axis: int, opset: int) -> Results
     return _coded(op, y, inputs[0], *inputs[3:])
 
 
+@_as_group("com.microsoft::QLinearConcat")
 @decomposition("com.microsoft::QLinearConcat")
 def qlinear_concat(op: Builder, scale: Expr, zero: Expr, *parts: Expr, axis: int) -> Results:
     return _coded(op, op.Concat(*_real(op, parts), axis=axis), zero, scale, zero)
 
 
+@_as_group("com.microsoft::QLinearWhere")
 @decomposition("com.microsoft::QLinearWhere")
 def qlinear_where(op: Builder, condition: Expr, *inputs: Expr) -> Results:
     return _coded(op, op.Where(condition, *_real(op, inputs[:6])), inputs[0], *inputs[6:])

@@ -37,12 +37,18 @@ def matmul_integer_to_float(
 
 @decomposition("DynamicQuantizeLinear")
 def dynamic_quantize_linear(op: Builder, x: Expr) -> Results:
-    """The standard's own body divides by zero where all elements are zero."""
-    low, high = op.Min(op.ReduceMin(x, keepdims=0), 0), op.Max(op.ReduceMax(x, keepdims=0), 0)
+    codes, scale, zero = dynamic_codes(op, x)
+    return op.Cast(codes, to=ir.DataType.UINT8), scale, op.Cast(zero, to=ir.DataType.UINT8)
+
+
+def dynamic_codes(op: Builder, x: Expr, keepdims: int = 0) -> tuple[Expr, Expr, Expr]:
+    """With their scale and zero point, all as floats. The standard's own body divides by zero
+    where all elements are zero."""
+    low = op.Min(op.ReduceMin(x, keepdims=keepdims), 0)
+    high = op.Max(op.ReduceMax(x, keepdims=keepdims), 0)
     scale = op.Where(high > low, (high - low) / 255, 1)
     zero = op.Round(op.Clip(-low / scale, 0, 255))
-    codes = op.Clip(op.Round(x / scale) + zero, 0, 255)
-    return op.Cast(codes, to=ir.DataType.UINT8), scale, op.Cast(zero, to=ir.DataType.UINT8)
+    return op.Clip(op.Round(x / scale) + zero, 0, 255), scale, zero
 
 
 @decomposition("com.microsoft::DynamicQuantizeMatMul")

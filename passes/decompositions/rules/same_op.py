@@ -12,6 +12,7 @@ from acdc.ir.build.expr import Expr
 from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error
 from acdc.passes.decompositions.registry import without
+from acdc.passes.decompositions.rules.elements import is_float
 
 SMALL_TABLE = 16
 """In rows. A converter may trace a model on made-up indices, which must not be out of range."""
@@ -123,3 +124,23 @@ def _register(op_type: str) -> None:
 
 for _op_type in sorted(families.ELEMENTWISE - {"Clip", "Identity"}):
     _register(_op_type)
+
+
+@without("Conv", "channels-in-threes")
+def with_idle_channels(op: Builder, x: Expr, w: Expr, *bias: Expr | None, **settings: Any) -> Expr:
+    """Zeros fill both operands up to a multiple of four."""
+    if not isinstance(channels := w.shape[1], int):
+        raise Error("the number of its channels is not known")
+    pads = [0] * (w.rank + 1) + [-channels % 4] + [0] * (w.rank - 2)
+    return op(op.Conv(op.Pad(x, pads), op.Pad(w, pads), *bias, **settings))
+
+
+@without("Cast", "after")
+def past_the_bytes(op: Builder, x: Expr, *, to: int) -> Expr:
+    """For a runtime that has uint8 only at its borders. An integer wraps, as it did."""
+    maker = x.value.producer()
+    if x.dtype != ir.DataType.UINT8 or maker is None or maker.op_type != "Cast":
+        raise Error("that is for a value that was cast to uint8")
+    source = op(maker.inputs[0])
+    whole = idioms.cast(op, source, ir.DataType.INT32)
+    return idioms.cast(op, whole if is_float(source) else op.Mod(whole, 256), ir.DataType(to))

@@ -4,7 +4,8 @@ They keep their old type here, so that what retypes them later has only to round
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from acdc.passes.optimize import constants
 from acdc.passes.policy import Unwanted
 
 Array = NDArray[Any]
+Narrower = Callable[[ir.DataType], ir.DataType | None]
 
 _ADDING = ("Add", "Sub", "Sum")
 _TAKE_EPSILONS = families.COMPARING | {*_ADDING, "Clip", "Max", "Min", "Where"}
@@ -35,30 +37,47 @@ _WORST_ROUNDING = 2.0**-5
 
 
 def fit_extremes(model: ir.Model, context: Context, stand_ins: StandIns) -> None:
-    op = Builder(model)
-    hiding, policy = Hiding(op.shapes), Unwanted(context.options, op.shapes)
-    found = [
-        _Constant(op, hiding, value, tensor, dtype, use)
-        for value, tensor, dtype in _narrowed_floats(model, stand_ins)
-        if _has_extremes(tensor.numpy(), dtype)
-        for use in _uses(value)
-        if not policy.is_waived("element-type", use[0])
-    ]
-    # All are judged on the graph as it was, and the tests for a mask after the masks.
-    found.sort(key=lambda constant: constant.node.op_type == "Equal")
+    found = _extremes(
+        model, context, lambda old: stand_ins[old] if stand_ins.narrows(old) else None
+    )
     for constant, fitted in [(constant, constant.fitted()) for constant in found]:
         constant.store(fitted)
 
 
-def _narrowed_floats(
-    model: ir.Model, stand_ins: StandIns
-) -> Iterator[tuple[ir.Value, ir.TensorProtocol, ir.DataType]]:
+def fit_masks(model: ir.Model, context: Context) -> bool:
+    """For a runtime that computes in float16, where a row of masked places would be all NaN."""
+    if not any(runtime.float16 for runtime in context.options.runtimes):
+        return False
+    narrower, changes = {ir.DataType.FLOAT: ir.DataType.FLOAT16}, []
+    for constant in filter(_Constant.is_large, _extremes(model, context, narrower.get)):
+        with suppress(PolicyError):  # what is no mask stays as it is
+            changes.append((constant, constant.fitted()))
+    for constant, fitted in changes:
+        constant.store(fitted)
+    return bool(changes)
+
+
+def _extremes(model: ir.Model, context: Context, narrower: Narrower) -> list["_Constant"]:
+    """All are judged on the graph as it was, and the tests for a mask after the masks."""
+    op = Builder(model)
+    hiding, policy = Hiding(op.shapes), Unwanted(context.options, op.shapes)
+    found = [
+        _Constant(op, hiding, value, tensor, dtype, use)
+        for value, tensor in _stored(model)
+        if (dtype := narrower(tensor.dtype)) and _has_extremes(tensor.numpy(), dtype)
+        for use in _uses(value)
+        if not policy.is_waived("element-type", use[0])
+    ]
+    return sorted(found, key=lambda constant: constant.node.op_type == "Equal")
+
+
+def _stored(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
     for value in (v for graph in walk.graphs(model.graph) for v in walk.values(graph)):
         node, tensor = value.producer(), constants.readable(value) or value.const_value
         if node is not None and ops.key_of(node) == ("", "ConstantOfShape"):
             tensor = walk.attribute(node, "value")
-        if tensor and not isinstance(tensor, Unread) and stand_ins.narrows(tensor.dtype):
-            yield value, tensor, stand_ins[tensor.dtype]
+        if tensor and not isinstance(tensor, Unread):
+            yield value, tensor
 
 
 def _is_fill(value: ir.Value) -> bool:
@@ -97,6 +116,9 @@ class _Constant:
         self._level = float(dtype.max) / 2
         """Of a mask. Half of the range is left for the scores, so that no row becomes infinite."""
         self._is_split = False
+
+    def is_large(self) -> bool:
+        return bool((_sizes(self._array) > self._dtype.max).any())
 
     def fitted(self) -> Array:
         return self._without_large(self._without_small())

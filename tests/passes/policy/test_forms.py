@@ -48,11 +48,10 @@ def test_each_shipped_target_takes_a_small_network(target):
     rewritten(MODEL, target=target)
 
 
-@pytest.mark.parametrize("target", ["tensorrt", "coreml", "qnn"])
-def test_a_list_that_was_not_measured_says_so(target):
+def test_a_list_that_was_not_measured_says_so():
     model = kit.parse("g (float[4] x) => (float[] y) { y = Unique(x) }")
     with pytest.raises(acdc.PolicyError, match="not measured"):
-        acdc.rewrite(model, target=target)
+        acdc.rewrite(model, target="coreml")
 
 
 @pytest.mark.parametrize("form", ["Mul:rank=1", "Mul:broadcast", "Mul:scalar=B"])

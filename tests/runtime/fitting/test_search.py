@@ -11,12 +11,14 @@ import kit
 import numpy as np
 import onnx
 import pytest
+import tomli_w
 from click.testing import CliRunner
 from equivalence import assert_same, with_weights
 
 import acdc
 from acdc.cli.main import main
 from acdc.runtime.adapters import ADAPTERS
+from acdc.runtime.fitting import patience
 
 COMMAND = shlex.join([sys.executable, faulty_runtime.__file__])
 LAYERS = """g (float[1, 2, 9, 9] x) => (float[1, 2, 3, 3] y) {
@@ -52,9 +54,12 @@ def test_a_model_that_runs_stays_as_it_is():
 
 
 @pytest.mark.parametrize("kind", ["refuse", "crash", "hang", "wrong"])
-def test_the_op_to_blame_is_ruled_out(kind, plant):
+def test_the_op_to_blame_is_ruled_out(kind, plant, monkeypatch):
     plant(f"{kind}:Softplus")
-    result = acdc.rewrite(MODEL, on="faulty", time_limit=60 if kind == "hang" else 600)
+    if kind == "hang":
+        monkeypatch.setattr(patience, "_OVERHEAD", 1)
+        monkeypatch.setattr(patience, "_LEAST", 1)
+    result = acdc.rewrite(MODEL, on="faulty")
     assert result.report.fit.policy == {"deny": ["Softplus"]}
     assert_same(MODEL, result)
 
@@ -137,6 +142,43 @@ def test_a_fault_in_a_replacement_is_blamed_on_the_users_node(plant):
         acdc.rewrite(model, on="faulty")
 
 
+def test_a_short_limit_makes_no_hang_of_a_slow_run(plant):
+    plant("slow:Softplus")
+    x = np.ones((1, 2, 9, 9), np.float32)
+    assert acdc.rewrite(MODEL, on="faulty", inputs={"x": x}, time_limit=15).report.fit.policy == {}
+
+
+def test_a_runtime_that_is_slow_on_everything_gets_more_time(plant, monkeypatch):
+    monkeypatch.setattr(patience, "_OVERHEAD", 0.05)
+    monkeypatch.setattr(patience, "_LEAST", 0.05)
+    plant("slow:Softplus slow:Relu")
+    model = kit.parse("g (float[4] x) => (float[4] y) { y = Softplus(x) }")
+    assert not acdc.rewrite(
+        model, on="faulty", inputs={"x": kit.floats(1, 2, 3, 4)}
+    ).report.fit.policy
+
+
+def test_what_falls_back_to_the_cpu_is_replaced_where_it_can_be_and_else_listed(plant):
+    plant("cpu:Softplus cpu:Conv.dilations cpu:Erf")
+    result = acdc.rewrite(MODEL, on="faulty")
+    assert result.report.on_cpu == {"Erf": 1}
+    assert "Softplus" not in kit.op_types(result) and kit.op_types(result).count("Conv") == 2
+    assert_same(MODEL, result)
+    Path("found.toml").write_text(tomli_w.dumps({"policy": result.report.fit.policy}))
+    assert acdc.rewrite(MODEL, target="found.toml").to_proto() == result.to_proto()
+    printed = command("rewrite", "m.onnx", "--target", "found.toml").output
+    assert "Still on the CPU, and not the accelerator, by the target's table: 1 Erf." in printed
+
+
+def test_what_no_rewrite_avoids_is_left_to_onnxruntime(plant):
+    plant("wrong:Erf refuse:Softplus")
+    with pytest.raises(acdc.FitError, match="--partition"):
+        acdc.rewrite(MODEL, on="faulty")
+    result = acdc.rewrite(MODEL, on="faulty", partition=True)
+    assert result.before is None and kit.op_types(result.after) == ["Erf"]
+    assert result.report.fit.policy == {"deny": ["Softplus"]}
+
+
 def test_the_time_limit_holds(plant):
     plant("hang:Conv hang:Gather hang:MatMul")
     with pytest.raises(acdc.FitError, match="--time-limit"):
@@ -183,12 +225,6 @@ def test_a_command_without_data_compares_nothing_and_says_so(plant):
 def test_mistakes_are_named(flags, message):
     with pytest.raises(acdc.Error, match=message):
         acdc.rewrite(MODEL, **flags)
-
-
-def test_a_runtime_that_is_missing_says_what_to_install(monkeypatch):
-    monkeypatch.setattr("acdc.runtime.adapters.find_spec", lambda module: None)
-    with pytest.raises(acdc.Error, match="pip install ncnn pnnx"):
-        acdc.rewrite(MODEL, on="ncnn")
 
 
 NOISY = """g (float[N, 8] x) => (float[N, 8] y) {

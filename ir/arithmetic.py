@@ -1,0 +1,33 @@
+"""About how many multiplications and other operations a node takes."""
+
+import math
+
+import onnx_ir as ir
+
+from acdc.ir import families, walk
+from acdc.ir.shapes import Shapes
+
+_OPEN_SIZE = 16
+"""What a size counts as that is not known."""
+_FILTERS_AT = {"Conv": 1, "ConvInteger": 1, "ConvTranspose": 1, "FusedConv": 1, "QLinearConv": 3}
+_RECURRENT = ("GRU", "LSTM", "RNN")
+
+
+def operations(node: ir.Node, shapes: Shapes) -> int:
+    def sizes(value: ir.Value | None) -> list[int]:
+        shape = value and shapes[value].shape
+        return [n if isinstance(n, int) else _OPEN_SIZE for n in shape or ()]
+
+    if bodies := walk.bodies(node):
+        return sum(operations(inner, shapes) for body in bodies for inner in body)
+    if node.op_type in (*families.VIEWS, *families.MEASURING) or not walk.inputs(node):
+        return 0
+    x, y = sizes(node.inputs[0]), sizes(next(iter(node.outputs), None))
+    if node.op_type in _FILTERS_AT:
+        filters = sizes(walk.input_at(node, _FILTERS_AT[node.op_type]))
+        return math.prod(x if node.op_type == "ConvTranspose" else y) * math.prod(filters[1:])
+    if "MatMul" in node.op_type or node.op_type.endswith("Gemm"):
+        return math.prod(y) * math.prod(x[:1] if walk.attribute(node, "transA", 0) else x[-1:])
+    if node.op_type in _RECURRENT:
+        return math.prod(x[:2]) * sum(math.prod(sizes(w)) for w in node.inputs[1:3])
+    return math.prod(y if node.op_type in families.MOVING else max(x, y, key=math.prod))
