@@ -235,7 +235,43 @@ LATER = {
 }
 """These played no part in making the targets' tables."""
 
-EXPORTS = FIRST | LATER
+_SMALL = {"hidden_size": 192, "intermediate_size": 768, "num_attention_heads": 3}
+_SMALL |= {"num_hidden_layers": 4}
+
+
+def _small(kind, sizes, output="last_hidden_state", dynamo=False, **settings):
+    return _torch(untrained(kind, sizes, output, **_SMALL, **settings), sizes, dynamo=dynamo)
+
+
+LATEST = {
+    "mpnet": _torch(
+        pretrained(
+            "AutoModel", "sentence-transformers/all-mpnet-base-v2", TOKENS, num_hidden_layers=3
+        ),
+        TOKENS,
+    ),
+    "vit": _torch(
+        pretrained("AutoModel", "google/vit-base-patch16-224", PICTURE, num_hidden_layers=2),
+        PICTURE,
+        dynamo=True,
+    ),
+    "flan-t5-encoder": _torch(pretrained("T5EncoderModel", "google/flan-t5-small", TOKENS), TOKENS),
+    "deberta": _small("DebertaV2Model", TOKENS, vocab_size=20_000, relative_attention=True),
+    "qwen3": _small(
+        "Qwen3Model", TOKENS, dynamo=True, vocab_size=20_000, num_key_value_heads=1, use_cache=False
+    ),
+    "gpt-neox": _small("GPTNeoXModel", TOKENS, vocab_size=20_000, use_cache=False),
+    "clip-text": _small("CLIPTextModel", TOKENS, "pooler_output", dynamo=True, eos_token_id=2),
+    "yolos": _small("YolosForObjectDetection", PICTURE, "pred_boxes"),
+    "poolformer": _torch(
+        untrained("PoolFormerForImageClassification", PICTURE, "logits", depths=[1, 1, 2, 1]),
+        PICTURE,
+    ),
+    "resnet50-qdq": Export("QDQ", derived("resnet50", quantized("QDQ")), PICTURE),
+}
+"""These were chosen after the tables and repairs for TensorRT, QNN and RKNN were made."""
+
+EXPORTS = FIRST | LATER | LATEST
 
 
 if __name__ == "__main__":

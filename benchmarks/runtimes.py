@@ -1,10 +1,12 @@
 """Real exports on other runtimes: as they are, after onnxslim, with --target, and with --on.
 
-python benchmarks/runtimes.py FOLDER RUNTIME[,RUNTIME...] [NAME ...]
+python benchmarks/runtimes.py FOLDER RUNTIME [NAME ...] [--python PATH] [--ways target,on]
 
-The verdicts are this script's own. OpenCV 4 counts as the runtime opencv, where it is installed.
+The verdicts are this script's own. For TensorRT, "right" means that it builds an engine.
+ OpenCV 4 counts as the runtime opencv, where it is installed.
 """
 
+import argparse
 import hashlib
 import sys
 import tempfile
@@ -26,8 +28,9 @@ from acdc.runtime.fitting import runners
 FLAGS = {"approximate": True, "break_qdq": True, "assume_finite": True}
 WAYS = ("as is", "onnxslim", "--target", "--on")
 SECONDS = 120
-TOLERANCE, FOR_QUANTIZED = 2e-3, 5e-2
+TOLERANCE, IN_FLOAT16, FOR_QUANTIZED = 2e-3, 2e-2, 5e-2
 """Of the largest element. In a quantized model, a last bit tips a code to its neighbour."""
+NPUS = ("qnn", "rknn")
 VERDICTS = {}
 
 
@@ -53,7 +56,10 @@ def verdict(runner, path, name, original):
         found = runner.run(path, inputs, list(wanted), SECONDS)
     except runners.Fault:
         return "fails"
-    tolerance = FOR_QUANTIZED if exports.is_quantized(name) else TOLERANCE
+    if not runner.compares:
+        return "right"
+    tolerance = IN_FLOAT16 if runner.name in NPUS else TOLERANCE
+    tolerance = FOR_QUANTIZED if exports.is_quantized(name) else tolerance
     for y, right in zip(found, wanted.values(), strict=False):
         right = right.astype(float)
         if y.size != right.size:
@@ -70,7 +76,7 @@ def slimmed(original, shape):
     return path
 
 
-def tried(runner, name, original, way, folder):
+def tried(runner, name, original, way, folder, search):
     inputs = exports.inputs_of(name)
     shape = {key: x.shape for key, x in inputs.items() if x.shape}
     path, table = folder / "model.onnx", runner.name + runner.version[:1]
@@ -81,7 +87,7 @@ def tried(runner, name, original, way, folder):
         elif way == "onnxslim":
             path.write_bytes(slimmed(original, shape).read_bytes())
         elif way == "--on":
-            acdc.rewrite(original, shape=shape, on=runner.name, inputs=inputs, **FLAGS).save(path)
+            acdc.rewrite(original, shape=shape, inputs=inputs, **search, **FLAGS).save(path)
         elif table in shipped():
             acdc.rewrite(original, shape=shape, target=table, **FLAGS).save(path)
         else:
@@ -95,27 +101,31 @@ def tried(runner, name, original, way, folder):
     return VERDICTS[key]
 
 
-def main(folder, runtimes, *names, ways=WAYS):
-    print("| runtime | export |", " | ".join(ways), "| s |")
-    totals = {}
-    for runtime in runtimes.split(","):
-        with runners.chosen(runtime, None) as runner:
-            totals[f"{runtime} {runner.version}"] = counts = Counter()
-            for name in names or exports.EXPORTS:
-                original, cells = exports.path_of(name, folder), []
-                for way in ways:
-                    with tempfile.TemporaryDirectory() as scratch:
-                        start = time.monotonic()
-                        cells.append(tried(runner, name, original, way, Path(scratch)))
-                counts.update(zip(ways, cells, strict=True))
-                seconds = f"{time.monotonic() - start:.0f}"
-                print("|", " | ".join([runtime, name, *cells, seconds]), "|", flush=True)
-    print("\n| runtime |", " | ".join(ways), "|")
-    for runtime, counts in totals.items():
-        wrong = {way: f" ({n} wrong)" for way in ways if (n := counts[way, "wrong"])}
-        cells = (f"{counts[way, 'right']}{wrong.get(way, '')}" for way in ways)
-        print(f"| {runtime} |", " | ".join(cells), "|")
+def main(folder, runtime, names, python, ways, time_limit):
+    ways, counts = [way for way in WAYS if way.lstrip("-") in ways], Counter()
+    search = {"on": runtime, "python": python, "time_limit": time_limit}
+    print("| export |", " | ".join(ways), "| s |")
+    with runners.chosen(runtime, None, python) as runner:
+        for name in names or exports.EXPORTS:
+            original, cells = exports.path_of(name, folder), []
+            for way in ways:
+                with tempfile.TemporaryDirectory() as scratch:
+                    start = time.monotonic()
+                    cells.append(tried(runner, name, original, way, Path(scratch), search))
+            counts.update(zip(ways, cells, strict=True))
+            seconds = f"{time.monotonic() - start:.0f}"
+            print("|", " | ".join([name, *cells, seconds]), "|", flush=True)
+    wrong = {way: f" ({n} wrong)" for way in ways if (n := counts[way, "wrong"])}
+    cells = (f"{counts[way, 'right']}{wrong.get(way, '')}" for way in ways)
+    print(f"| {runtime} {runner.version} |", " | ".join(cells), "|")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder")
+    parser.add_argument("runtime")
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--python", type=Path)
+    parser.add_argument("--ways", default=",".join(WAYS))
+    parser.add_argument("--time-limit", type=float, default=600)
+    main(**vars(parser.parse_args()))
