@@ -5,10 +5,13 @@ import math
 import onnx_ir as ir
 
 from acdc.ir import families, walk
+from acdc.ir.control_flow import is_if
 from acdc.ir.shapes import Shapes
 
 _OPEN_SIZE = 16
 """What a size counts as that is not known."""
+_MOST_TURNS = 1024
+"""A Loop that ends by its condition often has the largest integer as its count."""
 _FILTERS_AT = {"Conv": 1, "ConvInteger": 1, "ConvTranspose": 1, "FusedConv": 1, "QLinearConv": 3}
 _RECURRENT = ("GRU", "LSTM", "RNN")
 
@@ -19,7 +22,10 @@ def operations(node: ir.Node, shapes: Shapes) -> int:
         return [n if isinstance(n, int) else _OPEN_SIZE for n in shape or ()]
 
     if bodies := walk.bodies(node):
-        return sum(operations(inner, shapes) for body in bodies for inner in body)
+        count = node.inputs[0] if node.op_type == "Loop" else None
+        (turns,) = (count and shapes[count].integers) or [1 if is_if(node) else _OPEN_SIZE]
+        once = sum(operations(inner, shapes) for body in bodies for inner in body)
+        return once * min(turns, _MOST_TURNS)
     if node.op_type in (*families.VIEWS, *families.MEASURING) or not walk.inputs(node):
         return 0
     x, y = sizes(node.inputs[0]), sizes(next(iter(node.outputs), None))

@@ -7,8 +7,8 @@ import onnx
 import onnx_ir as ir
 
 from acdc.ir import interface, walk
-from acdc.ir.errors import in_file
-from acdc.ir.files import data_files, init_model, load, save
+from acdc.ir.errors import Error, in_file
+from acdc.ir.files import companions, data_files, init_model, load, save
 from acdc.ir.files.load import beside
 from acdc.passes.collector import collecting_rarely
 from acdc.passes.config.options import Options
@@ -47,9 +47,12 @@ class Result:
         source = self._source and self._source.resolve()
         in_place = source == target.resolve()
         spared = self._source_data | ({source} if source and not in_place else set())
+        for part in ("before", "after"):  # people name their own copies so
+            if getattr(self, part) and companions.is_foreign(target, part):
+                raise Error(f"{beside(target, part)} is in the way. Move it, or give another -o.")
         written = save.save(models, spared, in_place)
-        if not self._init.graph.outputs:
-            init_model.remove_beside(target, spared)
+        for part in (part for part in companions.PARTS if beside(target, part) not in models):
+            companions.remove(target, part, spared)
         return written
 
     def spare_source_of(self, whole: "Result") -> None:

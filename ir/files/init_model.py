@@ -1,7 +1,6 @@
 """The init model, `NAME.init.onnx`: no inputs, and an output for each variable's initial value."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +10,7 @@ from numpy.typing import DTypeLike
 from acdc.ir import interface, limits, names, walk
 from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error, in_file
-from acdc.ir.files import load, save
-from acdc.ir.files.ownership import Owners
+from acdc.ir.files import load
 from acdc.ir.variables import is_identity
 
 _NAME, _OPSET, _IR_VERSION = "init", 11, 6
@@ -77,14 +75,3 @@ def read_beside(step: ir.Model, path: Path | None) -> dict[str, ir.TensorProtoco
     with in_file(init):
         stored = values(load.load(init))
     return {name: tensor for name, tensor in stored.items() if name in wanted}
-
-
-def remove_beside(path: Path, spared: frozenset[Path]) -> None:
-    """Remove the init model that acdc wrote for an earlier model at `path`, with its data."""
-    if not (file := load.beside(path, "init")).is_file():
-        return
-    with suppress(Error, OSError):  # then it is not acdc's to remove
-        init = load.load(file, weights=False)
-        if interface.is_stamped(init) and init.graph.name == _NAME and file.resolve() not in spared:
-            for own in (file, *save.data_files_of(file, spared, Owners(file.parent, [file]))):
-                own.unlink(missing_ok=True)

@@ -8,10 +8,9 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from acdc.ir import names, ops, origins, walk
+from acdc.ir import interface, names, ops, origins, walk
 from acdc.ir.errors import Error, PolicyError, VerificationError
 from acdc.ir.files import load, save
-from acdc.ir.interface import DONE
 from acdc.passes.config.options import Options
 from acdc.passes.default_pipeline import default_pipeline
 from acdc.passes.partition import Partitioner, Parts, retype_interface
@@ -70,7 +69,11 @@ class Chain:
         self._whole = compile_model(source, replace(plain, simplify=True), pipeline)
         model, report = self._whole.model, self._whole.report
         has_effects = report.state or report.control_edges
-        if has_effects or self._whole.backward or DONE in map(walk.name, model.graph.outputs):
+        if (
+            has_effects
+            or self._whole.backward
+            or interface.DONE in map(walk.name, model.graph.outputs)
+        ):
             raise Error("--partition takes one model without state or effects.")
         for node in model.graph:  # a refusal of a part then names its nodes
             node.name = origins.label(node)
@@ -123,6 +126,7 @@ class Chain:
             if part is None:
                 return None
             retype_interface(part, types)
+            interface.stamp(part)
             plain = Options(effects=self._options.effects)
             return compile_model(save.whole_proto(part), plain, default_pipeline())
 

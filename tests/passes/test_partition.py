@@ -84,3 +84,15 @@ def test_a_chain_that_differs_is_refused(monkeypatch):
 def test_a_target_that_runs_nothing_of_it_says_so():
     with pytest.raises(acdc.PolicyError, match="found no part"):
         acdc.rewrite(model_of("y = Erf(x)"), deny=NO_WAY, partition=True)
+
+
+def test_no_stale_part_stays_and_no_file_of_the_user_goes(tmp_path):
+    both, path = model_of("e = Erf(x) m = MatMul(e, small) y = Erf(m)"), tmp_path / "out.onnx"
+    acdc.rewrite(both, deny=NO_WAY, partition=True).save(path)
+    acdc.rewrite(both).save(path)
+    assert [file.name for file in tmp_path.iterdir()] == ["out.onnx"]
+    onnx.save(both, own := tmp_path / "out.before.onnx")
+    with pytest.raises(acdc.Error, match="is in the way"):
+        acdc.rewrite(both, deny=NO_WAY, partition=True).save(path)
+    acdc.rewrite(both).save(path)
+    assert onnx.load(own) == both
