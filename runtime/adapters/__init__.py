@@ -16,8 +16,8 @@ class Adapter(NamedTuple):
     function: str = "run"
     packages: Mapping[str, str] = {}
     """Each module that it needs, with the package that has it. The first is the runtime's own."""
-    needs_own_environment: bool = False
-    """Its packages ask for other versions of acdc's."""
+    apart: str = ""
+    """If it needs other versions of acdc's packages: the page on its own environment."""
     chip: str | None = None
     """The default, if it compiles for one. Its file then has `manner(chip)`, to say what ran."""
     compares: bool = True
@@ -26,10 +26,10 @@ class Adapter(NamedTuple):
     """Of onnxruntime, whose basic optimizer runs first."""
 
     def advice(self, lacking: Sequence[str], python: Path | None) -> str:
-        if self.needs_own_environment and python is None:
+        if self.apart and python is None:
             return (
                 "It needs an environment of its own, whose interpreter --python names. "
-                'docs/runtimes.md has the commands, under "Another environment".'
+                f"docs/{self.apart} has the commands."
             )
         packages = " ".join(self.packages.get(module, module) for module in lacking)
         return f"Run: {f'{python} -m ' * bool(python)}pip install {packages}"
@@ -42,7 +42,7 @@ def _own(name: str, **packages: str) -> Adapter:
 _OWN = (
     _own("iree", iree="iree-base-compiler iree-base-runtime"),
     _own("litert", ai_edge_litert="ai-edge-litert", onnx2tf="onnx2tf")._replace(
-        needs_own_environment=True
+        apart="runtimes.md"
     ),
     _own("mnn", MNN="MNN"),
     _own("ncnn", ncnn="ncnn", pnnx="pnnx"),
@@ -51,7 +51,7 @@ _OWN = (
     _own("qnn", onnxruntime_qnn="onnxruntime-qnn", onnx="onnx")._replace(
         chip="sm8650", is_provider=True
     ),
-    _own("rknn", rknn="rknn-toolkit2")._replace(chip="rk3588", needs_own_environment=True),
+    _own("rknn", rknn="rknn-toolkit2")._replace(chip="rk3588", apart="chips.md"),
     _own("tensorrt", tensorrt_rtx="tensorrt-rtx")._replace(chip="sm89", compares=False),
     _own("tract", tract="tract"),
     _own("tvm", tvm="apache-tvm"),
