@@ -11,6 +11,7 @@ from acdc.ir import families, functions, names, ops, opsets, origins, schemas, w
 from acdc.ir.build.builder import Builder
 from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error
+from acdc.passes.config.forms import Form
 from acdc.passes.context import Context
 from acdc.passes.decompositions import decompose, qdq
 from acdc.passes.decompositions.registry import DECOMPOSITIONS
@@ -18,6 +19,7 @@ from acdc.passes.decompositions.search import IsUnwanted
 from acdc.passes.optimize.folding import sparing_constants
 from acdc.passes.policy import Policy, Unwanted, findings
 from acdc.passes.policy.preferences import preferences
+from acdc.passes.policy.traits import traits
 
 _SYMMETRIC = ". --approximate keeps the group, with symmetric codes"
 _BOOL = ir.DataType.BOOL
@@ -32,6 +34,10 @@ class Replacer:
         self._op, self._context = op, context
         # Replacing one node must not make its neighbours look like a group that never was.
         self._grouped = set(filter(qdq.is_in_group, walk.nodes(op.model.graph)))
+        self._fed = {value for value in op.model.graph.inputs if not value.is_initializer()}
+        for node in (node for node in op.model.graph if node.op_type not in families.MEASURING):
+            if not self._fed.isdisjoint(walk.inputs(node)):
+                self._fed.update(node.outputs)
         self._preferred = preferences(context.options, op.shapes)
 
     def replace(
@@ -48,7 +54,7 @@ class Replacer:
             return held - {None, *options.types} if options.types else set()
 
         def sparing(is_unwanted: IsUnwanted) -> IsUnwanted:
-            return sparing_constants(self._op, node, is_unwanted, options.unpack_weights)
+            return sparing_constants(self._op, node, is_unwanted, options.unpack_weights, self._fed)
 
         must_go = sparing(lambda n: is_stuck(n) or is_denied(n))
         if options.types and _BOOL not in {*options.types, *forbidden(node)}:
@@ -78,7 +84,8 @@ class Replacer:
         context.note_replaced(name)
 
 
-def replace_unwanted(model: ir.Model, context: Context) -> bool:
+def replace_unwanted(model: ir.Model, context: Context, hopeless: set[Form] | None = None) -> bool:
+    """With `hopeless`, a form that has no way joins that set, and is not tried again."""
     options = context.options
     if model.opset_imports.get("", 0) > (options.opset_limit or math.inf):
         options = replace(options, runtimes=())  # kernels are judged once the opset is lowered
@@ -102,19 +109,22 @@ def replace_unwanted(model: ir.Model, context: Context) -> bool:
 
     def repair(nodes: Iterable[ir.Node]) -> Iterator[str]:
         for node in list(nodes):
-            if reason := is_denied.reason(node):
+            reason, form = is_denied.reason(node), None
+            if reason and hopeless is not None:
+                form = Form(ops.name_of(node), traits(node, op.shapes))
+            if reason and form not in (hopeless or ()):
                 try:
                     replacer.replace(node, is_denied)
                     replaced.append(node)
                     continue
                 except Error as error:
                     context.stuck.append(node)
+                    if hopeless is not None and form is not None:
+                        hopeless.add(form)
                     is_listed = Policy(options).own.objection(ops.key_of(node))
-                    forms = Policy(options).denied_forms(node, op.shapes)
-                    is_shifted = not options.approximate and any(
-                        "asymmetric" in form.traits for form in forms
-                    )
-                    why = f"{error}{_SYMMETRIC * is_shifted}"
+                    denied = Policy(options).denied_forms(node, op.shapes)
+                    is_shifted = any("asymmetric" in one.traits for one in denied)
+                    why = f"{error}{_SYMMETRIC * (is_shifted and not options.approximate)}"
                     yield f"{origins.blame(node)}: {why}" + ("" if is_listed else f" ({reason})")
             for body in walk.bodies(node):
                 yield from repair(body)
@@ -131,7 +141,9 @@ def replace_avoided(model: ir.Model, context: Context) -> bool:
     if not (avoided := options.avoided):
         return False
     wishing = replace(options, deny=(*options.deny, *avoided), approximate=False)
-    return replace_unwanted(model, replace(context, options=wishing, obstacles={}))
+    return replace_unwanted(
+        model, replace(context, options=wishing, obstacles={}), context.unavoidable
+    )
 
 
 def _constants_to_initializers(model: ir.Model, context: Context) -> None:

@@ -1,7 +1,7 @@
 """Computes what depends on no input, with onnxruntime's own kernels."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -62,18 +62,23 @@ def take_decided_branches(op: Builder, ifs: list[ir.Node]) -> bool:
 
 
 def sparing_constants(
-    op: Builder, node: ir.Node, is_unwanted: Callable[[ir.Node], bool], unpacks: bool
+    op: Builder,
+    node: ir.Node,
+    is_unwanted: Callable[[ir.Node], bool],
+    unpacks: bool,
+    fed: Container[ir.Value] = (),
 ) -> Callable[[ir.Node], bool]:
     """What must not replace `node`. Arithmetic on constants may, since it is folded next.
 
     If the node is such arithmetic itself, the optimizer has left it, and would leave that too.
+    `fed` has values that are known to follow from an input, which saves walking back to that.
     """
-    folds = partial(_will_fold, op, unpacks=unpacks)
+    folds = partial(_will_fold, op, unpacks=unpacks, fed=fed)
     was_left = cache(partial(folds, node))
     return lambda inner: is_unwanted(inner) and (not folds(inner) or was_left())
 
 
-def _will_fold(op: Builder, node: ir.Node, unpacks: bool) -> bool:
+def _will_fold(op: Builder, node: ir.Node, unpacks: bool, fed: Container[ir.Value]) -> bool:
     """Whether it depends on constants alone, and its results are small enough to be stored."""
     seen, pending, given = {node}, [node], 0
     for maker in pending:  # the nearest first, so that a fed input ends the walk soon
@@ -83,7 +88,7 @@ def _will_fold(op: Builder, node: ir.Node, unpacks: bool) -> bool:
             if (tensor := constants.readable(value)) is not None:
                 given += tensor.nbytes
             elif op(value).constant is None:
-                if (earlier := value.producer()) is None:
+                if value in fed or (earlier := value.producer()) is None:
                     return False
                 pending += {earlier} - seen
                 seen.add(earlier)
