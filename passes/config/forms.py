@@ -11,9 +11,9 @@ from acdc.ir.errors import Error, did_you_mean
 from acdc.passes.config.values import TYPES
 
 WORDS = (
-    *("asymmetric", "backwards", "broadcast", "channels-in-threes", "dynamic", "empty"),
-    *("index-list", "inferred-size", "leading-ones", "mixed-ranks", "negative-axis", "per-channel"),
-    *("several-axes", "small-table", "strided", "uneven-pads", "ungrouped"),
+    *("asymmetric", "backwards", "broadcast", "centered", "channels-in-threes", "dynamic", "empty"),
+    *("index-list", "inferred-size", "leading-ones", "mixed-ranks", "negative-axis", "one-element"),
+    *("per-channel", "several-axes", "small-table", "strided", "uneven-pads", "ungrouped"),
 )
 AFTER = "after"
 """It takes the name of an op."""

@@ -5,6 +5,7 @@ import onnx_ir as ir
 from acdc.ir import walk
 
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+MIDDLE_CODES = {ir.DataType.INT8: 0, ir.DataType.UINT8: 128}
 _ABSORBED = ("Relu", "Clip")
 """Between the op and its QuantizeLinear, these become part of the kernel."""
 

@@ -69,6 +69,13 @@ def opset(model: ir.Model, context: Context) -> None:
         _refuse_the_rest(context)
     if (limit := context.options.opset_limit) is not None:
         lower_ir_version(model, None if is_converted else limit)
+        _import_the_standard_first(model)
+
+
+def _import_the_standard_first(model: ir.Model) -> None:
+    """A converter may take the first import for the model's opset, whatever its domain."""
+    for domain in [domain for domain in model.opset_imports if domain]:
+        model.opset_imports[domain] = model.opset_imports.pop(domain)
 
 
 def _repair(model: ir.Model, context: Context, repairs: Sequence[Repair]) -> None:

@@ -26,6 +26,9 @@ _INT8, _UINT8 = ir.DataType.INT8, ir.DataType.UINT8
 _QUANTIZE, _DEQUANTIZE = (("", op_type) for op_type in qdq.QUANTIZERS)
 _CARRYING = {*families.VIEWS, "Gather", "MaxPool", "Slice", "Transpose"}
 """They give the same on codes as on the numbers that those stand for."""
+_OF_THE_GRID = {"int8", "uint8", "asymmetric", "centered"}
+_OF_THE_GRID |= {"without=x_zero_point", "without=y_zero_point"}
+"""The traits that a quantizer may lose by another grid, which always has its zero point."""
 
 Step = Callable[["_Requantizer", ir.Node], bool]
 
@@ -47,6 +50,15 @@ class Grid(NamedTuple):
     def with_other_sign(self) -> "Grid":
         other = _INT8 if self.dtype == _UINT8 else _UINT8
         return Grid(other, self.scale, self.zero + int(other.min - self.dtype.min))
+
+    @property
+    def is_centered(self) -> bool:
+        return bool((self.zero == qdq.MIDDLE_CODES.get(self.dtype)).all())
+
+    def off_center(self, codes: NDArray[Any]) -> "Grid":
+        """One code further, towards the end at which fewer of these would be lost."""
+        at_bottom, at_top = ((codes == end).sum() for end in (self.dtype.min, self.dtype.max))
+        return self._replace(zero=self.zero + (-1 if at_bottom <= at_top else 1))
 
     def symmetric(self) -> "Grid":
         """With the same range, and so with steps of up to twice the size."""
@@ -139,9 +151,13 @@ class _Requantizer:
         real = (codes - spread(grid.zero)) * spread(grid.scale).astype(float)
         if grid.dtype == ir.DataType.INT32:  # a bias, which the runtime then quantizes itself
             op.replace(reader, op(real.astype(grid.scale.dtype).reshape(codes.shape)))
-        elif (new := self._accepted(grid, [reader])) is not None:
+        elif (new := self._accepted(grid, [reader], codes)) is not None:
             steps = np.rint(real / spread(new.scale)).reshape(codes.shape) + spread(new.zero)
-            stored = op(steps.astype(new.dtype.numpy()))
+            if ((kept := steps.clip(new.dtype.min, new.dtype.max)) != steps).any():
+                if not self._options.approximate:
+                    return False
+                self._context.report.approximated[ops.name_of(reader)] = None
+            stored = op(kept.astype(new.dtype.numpy()))
             op.replace(reader, op(op.DequantizeLinear(stored, *new.operands(op), **_axis(reader))))
         else:
             return False
@@ -176,23 +192,29 @@ class _Requantizer:
         self._context.report.requantized += 1
         return True
 
-    def _accepted(self, grid: Grid, nodes: Sequence[ir.Node]) -> Grid | None:
-        for new in self._others(grid):
+    def _accepted(
+        self, grid: Grid, nodes: Sequence[ir.Node], stored: NDArray[Any] | None = None
+    ) -> Grid | None:
+        lacks_zero = any(walk.input_at(node, 2) is None for node in nodes)
+        for new in (*[grid] * lacks_zero, *self._others(grid, stored)):
             if self._takes(new, nodes):
                 if (new.scale != grid.scale).any():
                     self._context.report.approximated[qdq.QUANTIZERS[0]] = None
                 return new
         return None
 
-    def _others(self, grid: Grid) -> Iterator[Grid]:
+    def _others(self, grid: Grid, stored: NDArray[Any] | None) -> Iterator[Grid]:
         if grid.dtype in (_INT8, _UINT8):
             yield grid.with_other_sign()
+            if stored is not None and grid.is_centered:
+                yield grid.off_center(stored)
             yield from [grid.symmetric()] * self._options.approximate
 
     def _takes(self, grid: Grid, nodes: Sequence[ir.Node]) -> bool:
         own = {grid.dtype.name.lower(), *["asymmetric"] * bool(grid.zero.any())}
         for node in nodes:
-            kept = traits(node, self._op.shapes) - {"int8", "uint8", "asymmetric"}
+            kept = traits(node, self._op.shapes) - _OF_THE_GRID
+            kept |= {"centered"} if grid.is_centered and "constant=x" in kept else set()
             if self._policy.denies_form(ops.key_of(node), kept | own | grouping(node)):
                 return False
         return not self._options.types or grid.dtype in self._options.types

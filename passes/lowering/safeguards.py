@@ -31,7 +31,17 @@ def safeguards(model: ir.Model, context: Context) -> None:
 
 
 def write_defaults(model: ir.Model) -> bool:
-    return AddDefaultAttributesPass()(model).modified
+    """All but a recurrent op's layout: converters compute those ops in an opset that lacks it."""
+
+    def count() -> int:
+        return sum(len(node.attributes) for node in walk.nodes(model.graph))
+
+    before = count()
+    AddDefaultAttributesPass()(model)
+    for node in walk.nodes(model.graph):
+        if not node.domain and walk.attribute(node, "layout") == 0:
+            del node.attributes["layout"]
+    return count() != before
 
 
 def _guard(model: ir.Model, context: Context) -> None:

@@ -101,6 +101,8 @@ def _of_shapes(node: ir.Node, shapes: Shapes) -> Iterator[str]:
         yield "empty"
     if any(not isinstance(size, int) for shape in known for size in shape):
         yield "dynamic"
+    if node.op_type == "Where" and made and made[0] is not None and set(made[0]) <= {1}:
+        yield "one-element"
     if not node.domain and node.op_type in _BROADCASTING and made:
         yield from {"broadcast" for shape in given if shape != made[0] and set(shape or ()) - {1}}
         computed = (shapes[x].shape for x in walk.inputs(node) if stored_tensor(x) is None)
@@ -126,6 +128,8 @@ def _of_constants(node: ir.Node, shapes: Shapes) -> Iterator[str]:
         yield from ["index-list"] * (shapes[second].shape != ())
     if node.op_type == "Conv" and walk.attribute(node, "group", 1) == 1:
         yield from ["channels-in-threes"] * _is_in_threes(shapes[second].static_shape)
+    if node.op_type == "DequantizeLinear" and stored_tensor(first) is not None:
+        yield from ["centered"] * any(map(_is_middle_code, inputs[2:]))
     if node.op_type == "Gemm":
         yield from ["leading-ones"] * any(map(has_leading_ones, inputs[2:]))
     if node.op_type in _BROADCASTING:
@@ -133,6 +137,13 @@ def _of_constants(node: ir.Node, shapes: Shapes) -> Iterator[str]:
         yield from ["leading-ones"] * (
             len(inputs) > len(ranks) and len(result.shape or ()) in ranks
         )
+
+
+def _is_middle_code(zero_point: ir.Value) -> bool:
+    tensor = stored_tensor(zero_point)
+    if tensor is None or isinstance(tensor, Unread) or tensor.dtype not in qdq.MIDDLE_CODES:
+        return False
+    return bool((tensor.numpy() == qdq.MIDDLE_CODES[tensor.dtype]).all())
 
 
 def _is_in_threes(filters: Sequence[int] | None) -> bool:

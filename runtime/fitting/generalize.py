@@ -11,7 +11,7 @@ Traits = frozenset[str]
 
 _COMMON = ("float", "opset=")
 """Most nodes have these, so they explain little."""
-_UNUSUAL = frozenset(WORDS) - {"broadcast", "negative-axis", "several-axes"}
+_UNUSUAL = frozenset(WORDS) - {"broadcast", "centered", "negative-axis", "several-axes"}
 
 
 def weakness(trait: str) -> int:

@@ -50,6 +50,13 @@ def with_a_vector_as_bias(op: Builder, a: Expr, b: Expr, c: Expr, **settings: An
     return op(op.Gemm(a, b, _without_leading_ones(op, c), **settings))
 
 
+@without("Where", "one-element")
+def on_two_copies(op: Builder, *operands: Expr) -> Expr:
+    pairs = (op.Concat(*[op.Reshape(x, [1])] * 2, axis=0) for x in operands)
+    ones = op([1] * max(x.rank for x in operands), idioms.INT64)
+    return op.Reshape(op.Slice(op.Where(*pairs), [0], [1], [0]), ones)
+
+
 @without("Slice", "strided")
 def by_unit_steps(
     op: Builder, x: Expr, starts: Expr, ends: Expr, axes: Expr | None, steps: Expr

@@ -8,6 +8,7 @@ import pytest
 from equivalence import with_weights
 
 import acdc
+from acdc.ir.constants import stored_tensor
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.uniform(-3, 3, (1, 4, 6, 6)).astype(np.float32)
@@ -33,9 +34,9 @@ SIGNED = ["*izeLinear:uint8", "DequantizeLinear:int32"]
 SYMMETRIC = [*SIGNED, "*izeLinear:asymmetric"]
 
 
-def model_of(body):
+def model_of(body, **others):
     model = kit.parse(f"g (float[1, 4, 6, 6] x) => (float[] y) {{ {body} }}")
-    return with_weights(model, **STORED)
+    return with_weights(model, **STORED | others)
 
 
 def assert_within(steps, model, result):
@@ -72,4 +73,36 @@ def test_layers_on_codes_become_groups(tmp_path):
     assert set(kit.op_types(result)) == {
         *("QuantizeLinear", "DequantizeLinear", "Conv", "MaxPool", "Add")
     }
+    assert_within(0, model, result)
+
+
+def zero_points(result):
+    quantizers = (node for node in result.model.graph if node.op_type.endswith("izeLinear"))
+    return [stored_tensor(n.inputs[2]).numpy() if n.inputs[2:] else None for n in quantizers]
+
+
+@pytest.mark.parametrize(("ends", "zero"), [((-127, 127), -1), ((-128, 126), 1)])
+def test_weights_move_off_the_middle_code_towards_the_end_that_has_room(ends, zero):
+    w = np.resize(np.int8([*ends, 3]), STORED["w"].shape)
+    result = acdc.rewrite(model := model_of(GROUP, w=w), deny="DequantizeLinear:centered")
+    assert [z.tolist() for z in zero_points(result) if z is not None and z.ndim] == [[zero] * 2]
+    assert not result.report.approximated
+    assert_within(0, model, result)
+
+
+def test_weights_that_reach_both_ends_move_only_as_an_approximation():
+    w = STORED["w"].copy()
+    w[:, 0, 0, 0] = -128, 127
+    with pytest.raises(acdc.PolicyError):
+        acdc.rewrite(model := model_of(GROUP, w=w), deny="DequantizeLinear:centered")
+    result = acdc.rewrite(model, deny="DequantizeLinear:centered", approximate=True)
+    assert "DequantizeLinear" in result.report.approximated
+    assert_within(1.1, model, result)
+
+
+def test_a_zero_point_that_was_left_out_is_written():
+    body = GROUP.replace("(w, t, n)", "(w, t)").replace(", relu)", ")")
+    result = acdc.rewrite(model := model_of(body), deny="DequantizeLinear:without=x_zero_point")
+    assert kit.op_types(result).count("QuantizeLinear") == 2
+    assert all(zero is not None for zero in zero_points(result))
     assert_within(0, model, result)

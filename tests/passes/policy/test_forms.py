@@ -1,10 +1,12 @@
 import kit
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from equivalence import rewritten, with_weights
 
 import acdc
+from acdc.passes.lowering.safeguards import write_defaults
 from acdc.passes.targets import shipped
 
 MODEL = with_weights(
@@ -181,3 +183,26 @@ def test_quantized_ops_need_no_cast_where_their_codes_become_floats():
     )
     feeds = {"x": kit.floats(-1, 0, 0.333, 9, 1, 2, 3, 4).reshape(2, 4), "i": np.int64([1, 0])}
     rewritten(model, feeds, deny=["*Linear", "Cast"], types="float,int64", break_qdq=True)
+
+
+@pytest.mark.parametrize("shape", ["", "[1, 1]"])
+def test_a_choice_of_one_element_is_made_twice(shape):
+    model = kit.parse(
+        f"""g (float{shape} x, float z) => (float[] y) <float c = {{0.5}}> {{
+        m = Greater(x, c) y = Where(m, x, z) }}"""
+    )
+    left = kit.op_types(rewritten(model, deny="Where:one-element"))
+    assert "Where" in left and "Slice" in left
+
+
+def test_a_table_that_needs_defaults_gets_all_but_the_layout():
+    model = kit.parse("g (float[3, 1, 4] x) => (float[] y) { y = LSTM<hidden_size = 2>(x, w, r) }")
+    model = with_weights(model, w=(1, 8, 4), r=(1, 8, 2))
+    assert write_defaults(written := ir.from_proto(model)) and not write_defaults(written)
+    assert set(written.graph[0].attributes) == {"hidden_size", "direction", "input_forget"}
+
+
+def test_a_target_finds_the_standard_opset_first():
+    model = kit.parse("g (float[4] x) => (float[] y) { y = Tanh(x) }", 17)
+    model.opset_import.insert(0, onnx.helper.make_opsetid("com.microsoft", 1))
+    assert acdc.rewrite(model, target="rknn").to_proto().opset_import[0].domain == ""
