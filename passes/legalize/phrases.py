@@ -1,10 +1,11 @@
 """Respells whole phrases for a runtime, where no replacement of one node would do."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from acdc.ir import walk
@@ -21,6 +22,7 @@ from acdc.passes.policy import Unwanted
 from acdc.passes.policy.lists import lists_of
 
 _FLOAT = ir.DataType.FLOAT
+_WITH_ROUNDED_BIAS = "dynamic quantization with a rounded bias"
 
 
 def respell_phrases(model: ir.Model, context: Context) -> bool:
@@ -38,6 +40,8 @@ def respell_phrases(model: ir.Model, context: Context) -> bool:
         if count := rewriter.apply(patterns, walk.nodes(model.graph)):
             remove_dead_code(model, effects)
             context.report.matched[name] = context.report.matched.get(name, 0) + count
+            if name == _WITH_ROUNDED_BIAS:
+                context.report.approximated["ConvInteger"] = None
             found += count
     return bool(found)
 
@@ -50,38 +54,94 @@ def _suitable(options: Options) -> Iterator[tuple[str, list[Pattern], bool]]:
         # Squares and sums of codes overflow there. A fused op keeps its statistics wider.
         yield "normalization", [fusion.LAYER_NORM, *fusion.RMS_NORMS], True
         yield "dynamic quantization", list(_OF_CODES), False
+        if options.approximate:
+            yield _WITH_ROUNDED_BIAS, [Pattern(_biased_conv, _conv_in_floats, shared=True)], False
 
 
-def _product_in_floats(op_type: str, in_floats: Callable[..., Expr], axis: int) -> Pattern:
-    """The same codes, scaled before the product and not after it."""
+def _real_operands(
+    op: Builder, x: Expr, w: Expr, zero: Expr, w_zero: Expr, scale: Expr, by_column: bool
+) -> tuple[Expr, Expr] | None:
+    """The same codes, scaled before their product and not after it."""
+    quantizer, product = zero.value.producer(), scale.value.producer()
+    if quantizer is None or product is None or product.op_type != "Mul":
+        return None
+    factors = [op(f) for f in walk.inputs(product) if f is not quantizer.outputs[1]]
+    if walk.inputs(quantizer) != [x.value] or len(factors) != 1 or factors[0].rank > 1:
+        return None
+    if factors[0].rank and not by_column:  # the sums of a Conv would broadcast it otherwise
+        return None
+    codes, step, middle = dynamic_codes(op, x, keepdims=1)  # converters stumble on scalars
+    along = {"axis": w.rank - 1} if factors[0].rank else {}
+    zeros = _one_for_each(op, w_zero, factors[0])
+    return (codes - middle) * step, op(op.DequantizeLinear(w, factors[0], zeros, **along))
 
+
+def _one_for_each(op: Builder, zero: Expr, scales: Expr) -> Expr:
+    """A stored zero point stays stored, since a target may object to its value."""
+    if (sizes := scales.fact.static_shape) is not None:
+        if zero.fact.static_shape == sizes:
+            return zero
+        if zero.constant is not None:
+            return op(np.resize(zero.constant, sizes))
+    return op.Expand(zero, idioms.shape_of(op, scales))
+
+
+def _product_in_floats(on_codes: str, on_floats: str) -> Pattern:
     def find(
         op: Builder, x: Expr, w: Expr, zero: Expr, w_zero: Expr, scale: Expr, **settings: Any
     ) -> Expr:
-        sums = op[op_type](op.DynamicQuantizeLinear(x), w, zero, w_zero, **settings)
+        sums = op[on_codes](op.DynamicQuantizeLinear(x), w, zero, w_zero, **settings)
         return op(op.Cast(sums, to=_FLOAT) * scale)
 
     def replace(
         op: Builder, x: Expr, w: Expr, zero: Expr, w_zero: Expr, scale: Expr, **settings: Any
     ) -> Expr | None:
-        quantizer, product = zero.value.producer(), scale.value.producer()
-        if quantizer is None or product is None or product.op_type != "Mul":
-            return None
-        factors = [op(f) for f in walk.inputs(product) if f is not quantizer.outputs[1]]
-        if walk.inputs(quantizer) != [x.value] or len(factors) != 1 or factors[0].rank > 1:
-            return None
-        if factors[0].rank and axis != -1:  # the sums of a Conv would broadcast it otherwise
-            return None
-        codes, step, middle = dynamic_codes(op, x, keepdims=1)  # converters stumble on scalars
-        along = {"axis": w.rank - 1} if factors[0].rank else {}
-        zeros = op.Expand(w_zero, idioms.shape_of(op, factors[0]))
-        weights = op.DequantizeLinear(w, factors[0], zeros, **along)
-        return in_floats(op, (codes - middle) * step, weights, **settings)
+        real = _real_operands(op, x, w, zero, w_zero, scale, by_column=on_floats == "MatMul")
+        return None if real is None else op(op[on_floats](*real, **settings))
 
     return Pattern(find, replace, shared=True)
 
 
-_OF_CODES = (
-    _product_in_floats("MatMulInteger", lambda op, x, w: x @ w, -1),
-    _product_in_floats("ConvInteger", lambda op, x, w, **settings: op.Conv(x, w, **settings), 0),
-)
+_OF_CODES = _product_in_floats("MatMulInteger", "MatMul"), _product_in_floats("ConvInteger", "Conv")
+
+
+def _biased_conv(
+    op: Builder,
+    x: Expr,
+    w: Expr,
+    zero: Expr,
+    w_zero: Expr,
+    scale: Expr,
+    bias: Expr,
+    bias_scale: Expr,
+    shape: Expr,
+    **settings: Any,
+) -> Expr:
+    """As onnxruntime's older quantizer wrote it: the bias joins the sums, as a whole number."""
+    sums = op.ConvInteger(op.DynamicQuantizeLinear(x), w, zero, w_zero, **settings)
+    steps = op.Reshape(op.Cast(op.Floor(bias / bias_scale), to=ir.DataType.INT32), shape)
+    return op(op.Cast(sums + steps, to=_FLOAT) * scale)
+
+
+def _conv_in_floats(
+    op: Builder,
+    x: Expr,
+    w: Expr,
+    zero: Expr,
+    w_zero: Expr,
+    scale: Expr,
+    bias: Expr,
+    bias_scale: Expr,
+    shape: Expr,
+    **settings: Any,
+) -> Expr | None:
+    """The bias is no longer rounded down: its steps would be too many for float16."""
+    if _factors(scale) != _factors(bias_scale):
+        return None
+    real = _real_operands(op, x, w, zero, w_zero, scale, by_column=False)
+    return None if real is None else op.Conv(*real, **settings) + op.Reshape(bias, shape)
+
+
+def _factors(x: Expr) -> set[ir.Value]:
+    maker = x.value.producer()
+    return set(walk.inputs(maker)) if maker and maker.op_type == "Mul" else {x.value}

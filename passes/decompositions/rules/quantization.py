@@ -44,8 +44,9 @@ def dynamic_quantize_linear(op: Builder, x: Expr) -> Results:
 def dynamic_codes(op: Builder, x: Expr, keepdims: int = 0) -> tuple[Expr, Expr, Expr]:
     """With their scale and zero point, all as floats. The standard's own body divides by zero
     where all elements are zero."""
-    low = op.Min(op.ReduceMin(x, keepdims=keepdims), 0)
-    high = op.Max(op.ReduceMax(x, keepdims=keepdims), 0)
+    axes = [list(range(x.rank))] if keepdims else []  # to move a Transpose past, RKNN needs them
+    low = op.Min(op.ReduceMin(x, *axes, keepdims=keepdims), 0)
+    high = op.Max(op.ReduceMax(x, *axes, keepdims=keepdims), 0)
     scale = op.Where(high > low, (high - low) / 255, 1)
     zero = op.Round(op.Clip(-low / scale, 0, 255))
     return op.Clip(op.Round(x / scale) + zero, 0, 255), scale, zero

@@ -25,8 +25,9 @@ PHRASES = {
 }
 
 
-def model_of(body):
-    return with_weights(kit.parse(f"g (float[1, 4, 64] x) => (float[] y) {{ {body} }}"), **STORED)
+def model_of(body, **others):
+    model = kit.parse(f"g (float[1, 4, 64] x) => (float[] y) {{ {body} }}")
+    return with_weights(model, **STORED | others)
 
 
 @np.errstate(all="ignore")
@@ -68,3 +69,31 @@ def test_tensorrt_gets_no_uint8_between_casts(source):
     result = acdc.rewrite(model, target="tensorrt")
     assert all(node.attributes.get_int("to") != 2 for node in result.model.graph)
     assert kit.run(result, x=x)["y"].tolist() == kit.run(model, x=x)["y"].tolist()
+
+
+@pytest.mark.parametrize("zeros", [(), (384,)])
+def test_weights_that_come_out_of_a_phrase_get_the_form_that_the_target_takes(zeros):
+    stored = {"codes": np.resize(STORED["codes"], (64, 384)), "none": np.zeros(zeros, np.int8)}
+    model = model_of(PHRASES["sums of codes"], step=np.full(384, 0.01, np.float32), **stored)
+    result = acdc.rewrite(model, target="rknn")
+    assert "DequantizeLinear" in kit.op_types(result)
+    found, wanted = (kit.run(one, optimize=False, x=X)["y"] for one in (result, model))
+    np.testing.assert_allclose(found, wanted, 1e-4)
+
+
+def test_a_bias_in_steps_of_the_sums_leaves_them_only_as_an_approximation(tmp_path):
+    (target := tmp_path / "npu.toml").write_text("[runtime]\nname = 'npu'\nfloat16 = true")
+    model = kit.parse(
+        """g (float[1, 4, 64] x) => (float[] y) <float[2] b = {900, -3}, int64[3] c = {1, 2, 1}> {
+        q, s, z = DynamicQuantizeLinear(x) m = ConvInteger(q, w, z, middle) t = Mul(s, step)
+        d = Div(b, t) f = Floor(d) n = Cast<to = 6>(f) r = Reshape(n, c) a = Add(m, r)
+        h = Cast<to = 1>(a) y = Mul(h, t) }"""
+    )
+    codes = RANDOM.integers(0, 255, (2, 4, 3), np.uint8)
+    model = with_weights(model, w=codes, middle=np.array(120, np.uint8), step=STORED["step"])
+    assert "Floor" in kit.op_types(acdc.rewrite(model, target=target))
+    result = acdc.rewrite(model, target=target, approximate=True)
+    assert "ConvInteger" in result.report.approximated and "Floor" not in kit.op_types(result)
+    wanted = kit.run(model, x=X)["y"]
+    np.testing.assert_allclose(kit.run(result, x=X)["y"], wanted, atol=1e-3)
+    np.testing.assert_allclose(in_float16(result), wanted, 1e-2, 0.2)
