@@ -41,6 +41,12 @@ def case_of(model: ir.Model, inputs: Arrays, engine: Engine = _PLAIN) -> Case:
     return reference.case(feeds_for(model, inputs))
 
 
+def declare_outputs(model: ir.Model, case: Case) -> None:
+    """As they were in that case. Some runtimes refuse an output without a type."""
+    for value, y in zip(model.graph.outputs, case.expected.values(), strict=True):
+        value.type, value.shape = ir.TensorType(ir.DataType.from_numpy(y.dtype)), ir.Shape(y.shape)
+
+
 class Part(NamedTuple):
     nodes: list[ir.Node]
     """Of the whole."""

@@ -14,7 +14,7 @@ from acdc.passes.config.layers import options_for
 from acdc.passes.config.runtime import Runtime
 from acdc.passes.default_pipeline import default_pipeline
 from acdc.passes.result import compile_model
-from acdc.runtime.fitting.parts import case_of
+from acdc.runtime.fitting.parts import case_of, declare_outputs
 from acdc.runtime.fitting.specimens import Specimen
 from acdc.runtime.fitting.trials import Trials
 from acdc.runtime.judge.precision import FLOAT32
@@ -32,8 +32,11 @@ def mended_for(phrase: Specimen, table: Document, trials: Trials) -> Document:
         mended["policy"][phrase.remedy] = True
     else:
         mended["runtime"]["deny"] = sorted({*table["runtime"]["deny"], phrase.remedy})
-    is_cured = _is_right(phrase, table, trials) is False and _is_right(phrase, mended, trials)
-    return mended if is_cured else table
+    # What is only avoided stays in some models, and in others gives way to such a phrase.
+    plain = table | {"runtime": table["runtime"] | {"avoid": []}}
+    tables = (table, plain) if table["runtime"].get("avoid") else (table,)
+    is_wrong = any(_is_right(phrase, one, trials) is False for one in tables)
+    return mended if is_wrong and _is_right(phrase, mended, trials) else table
 
 
 def _is_right(phrase: Specimen, table: Document, trials: Trials) -> bool | None:
@@ -46,5 +49,6 @@ def _is_right(phrase: Specimen, table: Document, trials: Trials) -> bool | None:
     except Error:
         return None
     case = case_of(ir.from_proto(proto), {name: phrase.arrays[name] for name in phrase.fed})
+    declare_outputs(result.model, case)
     # A converter may put an approximation in a phrase's place, whose error adds up over layers.
     return trials.fault(result.model, [case], FLOAT32) is None

@@ -26,7 +26,7 @@ from acdc.passes.policy.traits import grouping, traits
 from acdc.passes.result import compile_model
 from acdc.runtime.fitting import phrases, specimens
 from acdc.runtime.fitting.generalize import Traits, explanations
-from acdc.runtime.fitting.parts import case_of, fed
+from acdc.runtime.fitting.parts import case_of, declare_outputs, fed
 from acdc.runtime.fitting.remedies import USUAL_TYPES
 from acdc.runtime.fitting.runners import Runner
 from acdc.runtime.fitting.specimens import Specimen
@@ -82,7 +82,7 @@ def probe(runner: Runner, only: Sequence[str] = (), progress: bool = False) -> T
     basic = (one for one in specimens.usual() if one.op in _BASIC and not one.phrase)
     opset = _latest_opset(trials, [*usual, *(basic if only else ())])
     groups = (one for one in specimens.usual() if one.phrase and not one.remedy)
-    found: list[Finding] = _of_groups(trials, groups, opset) if by_op.keys() & {*QUANTIZERS} else []
+    found = _of_groups(trials, (one for one in groups if by_op.keys() & _judged_in(one)), opset)
     for number, (op, own) in enumerate(sorted(by_op.items()), 1):
         retyped = chain.from_iterable(map(specimens.in_other_types, own[:_RETYPED_PER_OP]))
         measured: list[Finding] = []
@@ -103,20 +103,24 @@ def probe(runner: Runner, only: Sequence[str] = (), progress: bool = False) -> T
         document["runtime"]["float16"] = True
     if not trials.takes_open_sizes():
         document["policy"]["static_shapes"] = True
-    for specimen in (one for one in written if one.remedy):
-        document = phrases.mended_for(specimen, document, trials)
     if avoided := _avoided(found):
         document["runtime"]["avoid"] = avoided
+    for specimen in (one for one in written if one.remedy):
+        document = phrases.mended_for(specimen, document, trials)
     return Table(document, summary)
 
 
+def _judged_in(group: Specimen) -> set[str]:
+    return set(QUANTIZERS) if group.op in QUANTIZERS else {group.op}
+
+
 def _of_groups(trials: Trials, groups: Iterable[Specimen], opset: int) -> list[Finding]:
-    """A group's failure is not held against a quantizer whose form is right in another."""
+    """A group's failure is not held against a node whose form is right in another."""
     found: list[Finding] = []
     for group in groups:
         if (model := _in_opset(group, opset)) is None:
             continue
-        shapes, own = Shapes(model), (node for node in model.graph if node.op_type in QUANTIZERS)
+        shapes, own = Shapes(model), (n for n in model.graph if n.op_type in _judged_in(group))
         forms = [(node.op_type, traits(node, shapes) | grouping(node)) for node in own]
         with suppress(Error):
             passed = bool(_passes(trials, model, group))
@@ -211,10 +215,11 @@ def _in_opset(specimen: Specimen, opset: int) -> ir.Model | None:
 def _passes(trials: Trials, model: ir.Model, specimen: Specimen) -> bool | None:
     inputs = {name: specimen.arrays[name] for name in specimen.fed}
     case = case_of(model, copy.deepcopy(inputs))
-    for value, y in zip(model.graph.outputs, case.expected.values(), strict=True):
-        if not isinstance(y, np.ndarray) or y.dtype.kind not in "biuf":
-            return None
-        value.type, value.shape = ir.TensorType(ir.DataType.from_numpy(y.dtype)), ir.Shape(y.shape)
+    if not all(
+        isinstance(y, np.ndarray) and y.dtype.kind in "biuf" for y in case.expected.values()
+    ):
+        return None
+    declare_outputs(model, case)
     is_half = any(y.dtype == np.float16 for y in case.expected.values())
     allowed = FLOAT16 if is_half else FAST_FLOAT32
     if trials.fault(model, [case], allowed) is None:

@@ -25,7 +25,7 @@ class Specimen(NamedTuple):
     fed: tuple[str, ...]
     """The other arrays are stored."""
     phrase: tuple[onnx.NodeProto, ...] = ()
-    """All the nodes, if it has others around it. Without a remedy, they are a QDQ group."""
+    """All the nodes, if it has others around it. Without a remedy, they are a group."""
     remedy: str = ""
     """For a phrase: a form to deny, or a key of [policy] to set."""
 
