@@ -16,7 +16,7 @@ from acdc.passes.context import Context
 from acdc.passes.decompositions import decompose, qdq
 from acdc.passes.decompositions.registry import DECOMPOSITIONS
 from acdc.passes.decompositions.search import IsUnwanted
-from acdc.passes.optimize.folding import sparing_constants
+from acdc.passes.optimize.folding import Unpacking, sparing_constants
 from acdc.passes.policy import Policy, Unwanted, findings
 from acdc.passes.policy.preferences import preferences
 from acdc.passes.policy.traits import traits
@@ -31,7 +31,7 @@ class Replacer:
     """Decomposes as far as the options permit, and tells the report."""
 
     def __init__(self, op: Builder, context: Context) -> None:
-        self._op, self._context = op, context
+        self._op, self._context, self._unpacks = op, context, Unpacking.of(context.options)
         # Replacing one node must not make its neighbours look like a group that never was.
         self._grouped = set(filter(qdq.is_in_group, walk.nodes(op.model.graph)))
         self._fed = {value for value in op.model.graph.inputs if not value.is_initializer()}
@@ -54,7 +54,7 @@ class Replacer:
             return held - {None, *options.types} if options.types else set()
 
         def sparing(is_unwanted: IsUnwanted) -> IsUnwanted:
-            return sparing_constants(self._op, node, is_unwanted, options.unpack_weights, self._fed)
+            return sparing_constants(self._op, node, is_unwanted, self._unpacks, self._fed)
 
         must_go = sparing(lambda n: is_stuck(n) or is_denied(n))
         if options.types and _BOOL not in {*options.types, *forbidden(node)}:

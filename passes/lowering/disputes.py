@@ -22,7 +22,7 @@ from acdc.ir.shapes import Shapes, einsum
 from acdc.ir.shapes.rules import OPEN_ENDS
 from acdc.passes.context import Context
 from acdc.passes.decompositions import decompose
-from acdc.passes.optimize.folding import sparing_constants
+from acdc.passes.optimize.folding import Unpacking, sparing_constants
 from acdc.passes.optimize.simplify import optimize
 from acdc.passes.policy import Unwanted
 
@@ -43,7 +43,7 @@ def settle_disputes(model: ir.Model, context: Context) -> None:
 
     for node in _disputed(op.shapes):
         op.scope = scope_of(node)
-        spared = sparing_constants(op, node, is_unwanted, context.options.unpack_weights)
+        spared = sparing_constants(op, node, is_unwanted, Unpacking.of(context.options))
         if (new := _respelled(op, node)) is not None and not any(map(spared, op.needed_for([new]))):
             op.replace(node, new)
             continue

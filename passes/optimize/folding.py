@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Container, Iterator
+from enum import IntEnum
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -14,8 +15,11 @@ from acdc.ir.control_flow import is_if
 from acdc.ir.effects.table import is_random
 from acdc.ir.evaluation import Array
 from acdc.ir.variables import Variables
+from acdc.passes.config.options import Options
 from acdc.passes.context import Context
+from acdc.passes.decompositions import qdq
 from acdc.passes.optimize import constants
+from acdc.passes.policy import Policy
 
 GROWTH, TOTAL_GROWTH = 2**20, 2**25
 """The bytes that one folded value, and all together, may add to a model."""
@@ -38,8 +42,22 @@ class _Known(NamedTuple):
     weight: str | None
 
 
+class Unpacking(IntEnum):
+    """Which quantized weights become floats."""
+
+    NONE, OUTSIDE_GROUPS, ALL = range(3)
+
+    @classmethod
+    def of(cls, options: Options) -> "Unpacking":
+        """A target that takes quantizers has integer kernels, which need their weights' codes."""
+        if not options.unpack_weights:
+            return cls.NONE
+        takes_groups = options.runtimes and Policy(options).takes_quantizers
+        return cls.OUTSIDE_GROUPS if takes_groups else cls.ALL
+
+
 def fold(op: Builder, is_pinned: Callable[[ir.Node], bool], context: Context) -> bool:
-    folder = _Folder(op, context.options.unpack_weights)
+    folder = _Folder(op, Unpacking.of(context.options))
     nodes = list(_bodies_first(op.model.graph))
     computed = [node for node in nodes if not is_pinned(node) and folder.compute(node)]
     with replacing_many(op):
@@ -65,7 +83,7 @@ def sparing_constants(
     op: Builder,
     node: ir.Node,
     is_unwanted: Callable[[ir.Node], bool],
-    unpacks: bool,
+    unpacks: Unpacking,
     fed: Container[ir.Value] = (),
 ) -> Callable[[ir.Node], bool]:
     """What must not replace `node`. Arithmetic on constants may, since it is folded next.
@@ -78,7 +96,7 @@ def sparing_constants(
     return lambda inner: is_unwanted(inner) and (not folds(inner) or was_left())
 
 
-def _will_fold(op: Builder, node: ir.Node, unpacks: bool, fed: Container[ir.Value]) -> bool:
+def _will_fold(op: Builder, node: ir.Node, unpacks: Unpacking, fed: Container[ir.Value]) -> bool:
     """Whether it depends on constants alone, and its results are small enough to be stored."""
     seen, pending, given = {node}, [node], 0
     for maker in pending:  # the nearest first, so that a fed input ends the walk soon
@@ -97,9 +115,12 @@ def _will_fold(op: Builder, node: ir.Node, unpacks: bool, fed: Container[ir.Valu
     return not any(map(is_random, seen)) and sum(size or 0 for size in made) <= limit
 
 
-def _schema_to_compute(op: Builder, node: ir.Node, unpacks: bool) -> schemas.Schema | None:
+def _schema_to_compute(op: Builder, node: ir.Node, unpacks: Unpacking) -> schemas.Schema | None:
     schema = schemas.of(node, op.model.opset_imports)
     if node.domain or node.op_type == "Constant" or not (schema and schema.is_plain):
+        return None
+    is_reader = node.op_type == "DequantizeLinear"
+    if unpacks == Unpacking.OUTSIDE_GROUPS and is_reader and qdq.is_in_group(node):
         return None
     return schema if (unpacks or not _unpacks(op, node)) and not audited.novelty(node) else None
 
@@ -119,7 +140,7 @@ def _bodies_first(graph: ir.Graph) -> Iterator[ir.Node]:
 
 
 class _Folder:
-    def __init__(self, op: Builder, unpacks: bool) -> None:
+    def __init__(self, op: Builder, unpacks: Unpacking) -> None:
         self._unpacks, self._widening = unpacks, _WIDENING if unpacks else 1
         self._op, self._variables = op, Variables(op.model)
         self._known: dict[ir.Value, _Known] = {}
