@@ -49,6 +49,8 @@ def _guard(model: ir.Model, context: Context) -> None:
     op, policy = Builder(model), Policy(context.options)
     barrier = next((name for name in _BARRIERS if not policy.denies(("", name))), None)
     for node in list(walk.nodes(model.graph)):
+        if node.op_type == "MatMulNBits" and None in map(stored_tensor, walk.inputs(node)[2:4]):
+            node.attributes.pop("accuracy_level", None)  # its kernel for AVX2 would give zeros
         if find := _FAULTS.get(node.op_type):
             for user, index in list(find(node, op.shapes)):
                 if barrier is None:

@@ -4,6 +4,7 @@ import kit
 import numpy as np
 import pytest
 import torch
+from equivalence import with_weights
 
 import acdc
 
@@ -67,3 +68,13 @@ def test_recomputing_waits_for_no_weights_gradient():
         for x in (False, True)
     )
     np.testing.assert_equal(again, plain)
+
+
+def test_packed_weights_whose_scales_are_trained():
+    text = """g (float[3, 64] x) => (float[3, 8] y) {
+        y = com.microsoft.MatMulNBits<K = 64, N = 8, bits = 4, block_size = 32,
+        accuracy_level = 4>(x, w, s) }"""
+    codes, x = np.full((8, 2, 16), 0x99, np.uint8), np.ones((3, 64), np.float32)
+    model = with_weights(kit.parse(text), w=codes, s=np.full((8, 2), 0.5, np.float32))
+    found = kit.run(acdc.rewrite(model, grad="y", wrt="s", seed="ones"), x=x)
+    assert (found["y"] == 32).all() and (found["s_grad"] == 96).all()
