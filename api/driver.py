@@ -11,7 +11,7 @@ import numpy as np
 from acdc.arguments import check_types
 from acdc.frontend.objective import LossFunction, examples_of, trace_loss
 from acdc.ir.errors import Error, in_file
-from acdc.ir.files.load import Source, path_of
+from acdc.ir.files.load import Given, path_of
 from acdc.passes.config.file import Config
 from acdc.passes.config.layers import options_for
 from acdc.passes.config.options import FLAGS, Options
@@ -21,6 +21,7 @@ from acdc.passes.pipeline import Pipeline
 from acdc.passes.result import Result
 from acdc.passes.training import optimizers
 from acdc.passes.training.losses import Asked, Traced, settings_among
+from acdc.quantizing import Quantizing
 from acdc.rewriting import Rewriting
 from acdc.runtime.engine import Engine
 from acdc.runtime.fitting.trials import TIME_LIMIT
@@ -43,7 +44,7 @@ _OF_THE_RUN = ("seed", "head", "pooling")
 
 
 def rewrite(
-    model: Source,
+    model: Given,
     *,
     grad: Names = (),
     seed: str = "input",
@@ -78,6 +79,8 @@ def rewrite(
     inference: bool = False,
     shape: Names | Mapping[str, Sequence[int | str] | int | str] = (),
     pin: Names | Mapping[str, Any] = (),
+    quantize: str | None = None,
+    max_error: float | None = None,
     simplify: bool = False,
     unpack_weights: bool = False,
     outputs: Names = (),
@@ -119,8 +122,8 @@ def rewrite(
 ) -> Result:
     """Rewrite a model, given as a path or a ModelProto, or each model of an exporter's folder.
 
-    The keywords are the command's flags. `data`, `inputs` and `custom_ops` serve `verify`, `on` and
-    `runner`. `overwrite` serves the `save` of a folder. `progress` reports on stderr.
+    The keywords are the command's flags. `data`, `inputs` and `custom_ops` serve `verify`, `on`,
+    `runner` and `quantize`. `overwrite` serves the `save` of a folder. `progress` prints on stderr.
     """
     check_types(rewrite, locals())
     state = _pairs(state)
@@ -135,8 +138,8 @@ def rewrite(
         raise Error("--inference needs --optimizer too.")
     if precision not in ("float32", None) and not optimizer:
         raise Error("--precision needs --optimizer too.")
-    if data is not None and not (verify or on or runner or partition):
-        raise Error("--data gives a check its inputs. Add --verify or --on.")
+    if data is not None and not (verify or on or runner or partition or quantize):
+        raise Error("--data gives a check its inputs. Add --verify, --on or --quantize.")
     if (python or chip) and not (on or runner):
         raise Error("--python and --chip need --on too.")
     configured, path = Config.read(_path(config)), path_of(model)
@@ -156,21 +159,24 @@ def rewrite(
         partition=partition,
         progress=progress,
     )
+    job: Rewriting | Quantizing = rewriting
+    if quantize is not None or max_error is not None:
+        job = Quantizing(rewriting, quantize, max_error)
     if path is None or not path.is_dir():
-        return rewriting.of_model(model, options_for(configured, path, flags))
+        return job.of_model(model, options_for(configured, path, flags))
     if partition:
         raise Error("--partition would give a folder that no host loads. Name one of its models.")
     folder = to_rewrite(path)
     asked = {file: options_for(configured, file, flags) for file in folder.models}
     with in_file(path):
-        results = rewriting.of_each(asked)
+        results = job.of_each(asked)
     read = map(Path, filter(None, [config, load, *custom_ops]))
     return FolderResult(folder, results, overwrite, read)
 
 
 def compare(
-    a: Source,
-    b: Source,
+    a: Given,
+    b: Given,
     *,
     inputs: Mapping[str, Any] | None = None,
     data: Whole | None = None,
@@ -187,7 +193,7 @@ def compare(
 
 
 def train(
-    model: Source,
+    model: Given,
     data: Data,
     output: File,
     *,
@@ -214,7 +220,7 @@ def train(
     load: File | None = None,
     head: int | str | None = None,
     pooling: str | None = None,
-    teacher: Source | None = None,
+    teacher: Given | None = None,
     processor: File | None = None,
     column: Names | Mapping[str, str] = (),
     max_length: int | None = None,
@@ -299,7 +305,7 @@ def train(
 
 def _real_data(
     data: Whole | None,
-    model: Source,
+    model: Given,
     processor: File | None,
     column: Names | Mapping[str, str],
 ) -> RealData | None:

@@ -3,14 +3,14 @@
 import gc
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from acdc.ir.errors import PolicyError, in_file, printable
-from acdc.ir.files.load import Source, path_of
+from acdc.ir.files.load import Held, Source, path_of
 from acdc.passes.config.options import Options
 from acdc.passes.default_pipeline import default_pipeline
 from acdc.passes.permissions import compile_or_advise
@@ -52,8 +52,13 @@ class Rewriting:
 
     def of_each(self, asked: Mapping[Path, Options]) -> dict[Path, Result]:
         """The models of one folder."""
-        results = {}
-        for path, share in shares(asked, self.inputs, self.examples is not None).items():
+        each = self.for_each(asked, self.examples is not None)
+        return {path: own.of_model(path, options) for path, own, options in each}
+
+    def for_each(
+        self, asked: Mapping[Path, Options], has_data: bool
+    ) -> Iterator[tuple[Path, "Rewriting", Options]]:
+        for path, share in shares(asked, self.inputs, has_data).items():
             if self.progress:
                 print(printable(f"Rewriting {path}"), file=sys.stderr)
             own = replace(
@@ -62,9 +67,8 @@ class Rewriting:
                 examples=self.examples and replace(self.examples, model=path),
                 dumps=self.dumps and self.dumps / path.stem,
             )
-            results[path] = own.of_model(path, share.options)
+            yield path, own, share.options
             gc.collect()  # the copies that the checks made are cycles, and hold all weights
-        return results
 
     def of_model(self, model: Source, options: Options) -> Result:
         end = time.monotonic() + self.time_limit
@@ -140,6 +144,7 @@ class Rewriting:
 
 
 def _for_inference(model: Source, step: Result, options: Options, pipeline: Pipeline) -> Result:
+    assert not isinstance(model, Held), "--quantize takes no optimizer"
     prepared = Prepared(Export(model), options, pipeline)
     forward = prepared.taking(prepared.model.clone(), prepared.variables(step))
     return prepared.compile(forward, options.for_inference())

@@ -92,6 +92,17 @@ def _repeatable(flag: str, metavar: str, help: str) -> Callable[[Command], Comma
 @click.option("--cache-length", type=int, metavar="N", help="Give a decoder a cache of fixed size.")
 @_repeatable("--outputs", "A,B", "Make these values the outputs, and drop what they do not need.")
 @_repeatable("--cut", "NAME", "Make this value an input.")
+@click.option(
+    "--quantize",
+    type=click.Choice(["float16", "int8", "int4"]),
+    help="Narrow the model as far as --max-error allows, by what --data shows.",
+)
+@click.option(
+    "--max-error",
+    type=float,
+    metavar="X",
+    help="The relative error that each output may have. The default depends on the type.",
+)
 @common.policy_options()
 @click.option("--opset", type=int, metavar="N", help="Raise or lower the model to this opset.")
 @_repeatable("--state", "IN=OUT", "This input and this output are one variable. Takes * globs.")
@@ -131,7 +142,7 @@ def rewrite(
     """
     from acdc.passes.config.file import find_config
 
-    checks = (flags[name] for name in ("verify", "on", "runner", "partition"))
+    checks = (flags[name] for name in ("verify", "on", "runner", "partition", "quantize"))
     if inputs and not (any(checks) or flags["precision"] == "int8"):
         raise Error("--input gives --verify its data. Add --verify or --on, or use `acdc run`.")
     flags = {name: value for name, value in flags.items() if value is not None}
@@ -237,6 +248,8 @@ def shaping_options() -> list[click.Parameter]:
         "python",
         "chip",
         "partition",
+        "quantize",
+        "max_error",
         "time_limit",
     }
     return [option for option in rewrite.params if option.name not in others]

@@ -11,6 +11,7 @@ from typing import Any
 import onnx_ir as ir
 import tomli_w
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
@@ -19,7 +20,7 @@ from acdc.ir.element_types import holds_all, rounding
 from acdc.ir.errors import Check, printable, some
 from acdc.ir.printer import type_text
 from acdc.passes.legalize.types.stand_ins import is_lossy
-from acdc.passes.report import Fit, Report
+from acdc.passes.report import Fit, Quantization, Report
 from acdc.passes.result import Result
 from acdc.runtime.folders.rewritten import FolderResult
 
@@ -86,6 +87,8 @@ def print_summary(result: Result, files: Sequence[Path]) -> None:
                 print_rows(_abridged(entries))
     if any(file.name.endswith(".init.onnx") for file in files[:-1]):
         say("\nRun the init model once for the first state, then feed each step's state back.")
+    if report.quantization:
+        _print_quantization(report.quantization)
     if report.checks:
         counts = Counter(check.status for check in report.checks)
         tally = ", ".join(f"{number} {status}" for status, number in counts.items())
@@ -101,6 +104,27 @@ def print_summary(result: Result, files: Sequence[Path]) -> None:
             say(tomli_w.dumps({"policy": fit.policy}).rstrip())
     for warning in [*map(_undeclared, report.undeclared_ops), *report.warnings]:
         say(f"\nNote: {warning}", "yellow")
+
+
+def _print_quantization(done: Quantization) -> None:
+    say(f"\nQuantized to {done.type}, in {done.took:.0f} s", "bold")
+    used, unseen = done.examples
+    kind = "made-up input" if done.is_made_up else "example"
+    sizes, times = map(decimal, done.bytes), (f"{x * 1000:,.2f} ms" for x in done.seconds)
+    print_rows(
+        [
+            ("", "before", "now", ""),
+            ("size", *sizes, f"{done.bytes[1] / done.bytes[0]:.2f} of it"),
+            ("time", *times, f"{done.seconds[1] / done.seconds[0]:.2f} of it, on one CPU thread"),
+            ("error", "", f"{done.error:.2g}", f"of {done.max_error:g} allowed, in {done.part}"),
+        ]
+    )
+    real = ", in real float16" * (done.type == "float16")
+    say(f"  Fitted on {_count(used, kind)}, and confirmed on {unseen} more{real}.")
+    say(f"  Weights: {_tally(done.forms)}.")
+    for reason in dict.fromkeys(done.wide.values()):
+        named = some((name for name, why in done.wide.items() if why == reason), 3)
+        say(f"  Left in float32, as {reason}: {named}.")
 
 
 def _verdict(fit: Fit) -> str:

@@ -45,7 +45,7 @@ class _ByName(dict[str, Variable]):
 class LoadedModel:
     """Call it with the model's inputs, in order or by name. It returns its outputs, in order."""
 
-    def __init__(self, source: files.Source) -> None:
+    def __init__(self, source: files.Given) -> None:
         path, model = files.path_of(source), files.load(source)
         with in_file(path):
             context = Context(initial_state=init_model.read_beside(model, path))
@@ -119,7 +119,7 @@ class LoadedModel:
         return results[0] if len(self._outputs) == 1 else tuple(results[: len(self._outputs)])
 
 
-def load(model: files.Source) -> LoadedModel:
+def load(model: files.Given) -> LoadedModel:
     """`model` is a path or a ModelProto."""
     return LoadedModel(model)
 

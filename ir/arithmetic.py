@@ -1,6 +1,7 @@
 """About how many multiplications and other operations a node takes."""
 
 import math
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -16,9 +17,11 @@ _FILTERS_AT = {"Conv": 1, "ConvInteger": 1, "ConvTranspose": 1, "FusedConv": 1, 
 _RECURRENT = ("GRU", "LSTM", "RNN")
 
 
-def operations(node: ir.Node, shapes: Shapes) -> int:
+def operations(node: ir.Node, shapes: Shapes, seen: Mapping[str, Sequence[int]] = {}) -> int:
+    """`seen` has the shapes that some values had in a run."""
+
     def sizes(value: ir.Value | None) -> list[int]:
-        shape = value and shapes[value].shape
+        shape = value and (seen.get(walk.name(value)) or shapes[value].shape)
         return [n if isinstance(n, int) else _OPEN_SIZE for n in shape or ()]
 
     if bodies := walk.bodies(node):

@@ -53,6 +53,14 @@ class NoBetterError(VerificationError):
         self.args = (message,)
 
 
+class NoGainError(VerificationError):
+    """No narrower model that is smaller or faster keeps within the allowed error."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__([Check("error", "failed", message)])
+        self.args = (message,)
+
+
 class RunError(Error):
     """onnxruntime refused a model, or a run failed."""
 

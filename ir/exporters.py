@@ -67,6 +67,10 @@ def names_scores(name: str) -> bool:
     return bool(_SCORES.search(name))
 
 
+def names_logits(name: str) -> bool:
+    return "logit" in name.lower()
+
+
 def names_features(name: str) -> bool:
     return bool(_FEATURES.search(name))
 
@@ -77,9 +81,31 @@ def first_position(config: Mapping[str, Any]) -> int:
     return int(config.get("pad_token_id", 1)) + 1 if is_offset else 0
 
 
+def from_tokens(
+    arrays: Mapping[str, NDArray[Any]], config: Mapping[str, Any]
+) -> dict[str, NDArray[Any]]:
+    """The inputs of a text model that follow from its tokens and their mask."""
+    if (tokens := arrays.get(TOKENS)) is None or tokens.ndim != 2:
+        return {}
+    mask, start = arrays.get(MASK, np.ones_like(tokens)), first_position(config)
+    counted = np.cumsum(mask, -1, np.int64)
+    positions = counted * mask + start - 1 if start else np.maximum(counted - 1, 0)
+    return {TOKEN_TYPES: np.zeros_like(tokens), POSITIONS: positions}
+
+
 def names_cache(name: str) -> bool:
     """Whether an input holds the keys or values of earlier positions."""
     return bool(_CACHE.search(name))
+
+
+def names_new_cache(name: str) -> bool:
+    """Whether an output holds the keys or values for later runs."""
+    return "present" in name or names_cache(name)
+
+
+def past_of(present: str) -> str:
+    """The input that takes this output in a decoder's next run."""
+    return present.replace("present", "past_key_values", 1)
 
 
 def names_encoders(name: str) -> bool:

@@ -50,6 +50,28 @@ class Narrowing:
         )
 
 
+@dataclass
+class Quantization:
+    """What `--quantize` did. Each pair has the original's figure first."""
+
+    type: str
+    error: float
+    max_error: float
+    part: str
+    """Names the part of the outputs with the largest error, which is that one."""
+    examples: tuple[int, int]
+    """Those that shaped the result, and those that only confirmed it."""
+    is_made_up: bool
+    seconds: tuple[float, float]
+    """For one batch, on one thread of onnxruntime's CPU provider."""
+    forms: dict[str, int]
+    """How many weights have each."""
+    wide: dict[str, str]
+    """The layers that still compute in float32 or are stored so, each with the reason."""
+    took: float
+    bytes: tuple[int, int] = (0, 0)
+
+
 class Batching(NamedTuple):
     """How a fixed batch was changed."""
 
@@ -129,5 +151,6 @@ class Report:
     batch_inputs: dict[str, str] = field(default_factory=dict)
     """From each further array that the loss reads to its input."""
     narrowing: Narrowing | None = None
+    quantization: Quantization | None = None
     verified_on: str | None = None
     """Says on what inputs the `checks` were made."""

@@ -3,6 +3,7 @@
 import codecs
 import logging
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
@@ -14,7 +15,17 @@ from acdc.ir.errors import Error, did_you_mean, in_file
 from acdc.ir.files import data_files, lossless, splice
 from acdc.ir.files.skim import skim
 
-Source = str | os.PathLike[str] | onnx.ModelProto
+
+@dataclass(frozen=True)
+class Held:
+    """A model that one step of acdc hands to the next. It may be larger than a ModelProto."""
+
+    model: ir.Model
+
+
+Given = str | os.PathLike[str] | onnx.ModelProto
+"""What a user can name as a model."""
+Source = Given | Held
 
 _ZIP = b"PK\x03\x04"
 
@@ -23,7 +34,7 @@ logging.getLogger("onnx_ir.serde").addHandler(logging.NullHandler())
 
 
 def path_of(source: Source) -> Path | None:
-    if isinstance(source, onnx.ModelProto):
+    if isinstance(source, onnx.ModelProto | Held):
         return None
     if not isinstance(source, str | os.PathLike):
         raise Error(f"a model is a path or an onnx.ModelProto, not {type(source).__name__}.")
@@ -40,6 +51,8 @@ def load(source: Source, weights: bool = True) -> ir.Model:
 
     Without `weights`, large tensors and those whose data file is missing are `Unread`.
     """
+    if isinstance(source, Held):
+        return source.model.clone()
     path = path_of(source)
     with in_file(path):
         proto = onnx.ModelProto()

@@ -19,6 +19,9 @@ from acdc.ir.files import data_files, lossless, ownership, splice
 from acdc.ir.files.atomic import check_writable, staging
 from acdc.ir.files.data_files import Tensors, in_memory
 
+CAME_APART = "acdc.came_apart"
+"""Marks a model whose source had a data file, though none of those tensors is left."""
+
 _PROTOBUF_LIMIT = 2**31 - 2**27  # leaves room for the graph
 _LENT_BYTES = 1 << 16
 _ALIGNMENT = 4096  # lets onnxruntime map a weight in place of copying it
@@ -27,9 +30,9 @@ _ALIGNMENT = 4096  # lets onnxruntime map a weight in place of copying it
 def needs_data_file(model: ir.Model) -> bool:
     """A model keeps its weights apart if it came that way, or is too large for one file."""
     tensors = data_files.large_tensors(model).values()
-    return any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors) or (
-        sum(tensor.nbytes for tensor in tensors) > _PROTOBUF_LIMIT
-    )
+    came_so = any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors)
+    came_so |= bool(model.meta.get(CAME_APART))
+    return came_so or sum(tensor.nbytes for tensor in tensors) > _PROTOBUF_LIMIT
 
 
 def whole_proto(model: ir.Model) -> onnx.ModelProto:
@@ -47,6 +50,12 @@ def weightless(model: ir.Model) -> onnx.ModelProto:
     weights = data_files.large_tensors(model)
     with _holding({h: data_files.external(t, "", None) for h, t in weights.items()}, weights):
         return lossless.to_proto(model)
+
+
+def size(model: ir.Model) -> int:
+    """About the bytes of its files."""
+    weights = data_files.large_tensors(model).values()
+    return weightless(model).ByteSize() + sum(tensor.nbytes for tensor in weights)
 
 
 def referring(model: ir.Model) -> tuple[bytes, Path | None] | None:

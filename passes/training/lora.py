@@ -234,7 +234,7 @@ def layer_of(node: ir.Node) -> Layer | None:
         return None
     weight, route = walk.inputs(node)[1], []
     flipped = bool(walk.attribute(node, "transB", 0))
-    while (maker := weight.producer()) and maker.op_type in (*_EXACT, *_ROUNDING):
+    while (maker := weight.producer()) and _passes_on(maker):
         if maker.domain not in ("", "com.microsoft"):
             return None
         if maker.op_type == "Transpose":
@@ -252,6 +252,13 @@ def layer_of(node: ir.Node) -> Layer | None:
         return None
     inputs, outputs = tensor.shape.numpy()[:: -1 if flipped else 1]
     return Layer(node, weight, (*route,), flipped, inputs, outputs, last)
+
+
+def _passes_on(node: ir.Node) -> bool:
+    """Whether it gives the weight that is its first input. Codes are cast, and then scaled."""
+    if node.op_type == "Mul" and (cast := walk.inputs(node)[0].producer()):
+        return cast.op_type == "Cast" and walk.inputs(cast)[0].dtype == ir.DataType.INT8
+    return node.op_type in (*_EXACT, *_ROUNDING)
 
 
 def _tensor(weight: ir.Value) -> ir.TensorProtocol:

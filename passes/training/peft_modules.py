@@ -14,6 +14,7 @@ from acdc.ir.files import texts
 from acdc.passes.context import Factors
 from acdc.passes.training import genai_names, lora, torch_names
 from acdc.passes.training.torch_names import Span
+from acdc.passes.weights.roles import RESCALED
 
 
 def by_module(
@@ -34,6 +35,7 @@ def by_module(
         if pieces:
             found[module] = _stacked(pieces, _starts(spans)[-1])
     for adapter in adapters:
+        _check_is_as_in_pytorch(adapter.layers[0], "use --adapter-format acdc")
         place, *others = set(map(_place, adapter.layers))
         if others or covered[place] != adapter.layers[0].outputs:
             raise Error(
@@ -64,6 +66,7 @@ def by_weight(model: ir.Model, adapters: Mapping[str, Factors]) -> dict[str, Fac
                 "Is it another model's?"
             )
         for start, span in zip(starts, spans, strict=False):
+            _check_is_as_in_pytorch(span.layer, "load it into the float model, and quantize that")
             if span.start in pieces[span.weight]:
                 raise Error(
                     f"it adapts {module!r} and another module, for which the model has the one "
@@ -72,6 +75,14 @@ def by_weight(model: ir.Model, adapters: Mapping[str, Factors]) -> dict[str, Fac
             pieces[span.weight][span.start] = _rows(factors, start, span.size)
             outputs[span.weight] = span.layer.outputs
     return {weight: _stacked(own, outputs[weight]) for weight, own in pieces.items()}
+
+
+def _check_is_as_in_pytorch(layer: lora.Layer, remedy: str) -> None:
+    if RESCALED in walk.name(layer.weight):
+        raise Error(
+            f"--quantize has rescaled the channels of {layer.names[0]!r}, so its adapter is not "
+            f"that of PyTorch's layer: {remedy}."
+        )
 
 
 def _place(layer: lora.Layer) -> tuple[str, str]:

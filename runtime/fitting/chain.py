@@ -48,7 +48,7 @@ class _Border(RealData):
     def summary(self, rows: int) -> str:
         return self.inputs
 
-    def batches(self, model: ir.Model) -> Iterator[tuple[list[int], Batch]]:
+    def batches(self, model: ir.Model, least: int = 1) -> Iterator[tuple[list[int], Batch]]:
         for number, case in enumerate(self.cases):
             known = case.inputs | (self.before.run(case.inputs) if self.before else {})
             yield [number], {name: known[name] for name in map(walk.name, fed(model))}

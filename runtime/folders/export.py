@@ -17,10 +17,10 @@ from acdc.runtime.folders.joining import join
 class Export:
     """An encoder and its decoder are one `model`."""
 
-    def __init__(self, source: load.Source) -> None:
+    def __init__(self, source: load.Given) -> None:
         self.path = load.path_of(source)
         self.folder = None if self.path is None else Folder.of(self.path)
-        self._sources: Sequence[load.Source] = self.folder.trained if self.folder else [source]
+        self._sources: Sequence[load.Given] = self.folder.trained if self.folder else [source]
         parts = list(map(load.load, self._sources))
         self._data = frozenset[Path]().union(*map(data_files.sources, parts))
         models = self.folder.models if self.folder else ()

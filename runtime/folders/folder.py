@@ -89,6 +89,10 @@ class Folder:
         return _genai_model(self.root)
 
 
+def is_decoder(path: Path) -> bool:
+    return path.name in _DECODERS
+
+
 def _models_in(folder: Path) -> dict[str, Path]:
     if files := sorted(folder.glob("[!.]*.onnx")) or sorted(folder.glob("onnx/*.onnx")):
         return {file.name: file for file in files}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from acdc.ir import walk
+from acdc.ir import exporters, walk
 from acdc.ir.errors import Error, did_you_mean, in_file, some
 from acdc.runtime import feeds, objectives
 from acdc.runtime.folders.description import Description
@@ -50,8 +50,11 @@ class RealData:
         share = f"{rows:,} of the " if rows < self._count else ""
         return f"{share}{self._count:,} example{'s' * (self._count > 1)} of {self._name}"
 
-    def batches(self, model: ir.Model) -> Iterator[tuple[list[int], Batch]]:
-        """The rows that are the likeliest to matter, and then the others in a random order."""
+    def batches(self, model: ir.Model, least: int = 1) -> Iterator[tuple[list[int], Batch]]:
+        """The rows that are the likeliest to matter, and then the others in a random order.
+
+        Where there are few rows, batches are so small that they number at `least` so many.
+        """
         graph = model.graph
         declared = {walk.name(value): value for value in graph.inputs}
         fed = [value for value in graph.inputs if not value.is_initializer()]
@@ -65,13 +68,18 @@ class RealData:
                 first, size, collate = self._arrays(declared, axes)
         batches = (v.shape[axes[walk.name(v)]] for v in fed if v.shape and len(v.shape) > 1)
         fixed = [n for n in batches if isinstance(n, int) and n > 0]
-        size = min(fixed, default=size) if size else 1
+        size = min(fixed, default=min(size, max(self._count // least, 1))) if size else 1
+        ranks = {value.name: len(value.shape or ()) for value in fed}
+        config = Folder.of(self.model).config if self.model and exporters.POSITIONS in ranks else {}
         order = list(dict.fromkeys([*first, *np.random.default_rng(0).permutation(self._count)]))
         for start in range(0, len(order), size)[:_MOST_BATCHES]:
             rows = sorted(map(int, order[start : start + size]))
             rows = np.resize(rows, size).tolist() if fixed else rows
             with in_file(paths):
-                batch = {name: x for name, x in collate(rows).items() if name in declared}
+                batch = collate(rows)
+                found = exporters.from_tokens(batch, config).items()
+                batch = {name: x for name, x in found if ranks.get(name) == 2} | batch
+                batch = {name: x for name, x in batch.items() if name in declared}
                 yield rows, feeds.checked(batch, declared)
 
     def _examples(

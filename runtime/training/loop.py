@@ -39,7 +39,7 @@ _CHECKPOINT_SECONDS = 600
 
 
 def train(
-    source: load.Source,
+    source: load.Given,
     data: Data,
     validation: Data | float | None,
     options: Options,

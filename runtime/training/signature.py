@@ -75,17 +75,8 @@ class Signature:
         return is_float and len(shape) > 2 and any(map(is_open, shape[1:]))
 
     def derived(self, arrays: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-        """The inputs of a text model that follow from its tokens and their mask."""
-        if (tokens := arrays.get(exporters.TOKENS)) is None or tokens.ndim != 2:
-            return {}
-        found = {exporters.TOKEN_TYPES: np.zeros_like(tokens)}
-        mask = arrays.get(exporters.MASK, np.ones_like(tokens))
-        counted = np.cumsum(mask, -1, np.int64)
-        start = (
-            exporters.first_position(self._config()) if exporters.POSITIONS in self.inputs else 0
-        )
-        positions = counted * mask + start - 1 if start else np.maximum(counted - 1, 0)
-        found[exporters.POSITIONS] = positions
+        config = self._config() if exporters.POSITIONS in self.inputs else {}
+        found = exporters.from_tokens(arrays, config)
         return {
             name: x.astype(dtype.numpy())
             for name, x in found.items()

@@ -3,6 +3,7 @@
 from collections import Counter
 
 import kit
+import narrowing
 import numpy as np
 import onnx
 import pytest
@@ -52,6 +53,15 @@ def test_the_gradients_of_a_small_network(runtime):
         with_weights(model, w=(3, 2, 3, 3), v=dense), grad="y", on=runtime, **FLAGS
     )
     assert set(result.report.gradients) == {"w", "v"} and result.report.fit.error < 2e-3
+
+
+@each_chip
+def test_a_chip_takes_an_int8_network_as_it_was_quantized(runtime):
+    images = {"x": narrowing.normal(32, 3, 16, 16)}
+    result = acdc.rewrite(narrowing.cnn(), quantize="int8", data=images, on=runtime, shape="n=1")
+    layers = [node for node in result.model.graph if node.op_type == "Conv"]
+    assert [x.producer().op_type for n in layers for x in n.inputs[:2]] == ["DequantizeLinear"] * 6
+    assert result.report.fit.runtime.startswith(runtime) and not result.report.approximated
 
 
 def test_probe_finds_what_the_shipped_table_says():

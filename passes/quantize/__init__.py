@@ -1,0 +1,1 @@
+"""Narrowing a model: all that `--quantize` knows without running one."""
