@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from acdc.ir import functions, opsets, walk
 from acdc.passes.context import Context
+from acdc.passes.legalize import declarations
 from acdc.passes.legalize.conversion import offences
 from acdc.passes.legalize.input_casts import leave_casts_to_the_caller
 from acdc.passes.legalize.ir_version import lower_ir_version
@@ -69,13 +70,9 @@ def opset(model: ir.Model, context: Context) -> None:
         _refuse_the_rest(context)
     if (limit := context.options.opset_limit) is not None:
         lower_ir_version(model, None if is_converted else limit)
-        _import_the_standard_first(model)
-
-
-def _import_the_standard_first(model: ir.Model) -> None:
-    """A converter may take the first import for the model's opset, whatever its domain."""
-    for domain in [domain for domain in model.opset_imports if domain]:
-        model.opset_imports[domain] = model.opset_imports.pop(domain)
+        declarations.import_the_standard_first(model)
+        if context.options.runtimes:
+            declarations.unname_anonymous_sizes(model)
 
 
 def _repair(model: ir.Model, context: Context, repairs: Sequence[Repair]) -> None:

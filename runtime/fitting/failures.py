@@ -14,7 +14,7 @@ from acdc.ir.control_flow import is_if
 from acdc.ir.errors import Error, PolicyError
 from acdc.ir.files import atomic, save
 from acdc.runtime.fitting.blame import Blame
-from acdc.runtime.fitting.parts import Part, has_open_sizes
+from acdc.runtime.fitting.parts import Part, fed, has_open_sizes
 from acdc.runtime.fitting.runners import Fault, write_arrays
 
 _SAID = 600
@@ -94,3 +94,13 @@ def first_obstacle(error: Error) -> str:
     """Of those that a refusal lists."""
     lines = [line.strip() for line in error.args[0].rpartition("of a repair:")[2].splitlines()]
     return re.sub(r" \(\S+ is denied\)$", "", lines[min(1, len(lines) - 1)])
+
+
+def open_sizes_error(runtime: str, model: ir.Model) -> FitError:
+    """Names the inputs: `--shape batch=1` may have been given, and have left other sizes open."""
+    flags = (
+        f"--shape {x.name}={','.join(str(n) if isinstance(n, int) else '?' for n in x.shape)}"
+        for x in fed(model)
+        if x.shape and x.shape.is_dynamic()
+    )
+    return FitError(f"{runtime} takes no open sizes. Give a number for each ? in {' '.join(flags)}")

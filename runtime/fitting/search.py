@@ -21,7 +21,7 @@ from acdc.runtime.engine import Engine
 from acdc.runtime.fitting import fallbacks
 from acdc.runtime.fitting.blame import Blame, Blamer
 from acdc.runtime.fitting.examiner import Examiner
-from acdc.runtime.fitting.failures import DeadEnd, FitError, first_obstacle
+from acdc.runtime.fitting.failures import DeadEnd, FitError, first_obstacle, open_sizes_error
 from acdc.runtime.fitting.parts import Whole, has_open_sizes
 from acdc.runtime.fitting.remedies import ONLY_FLOATS, Rules, joined, remedies
 from acdc.runtime.fitting.runners import DIFFERS, Runner
@@ -152,7 +152,7 @@ class _Search:
         inputs = trials.case.inputs
         trials.require_working()
         if fault.kind != DIFFERS and has_open_sizes(model) and not trials.takes_open_sizes():
-            raise FitError(f"{self._name} takes no open sizes. Fix them with --shape.")
+            raise open_sizes_error(self._name, model)
         trials.say(f"It {fault.kind} the model. Looking for the cause")
         suspects = earlier[-1].origins if earlier else set() if "target" in rules else self._stuck
         blamer = Blamer(Whole(model, inputs, self._engine), fault, trials, suspects)

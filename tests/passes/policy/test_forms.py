@@ -206,3 +206,11 @@ def test_a_target_finds_the_standard_opset_first():
     model = kit.parse("g (float[4] x) => (float[] y) { y = Tanh(x) }", 17)
     model.opset_import.insert(0, onnx.helper.make_opsetid("com.microsoft", 1))
     assert acdc.rewrite(model, target="rknn").to_proto().opset_import[0].domain == ""
+
+
+def test_a_target_gets_no_name_for_sizes_that_are_not_the_same():
+    model = kit.parse("g (float[n, h, w] x) => (float[] y) { y = Tanh(x) }")
+    for size in model.graph.input[0].type.tensor_type.shape.dim[1:]:
+        size.dim_param = "?"
+    (x,) = acdc.rewrite(model, target="tensorrt").model.graph.inputs
+    assert [size.value for size in x.shape] == ["n", None, None]

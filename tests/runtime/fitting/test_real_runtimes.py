@@ -144,7 +144,7 @@ def test_a_chip_that_does_not_exist_is_refused(runtime):
 
 
 def test_open_sizes_end_the_search_on_qnn_at_once():
-    with pytest.raises(acdc.FitError, match="takes no open sizes"):
+    with pytest.raises(acdc.FitError, match=r"takes no open sizes.* --shape x=\?"):
         acdc.rewrite(kit.parse("g (float[N] x) => (float[N] y) { y = Relu(x) }"), on="qnn")
 
 
