@@ -112,7 +112,9 @@ class Chooser:
         """The plan for the lowest price at which the expected squared error is in the `budget`."""
         low, high = least_price, least_price * _DEAREST
         if (plan := self.at(low, may_be_narrow)).error <= budget:
-            return plan
+            # The allowance has room for those layers, so only their small gain keeps them wide.
+            own = {one: GAINS_LITTLE if x == LOSES else x for one, x in plan.reasons.items()}
+            return plan._replace(reasons=own)
         best = None
         for _ in range(_HALVINGS):
             plan = self.at(price := math.sqrt(low * high), may_be_narrow)

@@ -12,6 +12,8 @@ import onnx_ir as ir
 
 from acdc.ir import exporters, walk
 from acdc.ir.errors import Error, some
+from acdc.ir.shapes import Shapes
+from acdc.ir.shapes.implied import implied_sizes
 from acdc.runtime.engine import Engine
 from acdc.runtime.judge.cases import Cases
 from acdc.runtime.judge.real_data import RealData
@@ -24,6 +26,7 @@ _MOST_BATCHES, _LEAST_BATCHES = 2 * _BATCHES, 8
 _DEALING = "fcfsffcf"
 """Each batch in turn goes to fitting, confirming or steering."""
 _MADE_UP = 12
+_IMPLIED = "acdc.implied_sizes"
 
 
 @dataclass
@@ -103,7 +106,7 @@ def completed(batch: Mapping[str, Any], model: ir.Model) -> Batch:
         if name == exporters.CACHE_SWITCH:
             found[name] = np.zeros([1] * len(value.shape), value.dtype.numpy())
         elif exporters.names_cache(name) and exporters.TOKENS in found:
-            found[name] = _empty_cache(value, len(found[exporters.TOKENS]))
+            found[name] = _empty_cache(value, len(found[exporters.TOKENS]), model)
     if missing := [n for n, value in fed.items() if n not in found and not value.is_initializer()]:
         raise Error(
             f"the data has nothing for {some(missing)}. Add that, or give --input or --pin."
@@ -111,7 +114,10 @@ def completed(batch: Mapping[str, Any], model: ir.Model) -> Batch:
     return found
 
 
-def _empty_cache(value: ir.Value, rows: int) -> Any:
+def _empty_cache(value: ir.Value, rows: int, model: ir.Model) -> Any:
+    """The size of a head may be open, and follow from the nodes."""
     assert value.shape is not None and value.dtype is not None
-    sizes = [size if isinstance(size, int) else 0 for size in value.shape]
+    if (implied := model.meta.get(_IMPLIED)) is None:
+        implied = model.meta[_IMPLIED] = implied_sizes(Shapes(model))
+    sizes = [n if isinstance(n, int) else implied.get(str(n.value), 0) for n in value.shape]
     return np.zeros([rows, *sizes[1:]], value.dtype.numpy())

@@ -22,6 +22,7 @@ from acdc.runtime.quantization.routes import Batch, giving
 from acdc.runtime.quantization.yardstick import Yardstick
 
 LOSS = "acdc.error"
+_LAST_WITH_RANDOM_KERNELS = 21
 _UNIT_VARIANCE = math.sqrt(3)
 
 
@@ -90,7 +91,8 @@ def _backward(model: ir.Model, slopes: Sequence[str], yardstick: Yardstick, coun
     )
     defined = {value.name for value in walk.values(model.graph)}
     wrt = tuple(name for name in dict.fromkeys(slopes) if name in defined)
-    options = Options(gradient=Gradient(grad=(LOSS,), wrt=wrt, allow_unused=True))
+    gradient = Gradient(grad=(LOSS,), wrt=wrt, allow_unused=True)
+    options = Options(gradient=gradient, max_opset=_LAST_WITH_RANDOM_KERNELS)
     return compile_loaded(model, None, options, default_pipeline())
 
 

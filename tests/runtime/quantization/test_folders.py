@@ -106,3 +106,19 @@ def test_a_language_model_reads_texts_with_its_tokenizer():
     found, right = (language.run(f"{root}/model.onnx", [[20, 21, 22]]) for root in ("out", "m"))
     assert 0 < np.linalg.norm(found - right) < 0.07 * np.linalg.norm(right)
     assert Path("out/tokenizer.json").exists()
+
+
+def test_fused_attention_in_a_late_opset_with_a_cache_of_open_width():
+    text = """g (int64[b, s] input_ids, float[b, 1, p, width] past_key,
+        float[b, 1, p, width] past_value) => (float[b, s, 259] logits)
+        <int32[1] last = {2}, int32 total = {3}> {
+        e = Gather(table, input_ids) q = MatMul(e, wq) k = MatMul(e, wk) v = MatMul(e, wv)
+        a, present_key, present_value = com.microsoft.GroupQueryAttention<num_heads = 2,
+            kv_num_heads = 1>(q, k, v, past_key, past_value, last, total)
+        logits = MatMul(a, head) }"""
+    sizes = {"wq": (64, 64), "wk": (64, 32), "wv": (64, 32), "head": (64, 259)}
+    model = layered(text, 22, table=(259, 64), **sizes)
+    tokens = np.random.default_rng(0).integers(0, 259, (64, 3))
+    result = acdc.rewrite(model, quantize="int8", data={"input_ids": tokens})
+    empty = dict.fromkeys(["past_key", "past_value"], np.zeros((1, 1, 0, 32), np.float32))
+    assert 0 < distance(model, result, input_ids=tokens[:1] // 2, **empty) < 0.1
