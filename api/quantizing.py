@@ -28,6 +28,7 @@ from acdc.runtime.quantization.generation import Generation
 from acdc.runtime.quantization.quantizer import Quantizer
 from acdc.runtime.quantization.routes import Batch
 
+_AROUND = "for the rewrites before and after quantizing"
 _MADE_UP = (
     "Only made-up inputs were tried. Real ones may have other errors, or overflow where these "
     "kept 16 times below the limit. --data would tell."
@@ -100,6 +101,8 @@ class Quantizing:
         result.report.warnings += [_MADE_UP] * done.is_made_up
         result.report.warnings += rewriting.examples.warnings if rewriting.examples else []
         _take_over(result.report, floats.report)
+        if result.report.checks:
+            result.report.verified_on = f"{result.report.verified_on}, {_AROUND}"
         return result
 
     def _kernels(self, options: Options) -> Kernels:

@@ -124,7 +124,7 @@ def _print_quantization(done: Quantization) -> None:
     say(f"  Weights: {_tally(done.forms)}.")
     for reason in dict.fromkeys(done.wide.values()):
         named = some((name for name, why in done.wide.items() if why == reason), 3)
-        say(f"  Left in float32, as {reason}: {named}.")
+        say(f"  Computed in float32, as {reason}: {named}.")
 
 
 def _verdict(fit: Fit) -> str:

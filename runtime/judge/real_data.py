@@ -114,6 +114,9 @@ class RealData:
         }
         whole = {name for name, x in found.items() if x.ndim > ranks[name]}
         axes = {n: 0 if n in whole else batch_axes.get(n, 0) for n, x in found.items() if x.ndim}
+        are_at_odds = len({found[name].shape[axis] for name, axis in axes.items()}) > 1
+        if are_at_odds and len({len(found[name]) for name in axes}) == 1:  # the rows come first
+            found |= {name: np.moveaxis(found[name], 0, axis) for name, axis in axes.items()}
         counts = {name: found[name].shape[axis] for name, axis in axes.items()}
         if len(set(counts.values())) > 1:
             listed = ", ".join(f"{name!r} has {count}" for name, count in counts.items())

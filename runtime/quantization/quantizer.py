@@ -168,7 +168,7 @@ class Quantizer:
             if any(plan.error == one.plan.error for one in tried):
                 break
             tried.append(latest := self._tried(plan, {}))
-            if _NEAR * aim <= (error := latest.verdict.error) <= aim / math.sqrt(_AIM):
+            if _NEAR * aim <= (error := latest.verdict.error) <= aim:
                 return latest
             low, high = (low, plan.error) if error > aim else (plan.error, high)
             budget = plan.error * min(max(aim / max(error, 1e-30), 0.25), 4) ** 2

@@ -131,6 +131,17 @@ def test_a_branch_that_no_example_takes_stays_as_it_is():
     assert 0 < errors[0] < 0.07 and errors[1] < 1e-6
 
 
+def test_a_states_rows_may_come_first_though_its_batch_does_not():
+    text = """g (float[batch, 128] x, float[2, batch, 128] state) => (float[2, batch, 128] y) {
+        a = MatMul(x, w) y = Add(a, state) }"""
+    model, states = layered(text, w=(128, 128)), normal(128, 2, 128)
+    a, b = (
+        acdc.rewrite(model, quantize="int8", data=ROWS | {"state": x}).to_proto()
+        for x in (states, states.swapaxes(0, 1))
+    )
+    assert a == b
+
+
 def test_the_summary_and_a_data_file():
     onnx.save(mlp(), "m.onnx", save_as_external_data=True, location="m.data")
     np.savez("rows.npz", **ROWS)
