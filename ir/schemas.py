@@ -44,6 +44,8 @@ ATTEND = (ACDC, "Attend")
 ROW_LOSSES = (ACDC, "RowLosses")
 """Takes an output layer's input, its scores, each row's class, and whether it is ignored.
 Gives the cross-entropy of each row, and its slope for that input. It is as short-lived."""
+NORMALIZE = (ACDC, "Normalize")
+"""Takes vectors and an epsilon. Gives them divided by their root mean square, and that root."""
 
 
 @dataclass(frozen=True)
@@ -207,6 +209,7 @@ _OWN = {
     (ACDC, "StopGradient"): [Schema(1, (_VALUE,), (_VALUE,))],
     ALL_REDUCE: [Schema(1, (_VALUE,), (_VALUE,))],
     ATTEND: [Schema(1, (_ANY,), (_VALUE,))],
+    NORMALIZE: [Schema(1, (_ANY,), (_ANY,))],
     ROW_LOSSES: [Schema(1, (_ANY,), (_ANY,))],
     CUSTOM_GRADIENT: [
         Schema(1, (_ANY,), (_ANY,), {"acdc.gradient": Attribute(ir.AttributeType.GRAPH)})

@@ -12,7 +12,7 @@ from acdc.ir.errors import Error
 
 INT64 = ir.DataType.INT64
 END = np.iinfo(np.int64).max
-UNTUNED = "acdc.untuned"
+TUNED_FOR = "acdc.tuned_for"
 _WIDE = 128
 """From this width on, a product with ones sums a matrix's rows faster than ReduceSum does."""
 
@@ -163,9 +163,10 @@ def pad_axis(
     return op.Pad(x, pads, fill)
 
 
-def is_tuned(op: Builder) -> bool:
-    """Whether to take the longer forms that are faster on onnxruntime's kernels."""
-    return not op.model.meta.get(UNTUNED)
+def tuned_for(op: Builder) -> str | None:
+    """The provider of onnxruntime whose kernels may call for a longer form that is faster."""
+    provider: str | None = op.model.meta.get(TUNED_FOR, "cpu")
+    return provider
 
 
 def sum_to(op: Builder, g: Expr, x: Expr) -> Expr:
@@ -188,7 +189,7 @@ def sum_to(op: Builder, g: Expr, x: Expr) -> Expr:
     if len(certain) == extra:
         width = x.shape[0] if x.rank == 1 else None
         is_wide = isinstance(width, int) and width >= _WIDE
-        if extra and g.dtype == ir.DataType.FLOAT and is_wide and is_tuned(op):
+        if extra and g.dtype == ir.DataType.FLOAT and is_wide and tuned_for(op):
             rows = op.Flatten(g, axis=-1)
             return filled(op, [extent(op, rows, 0)], 1, g) @ rows
         return op.ReduceSum(g, certain, keepdims=0) if certain else g

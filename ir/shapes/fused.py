@@ -209,6 +209,11 @@ def _attend(
     return [Fact(q.type, (*_shape(q)[:-1], _shape(v)[-1]))]
 
 
+@_rule("acdc::Normalize")
+def _normalize(symbols: Symbols, node: ir.Node, x: Fact, epsilon: Fact) -> list[Fact]:
+    return [Fact(x.type, x.shape), Fact(x.type, (*_shape(x)[:-1], 1))]
+
+
 @_rule("acdc::RowLosses")
 def _row_losses(symbols: Symbols, node: ir.Node, x: Fact, *others: Fact) -> list[Fact]:
     return [Fact(x.type, (*_shape(x)[:-1], 1)), Fact(x.type, x.shape)]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from acdc.ir import edits, functions, names, opsets, walk
-from acdc.ir.build.idioms import UNTUNED
+from acdc.ir.build.idioms import TUNED_FOR
 from acdc.ir.errors import Error, some
 from acdc.ir.interface import Interface
 from acdc.ir.opsets.ranges import make_range_limits_scalars
@@ -20,7 +20,7 @@ from acdc.passes.gradients.path import Flow
 from acdc.passes.gradients.problem import Problem
 from acdc.passes.gradients.selection import Values
 from acdc.passes.gradients.traced import is_traced_with_gradients, lower_traced_gradients
-from acdc.passes.policy.suitability import Demands, are_met
+from acdc.passes.policy.suitability import Demands, are_met, provider_of
 from acdc.passes.state.promotion import promote_variables
 from acdc.passes.weights import stores
 
@@ -39,7 +39,8 @@ def gradients(model: ir.Model, context: Context) -> None:
     context.is_edited |= vectorize(model)
     if not wants_gradients(model, context):
         return
-    model.meta[UNTUNED] = not are_met(_TUNED, context.options)
+    is_tuned = are_met(_TUNED, context.options)
+    model.meta[TUNED_FOR] = provider_of(context.options) if is_tuned else None
     _prepare(model, context)
     lower_traced_gradients(model, context)
     # Now the backward pass sees each variable as it was read, whatever is written later.

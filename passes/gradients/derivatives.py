@@ -37,7 +37,9 @@ def gradient(problem: Problem) -> list[ir.Value]:
         for g, source in zip(found, problem.sources, strict=True)
     ]
     placed = op.append(graph, *results)
-    if problem.context.options.gradient.recompute or problem.is_lean:
+    # On a GPU, each of its control edges makes the host wait.
+    is_free = problem.is_lean and idioms.tuned_for(op) == "cpu"
+    if problem.context.options.gradient.recompute or is_free:
         recompute(problem, placed, [seed.value for seed in seeds])
     if problem.is_lean:
         lean.spell_out(op)

@@ -16,6 +16,7 @@ from acdc.ir.cloning import Substitution
 from acdc.ir.interface import Interface
 
 _PRODUCTS = {("", name) for name in ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")}
+LOSS_SCALE = "loss_scale"
 _FIRST_SCALE = 2.0**16
 _GROWTH_INTERVAL = 2000
 
@@ -43,7 +44,7 @@ def narrow_products(op: Builder) -> bool:
 
 
 def add_loss_scale(model: ir.Model) -> ir.Value:
-    name = names.Namer(value.name for value in walk.values(model.graph)).fresh("loss_scale")
+    name = names.Namer(value.name for value in walk.values(model.graph)).fresh(LOSS_SCALE)
     first = ir.tensor(np.array(_FIRST_SCALE, np.float32), name=name)
     model.graph.register_initializer(scale := ir.val(name, first.dtype, (), const_value=first))
     Interface(model).let_callers_feed(scale)

@@ -125,7 +125,7 @@ def wrap(op: Builder, node: ir.Node, token: Expr) -> ir.Node:
     """Put a node inside an If that waits for `token`, and whose last output can be tapped."""
     if walk.bodies(node):
         raise Error(f"{describe(node)} must be ordered, but has no input that can be gated.")
-    never = op.Cast(op.ReduceSum(token, keepdims=0), to=ir.DataType.BOOL)
+    never = op.Unsqueeze(op(False), token)
     scaffold(op.insert_before(node, never))
     results = [value for value in node.outputs if value.name]
     # Both branches must yield the results, so where there are any, both hold the node.

@@ -71,11 +71,12 @@ def _rms_norm(divide: Callable[[Builder, Expr, Expr], Expr]) -> Pattern:
     return Pattern(find, replace, tolerance=0, shared=True)
 
 
-RMS_NORMS = (
-    _rms_norm(lambda op, x, root: x / root),
-    _rms_norm(lambda op, x, root: x * (1 / root)),
-    _rms_norm(lambda op, x, root: x * op.Reciprocal(root)),
+DIVISIONS: tuple[Callable[[Builder, Expr, Expr], Expr], ...] = (
+    lambda op, x, root: x / root,
+    lambda op, x, root: x * (1 / root),
+    lambda op, x, root: x * op.Reciprocal(root),
 )
+RMS_NORMS = tuple(map(_rms_norm, DIVISIONS))
 LAYER_NORM = Pattern(_spelled_layer_norm, _layer_norm, tolerance=0, shared=True)
 EXACT_GELU = _gelu("none", lambda op, x: op.Erf(x / math.sqrt(2)))
 _FUSIONS = (

@@ -18,8 +18,15 @@ class Demands(NamedTuple):
     """Whether it needs sizes that are known only at run time, and types and ranks of its choice."""
 
 
+def provider_of(options: Options) -> str:
+    """A GPU's forms run on a CPU too, so that one counts where there are several."""
+    return next((runtime.name for runtime in options.runtimes if runtime.name != "cpu"), "cpu")
+
+
 def are_met(demands: Demands, options: Options) -> bool:
-    if any(runtime.name not in demands.providers for runtime in options.runtimes):
+    if not {runtime.name for runtime in options.runtimes} <= {"cpu", *demands.providers}:
+        return False
+    if provider_of(options) not in demands.providers:
         return False
     if demands.is_dynamic and (options.static_shapes or options.types or options.max_rank):
         return False

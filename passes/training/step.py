@@ -18,12 +18,18 @@ from acdc.passes.config.parts import FED
 from acdc.passes.context import Context
 from acdc.passes.gradients import lean
 from acdc.passes.gradients.precision import next_scale
+from acdc.passes.policy.suitability import Demands, are_met
 from acdc.passes.training import optimizers
 from acdc.passes.training.standard_ops import lower_optimizer_ops
 from acdc.passes.weights import naming
 
 LEARNING_RATE = "learning_rate"
 _SMALL_BYTES = 64 * 1024  # a session updates larger weights in place
+_ON_A_GPU = Demands(["Concat", "Split"], providers=["cuda"])
+_QUICK_BYTES = 1 << 20
+"""A GPU copies such a weight in less time than the launches of an update take."""
+_POINTERS = 32
+"""CUDA's Concat and Split take so many equal parts without an upload."""
 
 
 def optimizer(model: ir.Model, context: Context) -> None:
@@ -158,13 +164,15 @@ class _Step:
 
         One for each adapter of a language model would be a quarter of the step's nodes.
         """
-        joins, groups = lean.suits(self._model, self._options), defaultdict(list)
+        is_on_gpu, groups = are_met(_ON_A_GPU, self._options), defaultdict(list)
+        is_lean = lean.suits(self._model, self._options)
+        limit = _QUICK_BYTES if is_on_gpu else _SMALL_BYTES if is_lean else 0
         for number, weight in enumerate(self._weights):
             stored = _stored(weight)
             kind = stored.dtype, stored.shape.numpy(), self._factors.get(weight, 1)
-            is_small = len(stored.shape) > 0 and stored.nbytes < _SMALL_BYTES
-            groups[kind if joins and is_small else number].append(number)
-        return list(groups.values())
+            groups[kind if len(stored.shape) and stored.nbytes < limit else number].append(number)
+        most = _POINTERS if is_on_gpu else len(self._weights)
+        return [one[n : n + most] for one in groups.values() for n in range(0, len(one), most)]
 
     def _accumulate(self, lr: Expr, gradients: Sequence[Expr], steps: int) -> None:
         """Every so many runs, one update with their mean gradient."""

@@ -1,28 +1,34 @@
-"""Forms in which the step of a language model keeps little, on onnxruntime's CPU provider.
+"""Forms in which the step of a language model keeps little, on onnxruntime's CPU and CUDA.
 
 Attention and the output layer with its loss each become one op before they are differentiated, and
-a Loop over blocks afterwards. Neither then holds more than one block's scores.
+a Loop over blocks afterwards. Neither then holds more than one block's scores. On a GPU, a Loop or
+a size that depends on the data would make the host wait, so the forms there have neither.
 """
 
 from collections.abc import Container
 
 import onnx_ir as ir
 
-from acdc.ir import exporters, ops, schemas, walk
+from acdc.ir import edges, exporters, ops, schemas, walk
 from acdc.ir.build.builder import Builder, scope_of
 from acdc.passes.config.options import Options
-from acdc.passes.gradients.lean import attention, scores
+from acdc.passes.gradients.lean import attention, norms, scores
 from acdc.passes.gradients.path import Path
+from acdc.passes.optimize.patterns import Rewriter
 from acdc.passes.policy.suitability import Demands, are_met
 
 _EMITTED = """
     Add ArgMax Cast Concat ConstantOfShape CumSum Div Equal Expand Flatten Gather GatherElements
     Gemm Greater Identity If Less Log Loop MatMul Max Min Mul Neg NonZero Not Or Pad Range
-    ReduceMax ReduceSum Reshape ScatterElements ScatterND Shape Size Slice Softmax Split Squeeze
-    Sub Sum Transpose Unsqueeze Where
+    ReduceMax ReduceMean ReduceSum Reshape ScatterElements ScatterND Shape Size Slice Softmax Split
+    Sqrt Squeeze Sub Sum Transpose Unsqueeze Where
 """
-DEMANDS = Demands(_EMITTED.split(), providers=["cpu"], is_dynamic=True)
-_SPELLINGS = {schemas.ATTEND: attention.spelled, schemas.ROW_LOSSES: scores.spelled}
+DEMANDS = Demands(_EMITTED.split(), providers=["cpu", "cuda"], is_dynamic=True)
+_SPELLINGS = {
+    schemas.NORMALIZE: norms.spelled,
+    schemas.ATTEND: attention.spelled,
+    schemas.ROW_LOSSES: scores.spelled,
+}
 
 
 def suits(model: ir.Model, options: Options) -> bool:
@@ -37,12 +43,14 @@ def suits(model: ir.Model, options: Options) -> bool:
 
 def fuse(op: Builder, path: Path, pinned: Container[ir.Value]) -> bool:
     """Returns whether the graph changed."""
-    changed = False
-    for node in path.nodes(op.model.graph):
+    changed, nodes = False, path.nodes(op.model.graph)
+    for node in nodes:
         if find := {"Softmax": attention.fuse, "LogSoftmax": scores.fuse}.get(node.op_type):
             op.scope = scope_of(node)
             changed |= find(op, node, path, pinned)
             op.take(())
+    rewriter = Rewriter(op, lambda node: node.outputs[0] in pinned or edges.has_edges(node))
+    changed |= rewriter.apply(norms.PATTERNS, [node for node in nodes if node.graph]) > 0
     if changed:
         op.model.opset_imports[schemas.ACDC] = 1
     return changed

@@ -185,36 +185,52 @@ def _before_repeating(op: Builder, chain: Chain, x: Expr) -> Expr:
     return _stretched(op, own, [1, groups, 1, 1])
 
 
-class _Block:
+class _Whole:
     """Its queries are stacked, so that each head of the keys has one product."""
 
+    def __init__(self, op: Builder, q: Expr, k: Expr, bias: Expr) -> None:
+        self._op, self._heads, self._groups = op, q.shape[HEADS], k.shape[HEADS]
+        self._bias = bias
+
+    def rows(self, x: Expr) -> Expr:
+        return self._regrouped(x, self._groups)
+
+    def by_heads(self, rows: Expr) -> Expr:
+        return self._regrouped(rows, self._heads)
+
+    def weights(self, queries: Expr, keys: Expr) -> Expr:
+        scores = self.by_heads(queries @ _flipped(self._op, keys))
+        return self._regrouped(self._op.Softmax(scores + self._bias), self._groups)
+
+    def gradients(self, g: Expr, along: Expr, q: Expr, keys: Expr, values: Expr) -> list[Expr]:
+        op, queries, to_y = self._op, self.rows(q), self.rows(g)
+        weights = self.weights(queries, keys)
+        to_scores = weights * (to_y @ _flipped(op, values) - self.rows(along))
+        to_q = self.by_heads(to_scores @ keys)
+        return [to_q, _flipped(op, to_scores) @ queries, _flipped(op, weights) @ to_y]
+
+    def _regrouped(self, x: Expr, heads: Size) -> Expr:
+        return x if self._heads == self._groups else self._op.Reshape(x, [0, heads, -1, 0])
+
+
+class _Block(_Whole):
     def __init__(
         self, op: Builder, number: Expr, q: Expr, k: Expr, bias: Expr, reach: Expr
     ) -> None:
-        self._op, self._heads, self._groups = op, q.shape[HEADS], k.shape[HEADS]
         self._start = number * op([BLOCK])
         self._end = self._start + BLOCK
         last_row = op([idioms.extent(op, bias, POSITIONS)]) - 1  # one row may serve all queries
         # With the blocks before it, so that the gradient of the keys only grows.
         self.length = op.ReduceMax(op.Slice(reach, [0], self._end))
         first = op.Min(self._start, last_row)
-        self._bias = op.Slice(bias, [first, 0], [self._end, self.length], [POSITIONS, FEATURES])
+        own = op.Slice(bias, [first, 0], [self._end, self.length], [POSITIONS, FEATURES])
+        super().__init__(op, q, k, own)
 
     def rows(self, x: Expr) -> Expr:
-        return self._regrouped(self._op.Slice(x, self._start, self._end, [POSITIONS]), self._groups)
+        return super().rows(self._op.Slice(x, self._start, self._end, [POSITIONS]))
 
     def keys(self, x: Expr) -> Expr:
         return self._op.Slice(x, [0], self.length, [POSITIONS])
-
-    def after(self, done: Expr, rows: Expr) -> Expr:
-        return self._op.Concat(done, self._regrouped(rows, self._heads), axis=POSITIONS)
-
-    def weights(self, queries: Expr, keys: Expr) -> Expr:
-        scores = self._regrouped(queries @ _flipped(self._op, keys), self._heads)
-        return self._regrouped(self._op.Softmax(scores + self._bias), self._groups)
-
-    def _regrouped(self, x: Expr, heads: Size) -> Expr:
-        return x if self._heads == self._groups else self._op.Reshape(x, [0, heads, -1, 0])
 
 
 def spelled(op: Builder, node: ir.Node) -> list[Expr]:
@@ -222,10 +238,15 @@ def spelled(op: Builder, node: ir.Node) -> list[Expr]:
 
     def step(number: Expr, done: Expr) -> list[Expr]:
         block = _Block(op, number, q, k, bias, reach)
-        return [block.after(done, block.weights(block.rows(q), block.keys(k)) @ block.keys(v))]
+        rows = block.weights(block.rows(q), block.keys(k)) @ block.keys(v)
+        return [op.Concat(done, block.by_heads(rows), axis=POSITIONS)]
 
     *outer, length, _ = idioms.extents(op, q)
     width = idioms.extent(op, v, FEATURES)
+    if idioms.tuned_for(op) == "cuda":
+        whole = _Whole(op, q, k, bias)
+        y = whole.weights(whole.rows(q), k) @ v
+        return [idioms.reshape(op, y, [*outer, length, width])]
     empty = idioms.filled(op, [*outer, 0, width], 0, q)
     (y,) = regions.repeat(
         op, _blocks(op, reach), step, [empty], [_growing(op, op(node.outputs[0]))]
@@ -241,20 +262,18 @@ def attend(
 
     def step(number: Expr, to_q: Expr, to_k: Expr, to_v: Expr) -> list[Expr]:
         block = _Block(op, number, q, k, bias, reach)
-        queries, keys, to_y = block.rows(q), block.keys(k), block.rows(g)
-        weights = block.weights(queries, keys)
-        to_scores = weights * (to_y @ _flipped(op, block.keys(v)) - block.rows(along))
-        to_k, to_v = _padded(op, block.length, to_k, to_v)
-        return [
-            block.after(to_q, to_scores @ keys),
-            to_k + _flipped(op, to_scores) @ queries,
-            to_v + _flipped(op, weights) @ to_y,
-        ]
+        rows, *own = block.gradients(g, along, q, block.keys(k), block.keys(v))
+        sums = map(Expr.__add__, _padded(op, block.length, to_k, to_v), own)
+        return [op.Concat(to_q, rows, axis=POSITIONS), *sums]
 
-    empty = [op.Slice(x, [0], [0], [POSITIONS]) for x in (q, k, v)]
-    facts = [_growing(op, x) for x in (q, k, v)]
-    to_q, *others = regions.repeat(op, _blocks(op, reach), step, empty, facts)
-    found = to_q, *_padded(op, idioms.extent(op, k, POSITIONS), *others)
+    if idioms.tuned_for(op) == "cuda":
+        # The zero keeps onnxruntime from taking the forward pass's weights, and keeping them.
+        found = _Whole(op, q, k, bias).gradients(g, along, q + along * 0, k, v)
+    else:
+        empty = [op.Slice(x, [0], [0], [POSITIONS]) for x in (q, k, v)]
+        facts = [_growing(op, x) for x in (q, k, v)]
+        to_q, *others = regions.repeat(op, _blocks(op, reach), step, empty, facts)
+        found = [to_q, *_padded(op, idioms.extent(op, k, POSITIONS), *others)]
     # So that later passes know the sizes.
     return tuple(
         idioms.reshape(op, part, op.Shape(x)) for part, x in zip(found, (q, k, v), strict=True)

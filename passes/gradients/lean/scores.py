@@ -3,7 +3,7 @@
 A row's slope for the layer's input is known as soon as its scores are, so these are not kept.
 """
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from acdc.passes.gradients.path import Path
 from acdc.passes.gradients.registry import Gradients, Outputs
 from acdc.passes.gradients.registry import register_gradient as vjp
 
-BLOCK = 256
+BLOCK, _EQUAL_BLOCKS = 256, 4
 MANY_CLASSES = 4096
 _PACKED = ("com.microsoft", "MatMulNBits")
 
@@ -73,7 +73,6 @@ def spelled(op: Builder, node: ir.Node) -> list[Expr]:
     matrix, is_flipped = _matrix(op, layer)
     inputs, classes = op.Flatten(x, axis=-1), op.Reshape(classes, [-1, 1])
     counts = op.Not(op.Reshape(is_ignored, [-1]))
-    rows = op.Reshape(op.NonZero(counts), [-1])
 
     def scores_of(chosen: Expr) -> Expr:
         if y.value.is_graph_output():  # they are there anyway
@@ -85,9 +84,8 @@ def spelled(op: Builder, node: ir.Node) -> list[Expr]:
         (scores := op(values[layer.outputs[0]])).value.shape = None
         return scores
 
-    def step(number: Expr, losses: Expr, slopes: Expr) -> list[Expr]:
-        start = op.Reshape(number, [1]) * BLOCK
-        chosen = op.Slice(rows, start, start + BLOCK)
+    def block(chosen: Expr) -> list[Expr]:
+        """The losses of these rows, and their slopes."""
         scores, wanted = scores_of(chosen), op.Gather(classes, chosen)
         shares = op.Softmax(scores)
         # The share of the wanted class may round to zero, and the largest cannot.
@@ -96,8 +94,19 @@ def spelled(op: Builder, node: ir.Node) -> list[Expr]:
         slope = op.Gemm(shares, matrix, transB=not is_flipped) - (
             own if is_flipped else op.Transpose(own)
         )
-        loss = gap - op.Log(op.ReduceMax(shares, [1]))
-        return [op.Concat(losses, loss, axis=0), op.Concat(slopes, slope, axis=0)]
+        return [gap - op.Log(op.ReduceMax(shares, [1])), slope]
+
+    if idioms.tuned_for(op) == "cuda":
+        count = op.Gather(op.Shape(counts), 0)  # onnxruntime would wait for a Size
+        columns = _in_equal_blocks(op, block, count)
+        shaped = (idioms.reshape(op, one, [*idioms.extents(op, x)[:-1], -1]) for one in columns)
+        return [op.Where(is_ignored, 0, one) for one in shaped]
+    rows = op.Reshape(op.NonZero(counts), [-1])
+
+    def step(number: Expr, *done: Expr) -> list[Expr]:
+        start = op.Reshape(number, [1]) * BLOCK
+        found = block(op.Slice(rows, start, start + BLOCK))
+        return [op.Concat(*pair, axis=0) for pair in zip(done, found, strict=True)]
 
     # Each begins with a row of zeros, which the ignored rows take.
     zeros = [idioms.filled(op, [1, width], 0, x) for width in (1, idioms.extent(op, x, -1))]
@@ -108,6 +117,17 @@ def spelled(op: Builder, node: ir.Node) -> list[Expr]:
     ones = idioms.cast(op, counts, idioms.INT64)
     places = idioms.reshape(op, op.CumSum(ones, 0) * ones, idioms.extents(op, x)[:-1])
     return [op.Gather(table, places) for table in found]
+
+
+def _in_equal_blocks(op: Builder, block: Callable[[Expr], list[Expr]], count: Expr) -> list[Expr]:
+    """Of all rows. The last blocks overlap, so that none is empty."""
+    length, found = (count + (_EQUAL_BLOCKS - 1)) / _EQUAL_BLOCKS, []
+    for number in range(_EQUAL_BLOCKS):
+        start = op.Min(length * number, count - length)
+        done = op.Reshape(length * number - start, [1])
+        results = block(op.Range(start, start + length, 1))
+        found.append([op.Slice(one, done, [idioms.END]) for one in results])
+    return [op.Concat(*column, axis=0) for column in zip(*found, strict=True)]
 
 
 def spare_transposed_copy(op: Builder, layer: ir.Node) -> None:

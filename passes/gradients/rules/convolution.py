@@ -9,7 +9,7 @@ import onnx_ir as ir
 from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
-from acdc.ir.build.idioms import Extent, is_tuned
+from acdc.ir.build.idioms import Extent, tuned_for
 from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error
 from acdc.passes.gradients.registry import Gradients
@@ -34,7 +34,8 @@ def conv(
             for total in window.shortfalls(window.spans)
         ]
         window = window.padded_by(totals, settings["auto_pad"])
-    if group == 1 and window.margins is not None and is_tuned(op) and _suits_winograd(window, x, w):
+    is_on_cpu = tuned_for(op) == "cpu"
+    if group == 1 and window.margins is not None and is_on_cpu and _suits_winograd(window, x, w):
         return *winograd.gradients(op, g, x, w, window.margins), _to_bias(op, g, window)
     to_w = _to_filters(window, x, g, w, group)
     return window.spread(g, w, group), to_w, _to_bias(op, g, window)
@@ -67,13 +68,15 @@ def _suits_winograd(window: Window, x: Expr, w: Expr) -> bool:
 
 def _to_filters(window: Window, wide: Expr, narrow: Expr, w: Expr, group: int) -> Expr:
     shape, area = w.fact.static_shape, idioms.volume(window.wide)
-    if group > 1 or shape is None:
+    if shape is None:
         return window.correlate(wide, narrow, group)
     taps = math.prod(shape[2:])
-    is_pointwise = taps == 1 and window.margins is not None and not any(window.margins)
+    is_pointwise = taps == group == 1 and window.margins is not None and not any(window.margins)
     if is_pointwise and isinstance(area, int) and area >= min(shape[:2]):
         return patches.pointwise_filter_gradient(window.op, wide, narrow, w, area)
-    if shape[1] >= _PATCH_CHANNELS and taps <= _PATCH_TAPS:
+    if tuned_for(window.op) == "cuda":  # no op reaches cuDNN's own, so it goes to cuBLAS
+        return patches.shared_shifts(window, wide, narrow, shape, group)
+    if group == 1 and shape[1] >= _PATCH_CHANNELS and taps <= _PATCH_TAPS:
         return patches.filter_gradient(window, wide, narrow)
     return window.correlate(wide, narrow, group)
 

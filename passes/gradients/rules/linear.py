@@ -17,9 +17,8 @@ def matmul(op: Builder, g: Expr, y: Expr, a: Expr, b: Expr) -> Gradients:
         maker = b.value.producer()
         # onnxruntime would fuse a MatMul with that op, into a kernel that rounds g to 8 bits.
         # And it would keep a transposed copy of a frozen weight.
-        is_frozen = (
-            b.value.is_initializer() and not b.value.is_graph_input() and idioms.is_tuned(op)
-        )
+        is_frozen = b.value.is_initializer() and not b.value.is_graph_input()
+        is_frozen &= idioms.tuned_for(op) is not None
         if is_frozen or (maker is not None and maker.op_type == "DequantizeLinear"):
             return idioms.reshape_like(op, op.Gemm(_rows(op, g, columns), b, transB=1), a), weight
         return g @ idioms.swap_axes(op, b, 0, 1), weight

@@ -109,6 +109,12 @@ class Window:
         pairs = zip(self.spans * 2, self.pads, strict=True)
         return as_attribute([span - 1 - pad for span, pad in pairs])
 
+    @property
+    def _is_even(self) -> bool:
+        """cuDNN takes no other pads."""
+        rank = len(self.kernel)
+        return as_attribute(self.pads[:rank]) == as_attribute(self.pads[rank:])
+
     def pad(self, x: Expr, pads: Sequence[Extent]) -> Expr:
         rank = len(self.kernel)
         if as_attribute(pads) == [0] * 2 * rank:
@@ -122,7 +128,8 @@ class Window:
     def spread(self, narrow: Expr, filters: Expr, group: int = 1) -> Expr:
         """The transpose of `collect`: hands each element to all that lie under its window."""
         op, rank = self.op, len(self.kernel)
-        if self.margins is not None:  # ConvTranspose is the slower kernel
+        # On a CPU, ConvTranspose is the slower kernel. On CUDA it is cuDNN's own gradient.
+        if self.margins is not None and not (idioms.tuned_for(op) == "cuda" and self._is_even):
             turned = self._turned(filters, group)
             return op.Conv(narrow, turned, pads=self.margins, dilations=self.dilations, group=group)
         steps: Settings = {"strides": self.strides, "dilations": self.dilations, "group": group}

@@ -1,6 +1,7 @@
 """A language model's step in blocks, beside PyTorch and beside the same step without them."""
 
 import copy
+from itertools import product
 
 import kit
 import language
@@ -31,22 +32,26 @@ def draw(*shape):
 
 
 def agree(model, feeds, loops, **flags):
-    lean, whole = (acdc.rewrite(model, grad="y", **flags, **more) for more in ({}, WHOLE))
+    ways = ({}, WHOLE, {"target": "cuda"})
+    lean, whole, for_gpu = (acdc.rewrite(model, grad="y", **flags, **more) for more in ways)
     assert kit.op_types(lean).count("Loop") == loops and "Loop" not in kit.op_types(whole)
+    assert {"Loop", "NonZero"}.isdisjoint(kit.op_types(for_gpu))
     kit.check_model(lean)
-    for batch in feeds:
-        found, wanted = kit.run(lean, **batch), kit.run(whole, **batch)
+    for batch, result in product(feeds, (lean, for_gpu)):
+        found, wanted = kit.run(result, **batch), kit.run(whole, **batch)
         assert found.keys() == wanted.keys()
         for name in wanted:
             np.testing.assert_allclose(found[name], wanted[name], 1e-4, 1e-5, False, name)
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-def test_a_llama_with_padding_on_either_side_has_pytorchs_gradients(tmp_path, recompute):
+@pytest.mark.parametrize("more", [{}, {"recompute": True}, {"target": "cuda"}], ids=str)
+def test_a_llama_with_padding_on_either_side_has_pytorchs_gradients(tmp_path, more):
     network = copy.deepcopy(language.llama(tmp_path))
     flags = {"loss": "cross-entropy", "shift": True, "wrt": "model.layers.*", "outputs": "loss"}
-    result = acdc.rewrite(tmp_path / "model.onnx", grad="logits", recompute=recompute, **flags)
-    assert kit.op_types(result).count("Loop") == 5
+    result = acdc.rewrite(tmp_path / "model.onnx", grad="logits", **more, **flags)
+    made = kit.op_types(result)
+    assert made.count("Loop") == (0 if "target" in more else 5) and "LogSoftmax" not in made
+    assert made.count("Pow") == 1  # the first norm, which needs no gradient
     ids, mask = torch.randint(3, 259, (2, 11)), torch.ones(2, 11, dtype=torch.int64)
     mask[0, :5], mask[1, 9:] = 0, 0
     labels, places = (
@@ -240,16 +245,25 @@ def test_eight_bits_keep_the_gradient_and_spare_only_extreme_outliers(
 
 @pytest.mark.parametrize(
     "flags",
-    [{}, {"lr_for": {"*.1.*": 0.1}, "clip_norm": 0.1}, {"accumulate": 2, "optimizer": "adamax"}],
+    [
+        {},
+        {"lr_for": {"*.1.*": 0.1}, "clip_norm": 0.1},
+        {"accumulate": 2, "optimizer": "adamax"},
+    ],
 )
-def test_adapters_that_share_an_update_move_as_they_do_alone(tmp_path, flags):
+@pytest.mark.parametrize("target", [None, "cuda"])
+def test_adapters_that_share_an_update_move_as_they_do_alone(tmp_path, flags, target):
     language.llama(tmp_path)
     flags = {"loss": "cross-entropy", "shift": True, "optimizer": "momentum", "lr": 0.01} | flags
     joined, alone = (
         acdc.rewrite(tmp_path / "model.onnx", grad="logits", lora="*_proj", **flags, **more)
-        for more in ({}, WHOLE)
+        for more in ({"target": target}, WHOLE)
     )
-    assert kit.op_types(joined).count("Sub") < kit.op_types(alone).count("Sub")
+    updates = (
+        sum("/update/Sub" in node.name for node in one.model.graph.all_nodes())
+        for one in (joined, alone)
+    )
+    assert next(updates) < next(updates)
     ids, states = RANDOM.integers(3, 259, (2, 7)), []
     batch = {"input_ids": ids, "target": ids, "attention_mask": np.ones_like(ids)}
     for session in map(acdc.Session, (joined, alone)):

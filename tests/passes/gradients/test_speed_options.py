@@ -45,6 +45,40 @@ def test_filter_gradients_as_matrix_products(size, kernel, stride, dilation, pad
     np.testing.assert_allclose(kit.run(result, x=x, w=w)["w_grad"], weight.grad, 1e-3, 2e-3)
 
 
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize(
+    ("size", "kernel", "stride", "dilation", "pad", "group"),
+    [
+        ((11,), (4,), 3, 2, 2, 1),
+        ((7, 8), (3, 3), 1, 1, 1, 1),
+        ((9, 8), (3, 2), 1, 2, 0, 2),
+        ((7, 8), (3, 3), 1, 1, 1, 4),
+        ((9, 10), (7, 7), 2, 1, 3, 1),
+        ((6, 5), (1, 1), 2, 1, 0, 2),
+        ((4, 5, 6), (2, 3, 2), 1, 2, 1, 1),
+    ],
+)
+def test_for_cuda_a_convolutions_gradients_are_its_transpose_and_one_product(
+    size, kernel, stride, dilation, pad, group, is_transposed
+):
+    rank, kind = len(size), "ConvTranspose" if is_transposed else "Conv"
+    x, w = np.float32(draw(3, 4, *size)), np.float32(draw(4, 4 // group, *kernel))
+    sizes = ", ".join(f"s{axis}" for axis in range(rank))
+    model = kit.parse(f"""g (float[n, 4, {sizes}] x, float{list(w.shape)} w) => (y) {{
+        c = {kind}<strides = {[stride] * rank}, dilations = {[dilation] * rank}, group = {group},
+        pads = {[pad] * 2 * rank}>(x, w)  y = Mul(c, c) }}""")
+    result = acdc.rewrite(model, grad="y", wrt=["x", "w"], seed="ones", target="cuda")
+    made = kit.op_types(result)
+    assert [made.count(name) for name in ("Conv", "ConvTranspose", "MatMul")] == [1, 1, 1]
+    given = [torch.tensor(one, requires_grad=True) for one in (x, w)]
+    convolve = getattr(torch, f"conv{'_transpose' * is_transposed}{rank}d")
+    settings = {"stride": stride, "padding": pad, "dilation": dilation, "groups": group}
+    convolve(*given, **settings).square().sum().backward()
+    found = kit.run(result, x=x, w=w)
+    for name, tensor in zip("xw", given, strict=True):
+        np.testing.assert_allclose(found[f"{name}_grad"], tensor.grad, 1e-3, 1e-2)
+
+
 def test_relu_under_a_root_still_has_a_zero_gradient():
     match("r = Relu(x)  y = Sqrt(r)", lambda x: x.relu().sqrt(), order=1, x=[-1.0, 4.0])
 
