@@ -12,6 +12,8 @@ from acdc.passes.decompositions import qdq
 from acdc.passes.decompositions.rules.same_op import SMALL_TABLE, has_leading_ones
 
 _NEUTRAL = {"dilations": 1, "strides": 1, "pads": 0, "output_padding": 0}
+_ACTIVATIONS = {"GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"], "RNN": ["Tanh"]}
+"""The defaults for one direction, which some exporters write out."""
 _NAME_A_TYPE = ("to", "dtype", "output_dtype")
 _BROADCASTING = families.ELEMENTWISE - {"Clip"}
 
@@ -76,6 +78,8 @@ def _of_attributes(node: ir.Node, schema: schemas.Schema | None) -> Iterator[str
         items = list(value) if isinstance(value, list | tuple) else [value]
         if value is None or not all(isinstance(item, int | float | str) for item in items):
             continue
+        if name == "activations" and (usual := _ACTIVATIONS.get(node.op_type)):
+            value = defaults.get(name) if items in (usual, usual * 2) else items
         if name in ("axes", "axis"):
             yield from _of_axes(items)
         if name == "pads" and items[: len(items) // 2] != items[len(items) // 2 :]:
@@ -83,7 +87,7 @@ def _of_attributes(node: ir.Node, schema: schemas.Schema | None) -> Iterator[str
         if value != defaults.get(name) and set(items) != {_NEUTRAL.get(name)}:
             yield name
         if name in _NAME_A_TYPE and isinstance(value, int):
-            yield f"{name}={ir.DataType(value).name.lower()}"
+            yield from [f"{name}={ir.DataType(value).name.lower()}"] * bool(value)
         elif isinstance(value, int | str) or name == "perm":
             yield f"{name}={','.join(map(str, items))}"
 

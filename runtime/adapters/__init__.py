@@ -40,6 +40,7 @@ def _own(name: str, **packages: str) -> Adapter:
 
 
 _OWN = (
+    _own("cuda", onnxruntime="onnxruntime-gpu")._replace(is_provider=True),
     _own("iree", iree="iree-base-compiler iree-base-runtime"),
     _own("litert", ai_edge_litert="ai-edge-litert", onnx2tf="onnx2tf")._replace(
         apart="runtimes.md"

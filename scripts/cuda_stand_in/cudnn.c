@@ -38,6 +38,21 @@ int cudnnGetReductionWorkspaceSize(void *handle, void *reduction, void *x, void 
     return *size = WORKSPACE, 0;
 }
 
+// Recurrent layers. Each of their matrices is said to be one number, at the start of the space.
+
+int cudnnDropoutGetStatesSize(void *handle, size_t *size) { return *size = WORKSPACE, 0; }
+int cudnnGetRNNWeightSpaceSize(void *handle, void *layer, size_t *size) { return *size = WORKSPACE, 0; }
+int cudnnGetRNNTempSpaceSizes(void *handle, void *layer, int mode, void *x, size_t *work, size_t *reserve) {
+    return *work = *reserve = WORKSPACE, 0;
+}
+int cudnnGetRNNWeightParams(void *handle, void *layer, int direction, size_t size, void *space, int gate,
+                            struct tensor *matrix, void **at, struct tensor *bias, void **bias_at) {
+    struct tensor one = {0, 3, {1, 1, 1}, {1, 1, 1}};
+    if (matrix) *matrix = one, *at = space;
+    if (bias) *bias = one, *bias_at = space;
+    return 0;
+}
+
 // The graph API. Its heuristic offers one engine, which has no knobs and no notes.
 
 enum { INT64 = 3, NUMERICAL_NOTE = 11, DESCRIPTOR = 15, BEHAVIOR_NOTE = 19 };
