@@ -243,6 +243,7 @@ def train(
     plot: File | None = None,
     progress: bool = False,
     provider: str = "cpu",
+    trust_provider: bool = False,
     threads: int | None = None,
     custom_ops: Sequence[File] = (),
     config: File | None = None,
@@ -297,6 +298,7 @@ def train(
             keep_best=keep_best or patience is not None,
             keep_last=keep_last,
             patience=patience,
+            trust_provider=trust_provider,
             progress=progress,
             callback=callback,
         )

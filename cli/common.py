@@ -85,6 +85,16 @@ def runtime_options(command: Command) -> Command:
     return python(chip(command))
 
 
+def provider_options(command: Command) -> Command:
+    provider = click.option(
+        "--provider", type=click.Choice(["cpu", "cuda", "webgpu"]), default="cpu"
+    )
+    trust = click.option(
+        "--trust-provider", is_flag=True, help="Do not first compare a GPU with the CPU."
+    )
+    return provider(trust(command))
+
+
 def policy_options(judged_only: bool = False) -> Callable[[Command], Command]:
     def add(command: Command) -> Command:
         for name, key in reversed(KEYS.items()):
@@ -105,7 +115,7 @@ def data_options(command: Command) -> Command:
             type=click.Path(path_type=Path),
             multiple=True,
             callback=lambda context, option, paths: paths or None,
-            help="Real examples to check on: what `acdc train` reads, with or without labels.",
+            help="Examples to check or quantize on: what `acdc train` reads, without labels too.",
         ),
         processor_option,
         column_option,

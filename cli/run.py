@@ -1,11 +1,14 @@
 """`acdc run`."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from acdc.cli import common
+
+if TYPE_CHECKING:
+    from acdc.passes.result import Result
 
 _SHOWN_ELEMENTS = 12
 
@@ -14,7 +17,7 @@ _SHOWN_ELEMENTS = 12
 @common.model_argument
 @common.input_option
 @click.option("--steps", type=click.IntRange(min=1), default=1, help="Repeat, carrying the state.")
-@click.option("--provider", type=click.Choice(["cpu", "cuda", "webgpu"]), default="cpu")
+@common.provider_options
 @click.option(
     "-o",
     "--output",
@@ -31,6 +34,7 @@ def run(
     inputs: tuple[str, ...],
     steps: int,
     provider: str,
+    trust_provider: bool,
     output: Path | None,
     custom_ops: tuple[str, ...],
     config: Path | None,
@@ -49,6 +53,8 @@ def run(
     is_source = schemas.ACDC in load.load(model).opset_imports
     runnable = acdc.rewrite(model, config=config or find_config(Path())) if is_source else model
     session = acdc.Session(runnable, provider=provider, custom_ops=custom_ops)
+    if provider != "cpu" and not trust_provider:
+        click.echo(_checked(runnable, session.get_state(), feeds, provider, custom_ops), err=True)
     history = []
     for step in range(1, steps + 1):
         outputs = session.run(feeds)
@@ -67,6 +73,27 @@ def run(
     elif state:
         click.echo("State")
         print_rows((name, *_brief(value)) for name, value in state.items())
+
+
+def _checked(
+    runnable: "Result | Path",
+    state: dict[str, Any],
+    given: dict[str, Any],
+    provider: str,
+    custom_ops: tuple[str, ...],
+) -> str:
+    from acdc.ir import walk
+    from acdc.ir.errors import in_file
+    from acdc.ir.files import load
+    from acdc.runtime import feeds
+    from acdc.runtime.engine import Engine
+    from acdc.runtime.verification import device
+
+    path = runnable if isinstance(runnable, Path) else None
+    model = load.load(runnable) if isinstance(runnable, Path) else runnable.model
+    with in_file(path):
+        inputs = state | feeds.checked(given, {walk.name(v): v for v in model.graph.inputs})
+        return device.check(model, inputs, Engine(provider, custom_ops=custom_ops))
 
 
 def _plain(value: Any) -> Any:

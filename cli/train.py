@@ -107,7 +107,7 @@ class _Replicated(click.Command):
 )
 @click.option("--metrics", type=_FILE, metavar="FILE.jsonl", help="A line for each step and epoch.")
 @click.option("--plot", type=_FILE, metavar="FILE.svg", help="Draw the loss.")
-@click.option("--provider", type=click.Choice(["cpu", "cuda", "webgpu"]), default="cpu")
+@common.provider_options
 @click.option("--threads", type=click.IntRange(min=1), help="Default: one for each core.")
 @common.custom_ops_option
 @common.config_option

@@ -61,6 +61,14 @@ class NoGainError(VerificationError):
         self.args = (message,)
 
 
+class DeviceError(VerificationError):
+    """A GPU was not shown to compute what the CPU does."""
+
+    def __init__(self, message: str, checks: list[Check]) -> None:
+        super().__init__(checks)
+        self.args = (message,)
+
+
 class RunError(Error):
     """onnxruntime refused a model, or a run failed."""
 

@@ -34,6 +34,8 @@ class Engine:
     """With other sessions, whose cores its threads must not take by spinning after a run."""
     trains: bool = False
     """Then batches are large, and memory counts for more than weights that are packed ahead."""
+    is_repeatable: bool = False
+    """Whether sums must come out the same to the last bit, which slows a GPU's."""
     pulse: Callable[[], object] | None = None
     """Called between the nodes of a model that runs one at a time. It may raise, to end the run."""
 
@@ -54,24 +56,27 @@ class Engine:
                 if lent and data:  # onnxruntime opens no file once it is lent one
                     lent |= save.mapped_files(model, data)
                 return self._open(outline, data, lent)
+        tf32 = self.provider == "cuda" and providers.wants_tf32(model)
         if found := save.referring(model):
-            return self._open(*found)
+            return self._open(*found, tf32=tf32)
         with scratch.temporary_folder() as folder:
             path = Path(folder, "model.onnx")
             save.save({path: model})
-            return self._open(path)
+            return self._open(path, tf32=tf32)
 
     def _open(
         self,
         model: bytes | Path,
         data: Path | None = None,
         lent: dict[str, memoryview] | None = None,
+        tf32: bool = False,
     ) -> ort.InferenceSession:
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL
         options.intra_op_num_threads = self.threads or 0
         options.enable_mem_pattern = False  # it would allocate the first run's memory a second time
         options.enable_mem_reuse = not self.trains  # it would keep a buffer until its shape recurs
+        options.use_deterministic_compute = self.is_repeatable
         if data is not None:
             options.add_session_config_entry(_DATA_FOLDER, os.fspath(data))
         if lent is not None:
@@ -90,7 +95,7 @@ class Engine:
         with failures("onnxruntime cannot load the model"):
             for library in self.custom_ops:
                 options.register_custom_ops_library(os.fspath(Path(library).resolve()))
-            session = providers.start(self.provider, model, options)
+            session = providers.start(self.provider, model, options, tf32)
         session.lent = lent  # it must outlive the session
         return session
 

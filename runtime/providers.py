@@ -1,6 +1,7 @@
 """onnxruntime's execution providers: whether each is installed, and how a session gets it."""
 
 import io
+from collections import Counter
 from contextlib import redirect_stdout
 from functools import cache
 from importlib import metadata
@@ -8,9 +9,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
 import onnxruntime as ort
 
+from acdc.ir import walk
+from acdc.ir.arithmetic import operations
 from acdc.ir.errors import Error, RunError, did_you_mean
+from acdc.ir.shapes import Shapes
 
 NAMES = {
     "cpu": "CPUExecutionProvider",
@@ -21,6 +26,7 @@ CUDA_RECIPE = (
     "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
 )
 """The two packages share their files, so removing one alone breaks the other."""
+_CONVOLUTIONS, _PRODUCTS = ("Conv", "ConvTranspose"), ("Einsum", "Gemm", "MatMul")
 
 
 def require(provider: str) -> None:
@@ -39,13 +45,29 @@ def require(provider: str) -> None:
         raise Error(f"{cause}. Run: {CUDA_RECIPE}")
 
 
-def start(provider: str, model: bytes | Path, options: ort.SessionOptions) -> ort.InferenceSession:
+def wants_tf32(model: ir.Model) -> bool:
+    """Without it, cuDNN takes no convolution to the tensor cores, even in float16.
+
+    PyTorch allows it for convolutions alone. onnxruntime has one switch, for products too, so
+    that is on where convolutions are in float16, or are most of the layers' work.
+    """
+    shapes, work = Shapes(model), Counter[bool]()
+    for node in walk.nodes(model.graph):
+        if (is_convolution := node.op_type in _CONVOLUTIONS) or node.op_type in _PRODUCTS:
+            if is_convolution and shapes[node.outputs[0]].dtype == ir.DataType.FLOAT16:
+                return True
+            work[is_convolution] += operations(node, shapes)
+    return work[True] > work[False]
+
+
+def start(
+    provider: str, model: bytes | Path, options: ort.SessionOptions, tf32: bool = False
+) -> ort.InferenceSession:
     chosen: list[Any] | None = [NAMES[provider]]
     complaints = ""
     if provider == "cuda":
         complaints = _load_cuda()
-        options.use_deterministic_compute = True  # else sums differ between runs and replicas
-        chosen = [(NAMES[provider], {"use_tf32": "0"})]  # as in PyTorch: products stay in float32
+        chosen = [(NAMES[provider], {"use_tf32": str(int(tf32))})]
     elif provider == "webgpu":
         options.add_provider_for_devices([_webgpu_device()], {})
         chosen = None

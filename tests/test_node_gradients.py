@@ -9,52 +9,13 @@ import kit
 import node_cases
 import numpy as np
 import pytest
-from differences import Differences, flat, is_float, leaves, map_leaves, shaped_like
+from differences import Differences, flat, leaves, map_leaves, shaped_like
+from node_cases import has_float_path, settings_of, sources_of, targets_of
 
 import acdc
-from acdc.ir import walk
-from acdc.ir.files import load
-
-# Float inputs that say what to do, or how large the result is. They stay as the case gives them.
-SETTINGS = {
-    "Dropout": {1},
-    "MelWeightMatrix": {3, 4},
-    "NonMaxSuppression": {3, 4},
-    "OneHot": {0, 1},
-    "Range": {0, 1, 2},
-    "Resize": {1, 2},
-    "Upsample": {1},
-}
 
 # Ops that cannot be differenced near zero: Acosh ends at 1, and Mod by a small number is all jumps.
 OFFSETS = {"Acosh": 0.5, "Mod": 0.5}
-
-
-def settings_of(case):
-    return {
-        node.input[index]
-        for node in case.model.graph.node
-        for index in SETTINGS.get(node.op_type, ())
-        if index < len(node.input)
-    }
-
-
-def sources_of(case):
-    settings = settings_of(case)
-    return [n for n, x in case.feeds.items() if is_float(x) and flat(x).size and n not in settings]
-
-
-def targets_of(case):
-    names = kit.names(case.model.graph.output)
-    return [name for name, y in zip(names, case.outputs, strict=True) if is_float(y)]
-
-
-def has_float_path(case):
-    reached = set(sources_of(case))
-    for node in load.load(case.model).graph:
-        if reached.intersection(kit.names(walk.operands(node))):
-            reached.update(kit.names(node.outputs))
-    return not reached.isdisjoint(targets_of(case))
 
 
 def families():

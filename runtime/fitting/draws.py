@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from acdc.ir import names
 from acdc.ir.build.builder import Builder
 from acdc.runtime.fitting.blame import Blame
-from acdc.runtime.fitting.noise import StoredNoise
 from acdc.runtime.fitting.parts import Part, case_of
 from acdc.runtime.fitting.runners import DIFFERS, Fault
 from acdc.runtime.fitting.trials import Trials
+from acdc.runtime.judge.noise import StoredNoise
 
 _SHAPE = (1, 4, 32, 32)
 _SLIP = 320

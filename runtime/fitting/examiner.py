@@ -20,7 +20,6 @@ from acdc.runtime import feeds
 from acdc.runtime.engine import Engine
 from acdc.runtime.fitting import draws
 from acdc.runtime.fitting.failures import DeadEnd
-from acdc.runtime.fitting.noise import StoredNoise, random_nodes
 from acdc.runtime.fitting.parts import fed, feeds_for
 from acdc.runtime.fitting.remedies import Rules
 from acdc.runtime.fitting.runners import Fault
@@ -29,6 +28,7 @@ from acdc.runtime.judge import precision
 from acdc.runtime.judge.agreement import NOT_CHECKED
 from acdc.runtime.judge.candidate import Candidate
 from acdc.runtime.judge.cases import Cases
+from acdc.runtime.judge.noise import StoredNoise, random_nodes
 from acdc.runtime.judge.precision import FAST_FLOAT32, FLOAT16, Precision
 from acdc.runtime.judge.real_data import RealData
 from acdc.runtime.judge.reference import Case, Reference, sized_like

@@ -54,7 +54,8 @@ class ReplicaSession(Session):
         del self._stages  # or the session would keep the graphs' weights alive
         engine = replace(engine, takes_turns=True)
         self._earlier = list(map(engine.open, earlier))
-        return super()._open(engine, last)
+        # Each replica makes the update itself, and none may drift from the others.
+        return super()._open(replace(engine, is_repeatable=engine.provider == "cuda"), last)
 
     def _execute(
         self, given: dict[str, Any], state: dict[str, Any], fetched: list[str], in_place: set[str]

@@ -30,6 +30,8 @@ class Plan:
     """The default, where that is far below the rate that was given."""
     example: str | None = None
     """The first row. What the loss counts stands in double brackets."""
+    provider: str | None = None
+    """What a run beside the CPU has shown of a GPU."""
 
     def lines(self) -> dict[str, str]:
         used = ", ".join(role if role == n else f"{role}={n}" for role, n in self.columns.items())
@@ -44,6 +46,7 @@ class Plan:
             "Rate": f"{self.rate:g}"
             + (f", where acdc would take {usual:g}" if (usual := self.usual_rate) else ""),
             "Example": self.example,
+            "Provider": self.provider,
         }
         return {title: text for title, text in found.items() if text}
 

@@ -3,12 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from acdc.ir import walk
 from acdc.ir.errors import Error, in_file, some
 from acdc.passes.config.options import Options
 from acdc.passes.config.parts import Gradient, flags_of
+from acdc.passes.gradients.precision import LOSS_SCALE
 from acdc.passes.result import Result, initial_state, stages_of
 from acdc.passes.training import optimizers
+from acdc.runtime import feeds
 from acdc.runtime.calibration import calibrated
 from acdc.runtime.engine import Engine
 from acdc.runtime.readers import Examples
@@ -21,8 +25,11 @@ from acdc.runtime.training.history import History
 from acdc.runtime.training.rates import default_rate
 from acdc.runtime.training.settings import Settings
 from acdc.runtime.training.task import Task
+from acdc.runtime.verification import device
 
 _FAR = 10
+_SAFE_SCALE = 64
+"""A run starts with a loss scale that may overflow, and falls from there."""
 
 
 class Programs:
@@ -107,7 +114,22 @@ class Programs:
             history.warnings.append(f"{some(unrepeatable)} drew anew from the checkpoint on.")
         sizes = {name: initial_state(step)[name].size for name in history.trained}
         history.parameters, history.plan = sum(sizes.values()), self._plan(sizes)
+        if self.engine.provider != "cpu" and not self.settings.trust_provider:
+            history.plan.provider = self._check_provider(options)
         return step
+
+    def _check_provider(self, options: Options) -> str:
+        """The loss and the gradients of a small batch."""
+        plain = options.without_update().with_flags(replicated=False, resumed=None)
+        is_mixed = options.gradient.precision == "float16"
+        plain = plain.with_flags(precision="float16") if is_mixed else plain
+        judged = self.task.prepared.compile(self.task.model.clone(), self._from_features(plain))
+        scale = {LOSS_SCALE: np.array(_SAFE_SCALE, np.float32)} if is_mixed else {}
+        stored = {name: feeds.to_array(x) for name, x in initial_state(judged).items()}
+        inputs = {**stored, **scale, **self.course.first_rows()}
+        with in_file(self.task.prepared.export.path):
+            gradients = judged.report.gradients.values()
+            return device.check(judged.model, inputs, replace(self.engine, trains=True), gradients)
 
     def evaluator(self) -> Evaluator:
         task, options = self.task, self.task.options

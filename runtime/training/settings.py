@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from acdc.ir.errors import Error
-from acdc.ir.files.load import Source
+from acdc.ir.files.load import Given
 from acdc.passes.config.keys import flag
 from acdc.passes.pipeline import Pipeline
 from acdc.passes.training.losses import Asked
@@ -85,7 +85,7 @@ class Goal:
     """What the loss judges."""
     head: int | str | None = None
     pooling: str | None = None
-    teacher: Source | None = None
+    teacher: Given | None = None
     heeds_sentences: bool = True
     """Whether to go by the settings of sentence-transformers. A run from 7ed0601 did not."""
 
@@ -109,6 +109,7 @@ class Settings:
     """Whether that was asked for. With validation it is the default."""
     keep_last: bool = False
     patience: int | None = None
+    trust_provider: bool = False
     progress: bool = False
     callback: Callable[[dict[str, Any]], object] | None = None
 

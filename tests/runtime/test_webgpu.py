@@ -1,12 +1,17 @@
 """onnxruntime's WebGPU plugin, with real numbers. A software driver will do."""
 
+from pathlib import Path
+
+import gpu_report
 import kit
 import numpy as np
+import onnx
 import pytest
 import steps
 from webgpu_steps import fallbacks, losses
 
 import acdc
+from acdc.runtime import providers
 
 pytestmark = pytest.mark.runtimes
 
@@ -35,6 +40,26 @@ def test_train_follows_the_cpu(tmp_path):
         for name in ("cpu", "webgpu")
     )
     assert on_gpu.losses == pytest.approx(on_cpu.losses, rel=1e-4)
+
+
+def test_a_planted_fault_stops_the_run_and_is_named(tmp_path, monkeypatch):
+    def faulty(provider, model, options, *others, start=providers.start):
+        if provider == "webgpu":
+            proto = onnx.load(model) if isinstance(model, Path) else onnx.load_from_string(model)
+            next(node for node in proto.graph.node if node.op_type == "Exp").op_type = "Sigmoid"
+            model = proto.SerializeToString()
+        return start(provider, model, options, *others)
+
+    monkeypatch.setattr(providers, "start", faulty)
+    data = {"x": np.float32([[0, 0.1], [0.1, 0]]), "target": [0, 1]}
+    settings = {"loss": "cross-entropy", "optimizer": "adam", "provider": "webgpu"}
+    with pytest.raises(acdc.VerificationError, match=r"another 'w_grad'.*part at .*Exp"):
+        acdc.train(classifier(), data, tmp_path / "out.onnx", **settings)
+
+
+def test_the_report_to_send_in(capsys):
+    assert gpu_report.main(["webgpu", "mlp"]) == 0
+    assert "| mlp | right |" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("label", [7, -1])

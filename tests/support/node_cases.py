@@ -8,14 +8,27 @@ from typing import NamedTuple
 import kit
 import numpy as np
 import onnx
-from differences import is_float
+from differences import flat, is_float
 from onnx.backend.test.case.node import collect_testcases
 
+from acdc.ir import walk
+from acdc.ir.files import load
 from acdc.ir.runtime_facts import RUNTIME_ERRORS
 
 RANDOM = ("Bernoulli", "RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike")
 ROUGH = ("DFT", "STFT")
 """Their kernels are less exact than their replacements, which other tests hold against NumPy."""
+
+# Float inputs that say what to do, or how large the result is. They stay as the case gives them.
+SETTINGS = {
+    "Dropout": {1},
+    "MelWeightMatrix": {3, 4},
+    "NonMaxSuppression": {3, 4},
+    "OneHot": {0, 1},
+    "Range": {0, 1, 2},
+    "Resize": {1, 2},
+    "Upsample": {1},
+}
 
 
 class Case(NamedTuple):
@@ -128,3 +141,30 @@ def assert_outputs(model, case, **tolerance):
             np.testing.assert_allclose(got, wanted, strict=True, **slack)
         else:
             np.testing.assert_equal(got, wanted)
+
+
+def settings_of(case):
+    return {
+        node.input[index]
+        for node in case.model.graph.node
+        for index in SETTINGS.get(node.op_type, ())
+        if index < len(node.input)
+    }
+
+
+def sources_of(case):
+    settings = settings_of(case)
+    return [n for n, x in case.feeds.items() if is_float(x) and flat(x).size and n not in settings]
+
+
+def targets_of(case):
+    names = kit.names(case.model.graph.output)
+    return [name for name, y in zip(names, case.outputs, strict=True) if is_float(y)]
+
+
+def has_float_path(case):
+    reached = set(sources_of(case))
+    for node in load.load(case.model).graph:
+        if reached.intersection(kit.names(walk.operands(node))):
+            reached.update(kit.names(node.outputs))
+    return not reached.isdisjoint(targets_of(case))
