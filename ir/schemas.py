@@ -46,6 +46,8 @@ ROW_LOSSES = (ACDC, "RowLosses")
 Gives the cross-entropy of each row, and its slope for that input. It is as short-lived."""
 NORMALIZE = (ACDC, "Normalize")
 """Takes vectors and an epsilon. Gives them divided by their root mean square, and that root."""
+SILU = (ACDC, "SiLU")
+"""Gives its input times its sigmoid, and that sigmoid. Neither op outlives the gradients' pass."""
 
 
 @dataclass(frozen=True)
@@ -210,6 +212,7 @@ _OWN = {
     ALL_REDUCE: [Schema(1, (_VALUE,), (_VALUE,))],
     ATTEND: [Schema(1, (_ANY,), (_VALUE,))],
     NORMALIZE: [Schema(1, (_ANY,), (_ANY,))],
+    SILU: [Schema(1, (_ANY,), (_ANY,))],
     ROW_LOSSES: [Schema(1, (_ANY,), (_ANY,))],
     CUSTOM_GRADIENT: [
         Schema(1, (_ANY,), (_ANY,), {"acdc.gradient": Attribute(ir.AttributeType.GRAPH)})

@@ -214,6 +214,11 @@ def _normalize(symbols: Symbols, node: ir.Node, x: Fact, epsilon: Fact) -> list[
     return [Fact(x.type, x.shape), Fact(x.type, (*_shape(x)[:-1], 1))]
 
 
+@_rule("acdc::SiLU")
+def _silu(symbols: Symbols, node: ir.Node, x: Fact) -> list[Fact]:
+    return [Fact(x.type, x.shape)] * 2
+
+
 @_rule("acdc::RowLosses")
 def _row_losses(symbols: Symbols, node: ir.Node, x: Fact, *others: Fact) -> list[Fact]:
     return [Fact(x.type, (*_shape(x)[:-1], 1)), Fact(x.type, x.shape)]

@@ -28,8 +28,8 @@ _SMALL_BYTES = 64 * 1024  # a session updates larger weights in place
 _ON_A_GPU = Demands(["Concat", "Split"], providers=["cuda"])
 _QUICK_BYTES = 1 << 20
 """A GPU copies such a weight in less time than the launches of an update take."""
-_POINTERS = 32
-"""CUDA's Concat and Split take so many equal parts without an upload."""
+_GROUP_BYTES = 1 << 25
+"""An update holds several copies of what it joins."""
 
 
 def optimizer(model: ir.Model, context: Context) -> None:
@@ -171,8 +171,11 @@ class _Step:
             stored = _stored(weight)
             kind = stored.dtype, stored.shape.numpy(), self._factors.get(weight, 1)
             groups[kind if len(stored.shape) and stored.nbytes < limit else number].append(number)
-        most = _POINTERS if is_on_gpu else len(self._weights)
-        return [one[n : n + most] for one in groups.values() for n in range(0, len(one), most)]
+        found = []
+        for one in groups.values():
+            most = _GROUP_BYTES // max(_stored(self._weights[one[0]]).nbytes, 1) or 1
+            found += (one[n : n + most] for n in range(0, len(one), most))
+        return found
 
     def _accumulate(self, lr: Expr, gradients: Sequence[Expr], steps: int) -> None:
         """Every so many runs, one update with their mean gradient."""

@@ -10,9 +10,10 @@ from collections.abc import Container
 import onnx_ir as ir
 
 from acdc.ir import edges, exporters, ops, schemas, walk
+from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder, scope_of
 from acdc.passes.config.options import Options
-from acdc.passes.gradients.lean import attention, norms, scores
+from acdc.passes.gradients.lean import attention, launches, norms, scores
 from acdc.passes.gradients.path import Path
 from acdc.passes.optimize.patterns import Rewriter
 from acdc.passes.policy.suitability import Demands, are_met
@@ -26,6 +27,7 @@ _EMITTED = """
 DEMANDS = Demands(_EMITTED.split(), providers=["cpu", "cuda"], is_dynamic=True)
 _SPELLINGS = {
     schemas.NORMALIZE: norms.spelled,
+    schemas.SILU: launches.spelled_silu,
     schemas.ATTEND: attention.spelled,
     schemas.ROW_LOSSES: scores.spelled,
 }
@@ -43,14 +45,18 @@ def suits(model: ir.Model, options: Options) -> bool:
 
 def fuse(op: Builder, path: Path, pinned: Container[ir.Value]) -> bool:
     """Returns whether the graph changed."""
-    changed, nodes = False, path.nodes(op.model.graph)
+    changed, nodes, is_on_gpu = False, path.nodes(op.model.graph), idioms.tuned_for(op) == "cuda"
     for node in nodes:
         if find := {"Softmax": attention.fuse, "LogSoftmax": scores.fuse}.get(node.op_type):
             op.scope = scope_of(node)
             changed |= find(op, node, path, pinned)
             op.take(())
+        elif ops.key_of(node) == ("", "Mul") and node.graph and is_on_gpu:
+            op.scope = scope_of(node)
+            changed |= launches.respell_rotation(op, node, pinned)
     rewriter = Rewriter(op, lambda node: node.outputs[0] in pinned or edges.has_edges(node))
-    changed |= rewriter.apply(norms.PATTERNS, [node for node in nodes if node.graph]) > 0
+    patterns = [*norms.PATTERNS, *[launches.SILU] * is_on_gpu]
+    changed |= rewriter.apply(patterns, [node for node in nodes if node.graph]) > 0
     if changed:
         op.model.opset_imports[schemas.ACDC] = 1
     return changed

@@ -1,0 +1,61 @@
+"""Respells a rotary embedding and a SiLU in fewer kernels, since on a GPU each costs a launch."""
+
+from collections.abc import Container
+
+import numpy as np
+import onnx_ir as ir
+
+from acdc.ir import walk
+from acdc.ir.build import idioms
+from acdc.ir.build.builder import Builder
+from acdc.ir.build.expr import Expr
+from acdc.passes.gradients.lean.chains import Chain
+from acdc.passes.gradients.registry import Gradients, Outputs
+from acdc.passes.gradients.registry import register_gradient as vjp
+from acdc.passes.optimize.patterns import Pattern
+
+
+def respell_rotation(op: Builder, product: ir.Node, pinned: Container[ir.Value]) -> bool:
+    """`Concat(-second half, first half) * sines` swaps the halves, and gives the sines the sign."""
+    chain, (turned, sines) = Chain(op, pinned), map(op, walk.inputs(product))
+    if len(parts := chain.maker(turned, "Concat")) != 2 or not turned.fact.shape:
+        return False
+    joining, width = turned.value.producer(), turned.shape[-1]
+    if not joining or walk.attribute(joining, "axis") not in (-1, turned.rank - 1):
+        return False
+    if not isinstance(width, int) or width % 2 or not (negated := chain.maker(parts[0], "Neg")):
+        return False
+    x, same = _half_of(chain, negated[0], width // 2, width), _half_of(chain, parts[1], 0, width)
+    if x is None or same is None or x.value is not same.value:
+        return False
+    outer = [0] * (x.rank - 1)
+    halves = op.Reshape(x, [*outer, 2, width // 2])
+    swapped = op.Reshape(op.Slice(halves, [-1], [-idioms.END], [-2], [-1]), [*outer, width])
+    op.replace(product, swapped * (sines * op(np.repeat([-1, 1], width // 2), sines)))
+    return True
+
+
+def _half_of(chain: Chain, part: Expr, start: int, width: int) -> Expr | None:
+    """The value of whose last axis it is the half from `start` on."""
+    if len(operands := chain.maker(part, "Slice")) < 4:
+        return None
+    x, starts, _, axes, *steps = operands
+    if not x.fact.shape or x.shape[-1] != width or part.shape[-1] != width // 2:
+        return None
+    firsts, along, *strides = (tuple(one.fact.integers or ()) for one in (starts, axes, *steps))
+    is_half = firsts == (start,) and along in ((-1,), (x.rank - 1,)) and strides in ([], [(1,)])
+    return x if is_half else None
+
+
+SILU = Pattern(lambda op, x: x * op.Sigmoid(x), lambda op, x: op["acdc::SiLU"](x, outputs=2)[0])
+
+
+def spelled_silu(op: Builder, node: ir.Node) -> list[Expr]:
+    gate = op.Sigmoid(x := op(node.inputs[0]))
+    return [x * gate, gate]
+
+
+@vjp("acdc::SiLU")
+def silu(op: Builder, g: list[Expr], y: Outputs, x: Expr) -> Gradients:
+    result, gate = y
+    return g[0] * (gate + result * (1 - gate))
