@@ -119,13 +119,18 @@ class Chooser:
         for _ in range(_HALVINGS):
             plan = self.at(price := math.sqrt(low * high), may_be_narrow)
             low, high, best = (low, price, plan) if plan.error <= budget else (price, high, best)
+        if best and self._kernels.type == "int4":
+            return self.at(high, may_be_narrow, budget - best.error)
         return best or plan
 
-    def at(self, price: float, may_be_narrow: bool = True) -> Plan:
+    def at(self, price: float, may_be_narrow: bool = True, spare: float = 0) -> Plan:
+        """`spare` is error to spend on top, where the next lower price would take too much."""
+
         def total(option: Option) -> float:
             return option.cost + price * option.error
 
         chosen = {unit: min(unit.wide, key=total) for unit in self._units}
+        chosen = _spending(chosen, spare) if spare else chosen
         free = [unit for unit in self._units if unit.narrow and not unit.obstacle and may_be_narrow]
         labelling = Labelling[_Unit]()
         for unit in self._units if free else ():
@@ -252,6 +257,26 @@ class Chooser:
             if floats(value) is not None:
                 return node.outputs[0]
         return value
+
+
+def _spending(chosen: Mapping[_Unit, Option], spare: float) -> dict[_Unit, Option]:
+    """One large weight, such as an embedding, may leave a gap that the smaller ones can fill."""
+    found = dict(chosen)
+
+    def worth(pair: tuple[_Unit, Option]) -> float:
+        present, other = found[pair[0]], pair[1]
+        return (present.cost - other.cost) / max(other.error - present.error, 1e-30)
+
+    while cheaper := [
+        (unit, other)
+        for unit, present in found.items()
+        for other in unit.wide
+        if other.cost < present.cost and other.error - present.error <= spare
+    ]:
+        unit, other = max(cheaper, key=worth)
+        spare -= other.error - found[unit].error
+        found[unit] = other
+    return found
 
 
 def _wide_forms(weight: Weight, kernels: Kernels) -> Iterator[Form]:

@@ -43,7 +43,7 @@ _WORK = {"float16": 4e11, "int8": 1e12, "int4": 2.5e12}
 _PER_ELEMENT = 30
 _LEAST_BATCHES, _FOR_EQUALIZING = 8, 12
 _STEPS = 64
-_LEAST_GAINS = {"float16": 0.1, "int8": 0.1, "int4": 0.02}
+_LEAST_GAINS = {"float16": 0.1, "int8": 0.1, "int4": 0.002}
 """What using up the whole allowance must save, as shares of the float model's time and size."""
 _ROUNDS, _AIM, _NEAR = 5, 0.9, 0.8
 _HEADROOM, _HEADROOM_FOR_MADE_UP = 4, 16
