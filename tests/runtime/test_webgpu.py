@@ -46,14 +46,15 @@ def test_a_planted_fault_stops_the_run_and_is_named(tmp_path, monkeypatch):
     def faulty(provider, model, options, *others, start=providers.start):
         if provider == "webgpu":
             proto = onnx.load(model) if isinstance(model, Path) else onnx.load_from_string(model)
-            next(node for node in proto.graph.node if node.op_type == "Exp").op_type = "Sigmoid"
+            for node in (node for node in proto.graph.node if node.op_type == "Exp"):
+                node.op_type = "Sigmoid"
             model = proto.SerializeToString()
         return start(provider, model, options, *others)
 
     monkeypatch.setattr(providers, "start", faulty)
     data = {"x": np.float32([[0, 0.1], [0.1, 0]]), "target": [0, 1]}
     settings = {"loss": "cross-entropy", "optimizer": "adam", "provider": "webgpu"}
-    with pytest.raises(acdc.VerificationError, match=r"another 'w_grad'.*part at .*Exp"):
+    with pytest.raises(acdc.VerificationError, match=r"another 'loss'.*part at Exp node"):
         acdc.train(classifier(), data, tmp_path / "out.onnx", **settings)
 
 

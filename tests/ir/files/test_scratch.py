@@ -40,7 +40,7 @@ PAUSE = """
 import acdc, os, threading, time
 from pathlib import Path
 
-def pause(*_):
+def pause(*_, **settings):
     Path("ready").touch()
     time.sleep(600)
 """

@@ -90,5 +90,5 @@ def test_data_that_does_not_fit_is_refused(data, message):
 
 
 def test_data_without_a_check_is_refused():
-    with pytest.raises(acdc.Error, match="Add --verify or --on"):
+    with pytest.raises(acdc.Error, match="Add --verify, --on or --quantize"):
         acdc.rewrite(kit.parse(f"g {PAIR[0]} {{ {PAIR[1]} }}"), data={"x": np.ones((2, 4))})

@@ -2,7 +2,7 @@
 
 git clone --depth 1 https://github.com/EliSchwartz/imagenet-sample-images FOLDER/photos
 git clone --depth 1 https://github.com/pytorch/examples FOLDER/examples
-python benchmarks/quantization.py FOLDER [NAME ...] [--type int8|float16|int4] [--ways WAY ...]
+python benchmarks/quantizers.py FOLDER [NAME ...] [--type int8|float16|int4] [--ways WAY ...]
 
 Whisper's examples need espeak-ng. FOLDER/quantization keeps the examples, and the peers' files and
 agreements. A cell is the agreement with the float model, then the time and the size as shares of
