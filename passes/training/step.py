@@ -171,7 +171,7 @@ class _Step:
             stored = _stored(weight)
             kind = stored.dtype, stored.shape.numpy(), self._factors.get(weight, 1)
             groups[kind if len(stored.shape) and stored.nbytes < limit else number].append(number)
-        found = []
+        found: list[list[int]] = []
         for one in groups.values():
             most = _GROUP_BYTES // max(_stored(self._weights[one[0]]).nbytes, 1) or 1
             found += (one[n : n + most] for n in range(0, len(one), most))
