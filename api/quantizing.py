@@ -55,15 +55,13 @@ class Quantizing:
 
     def of_each(self, asked: Mapping[Path, Options]) -> dict[Path, Result]:
         """The models of one folder."""
-        data, first = self.rewriting.examples, next(iter(asked))
-        if data is None or len(asked) == 1:
-            each = self.rewriting.for_each(asked, has_data=False)
-            return {path: replace(self, rewriting=own).of_model(path, x) for path, own, x in each}
-        folder = Folder.of(Folder.of(first).root) if any(map(is_decoder, asked)) else None
+        shares_data, folder = self.rewriting.examples is not None and len(asked) > 1, None
+        if shares_data and any(map(is_decoder, asked)):
+            folder = Folder.of(Folder.of(next(iter(asked))).root)
         is_whole = folder is not None and asked.keys() <= {*folder.models}
         return {
             path: replace(self, rewriting=own, folder=folder).of_model(path, options)
-            for path, own, options in self.rewriting.for_each(asked, has_data=not is_whole)
+            for path, own, options in self.rewriting.for_each(asked, shares_data and not is_whole)
         }
 
     def of_model(self, source: Source, options: Options) -> Result:

@@ -208,3 +208,7 @@ def reinterpreted(
     return ir.LazyTensor(
         lambda: ir.PackedTensor(tensor.numpy().ravel(), dtype, shape=shape), dtype, ir.Shape(shape)
     )
+
+
+def weight_bytes(model: ir.Model) -> int:
+    return sum(tensor.nbytes for tensor in large_tensors(model).values())

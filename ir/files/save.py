@@ -54,8 +54,7 @@ def weightless(model: ir.Model) -> onnx.ModelProto:
 
 def size(model: ir.Model) -> int:
     """About the bytes of its files."""
-    weights = data_files.large_tensors(model).values()
-    return weightless(model).ByteSize() + sum(tensor.nbytes for tensor in weights)
+    return weightless(model).ByteSize() + data_files.weight_bytes(model)
 
 
 def referring(model: ir.Model) -> tuple[bytes, Path | None] | None:

@@ -99,7 +99,7 @@ class Chooser:
         self._time = (
             sum(costs.of(node, Arithmetic.FLOAT32, layers.get(node)) for node in nodes) or 1
         )
-        self._bytes = sum(tensor.nbytes for tensor in data_files.large_tensors(model).values()) or 1
+        self._bytes = data_files.weight_bytes(model) or 1
         self._units = self._grouped(sensitivities)
         in_parallel(self._add_options, self._units)
         self._grids: dict[str, Grid] = {}
@@ -294,5 +294,5 @@ def _wide_forms(weight: Weight, kernels: Kernels) -> Iterator[Form]:
 
 
 def _is_depthwise(weight: Weight) -> bool:
-    shape = weight.layers[0].stored.const_value.shape  # type: ignore[union-attr]
+    shape = weight.layers[0].shape
     return all(1 < layer.groups == shape[0] and shape[1] == 1 for layer in weight.layers)

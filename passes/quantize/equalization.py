@@ -179,7 +179,7 @@ def _by_channel(matrix: Array, one: Sensitivity) -> Array:
 
 
 def _for_inputs(layer: Layer, scales: Array) -> Array:
-    shape = _array(layer.stored).shape
+    shape = layer.shape
     if layer.kind == Kind.PRODUCT:
         return _along(scales, int(not layer.is_transposed), 2)
     by_row = scales.reshape(layer.groups, -1).repeat(shape[0] // layer.groups, 0)

@@ -50,6 +50,12 @@ class Layer:
         return result_of(self.node)
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the weight as it is stored."""
+        assert self.stored.const_value is not None
+        return tuple(self.stored.const_value.shape.numpy())
+
+    @property
     def groups(self) -> int:
         return int(walk.attribute(self.node, "group", 1)) if self.kind == Kind.CONVOLUTION else 1
 

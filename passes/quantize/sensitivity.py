@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 
 from acdc.ir import walk
@@ -132,7 +131,7 @@ class Sensitivity:
         self._mass += masses.sum()
         self._mass_of_squares += masses @ masses
         if layer.kind == Kind.CONVOLUTION:
-            rows = _patches(layer.node, x, g.shape, chosen)
+            rows = _patches(layer, x, g.shape, chosen)
         else:
             rows = x.reshape(-1, x.shape[-1])[chosen]
             if self._rounds_inputs:
@@ -156,9 +155,9 @@ class Sensitivity:
         self.row_rounding += cost(abs(rows).max(1, keepdims=True) * (2 / 255))
 
 
-def _patches(node: ir.Node, x: Array, result: tuple[int, ...], chosen: Array) -> Array:
+def _patches(layer: Layer, x: Array, result: tuple[int, ...], chosen: Array) -> Array:
     """What a Conv sees at the `chosen` positions, in the order of its filters."""
-    kernel = np.array(walk.inputs(node)[1].const_value.shape.numpy()[2:])  # type: ignore[union-attr]
+    node, kernel = layer.node, np.array(layer.shape[2:])
     strides, dilations = (
         np.array(walk.attribute(node, name, [1] * len(kernel))) for name in ("strides", "dilations")
     )

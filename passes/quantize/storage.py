@@ -67,7 +67,7 @@ class Storage:
         op, arithmetic = self._op, self._form.arithmetic
         if self._is_in_blocks:
             rows = self._from_blocks(self._stored, self._scales, self._zeros, 1)
-            return op.Reshape(rows, _shape(layer))
+            return op.Reshape(rows, layer.shape)
         stored, axis = self._turned(layer.is_transposed), int(layer.is_transposed)
         if arithmetic == Arithmetic.STATIC:
             zeros = np.zeros(len(self._weight.matrix), np.int8)
@@ -81,7 +81,7 @@ class Storage:
     def _spread_scales(self, layer: Layer) -> Expr:
         if layer.is_transposed:
             return self._scales
-        shape, width = _shape(layer), self._weight.matrix.shape[1]
+        shape, width = layer.shape, self._weight.matrix.shape[1]
         own = next(n for n in range(1, len(shape)) if math.prod(shape[n:]) == width)
         return self._op.Reshape(self._scales, [*shape[:own], *[1] * (len(shape) - own)])
 
@@ -153,7 +153,7 @@ class Storage:
             padded = np.pad(array, [(0, 0), (0, -array.shape[1] % block)])
             array = self._packed(padded.reshape(len(array), -1, block))
         elif first.kind in (Kind.CONVOLUTION, Kind.OTHER):
-            array = array.reshape(_shape(first))
+            array = array.reshape(first.shape)
         name = weight.name + (suffix or "_float16")
         return store(self._op, name, array.T if self._is_transposed else array)
 
@@ -176,8 +176,3 @@ class Storage:
             return codes
         even = np.pad(codes, [*[(0, 0)] * (codes.ndim - 1), (0, codes.shape[-1] % 2)])
         return even[..., ::2] | even[..., 1::2] << 4
-
-
-def _shape(layer: Layer) -> tuple[int, ...]:
-    assert layer.stored.const_value is not None
-    return tuple(layer.stored.const_value.shape.numpy())

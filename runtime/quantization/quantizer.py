@@ -15,7 +15,7 @@ import onnx_ir as ir
 from acdc.ir import walk
 from acdc.ir.arithmetic import operations
 from acdc.ir.errors import Error, NoGainError
-from acdc.ir.files import data_files
+from acdc.ir.files.data_files import weight_bytes
 from acdc.ir.shapes import Shapes
 from acdc.passes.quantize import choice, layers
 from acdc.passes.quantize.choice import Chooser, Plan
@@ -54,10 +54,6 @@ class _Candidate(NamedTuple):
     plan: Plan
     model: ir.Model
     verdict: Verdict
-
-
-def weight_bytes(model: ir.Model) -> int:
-    return sum(tensor.nbytes for tensor in data_files.large_tensors(model).values())
 
 
 class Quantizer:
