@@ -30,7 +30,7 @@ def respell_rotation(op: Builder, product: ir.Node, pinned: Container[ir.Value])
         return False
     outer = [0] * (x.rank - 1)
     halves = op.Reshape(x, [*outer, 2, width // 2])
-    swapped = op.Reshape(op.Slice(halves, [-1], [-idioms.END], [-2], [-1]), [*outer, width])
+    swapped = op.Reshape(idioms.flip(op, halves, -2), [*outer, width])
     op.replace(product, swapped * (sines * op(np.repeat([-1, 1], width // 2), sines)))
     return True
 

@@ -87,7 +87,7 @@ def slice_(
             before = idioms.extent(op, op.Slice(positions, [0], [start]), 0)
             margins[axis % x.rank :: x.rank] = before, size - before - idioms.extent(op, y, axis)
         elif _is(step, -1) and isinstance(size, int) and _is(idioms.extent(op, y, axis), size):
-            g = op.Slice(g, [-1], [-idioms.END], [axis], [-1])
+            g = idioms.flip(op, g, axis)
         else:
             g = put_back(op, g, op.Slice(positions, [start], [end], [0], [step]), size, axis)
     return g if all(_is(margin, 0) for margin in margins) else op.Pad(g, margins)
