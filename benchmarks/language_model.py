@@ -82,12 +82,12 @@ def with_peft(ids, count, dtype, checkpointed):
 
 
 def steps(folder, peer):
-    lean = {"outputs": "loss"}
+    efficient = {"outputs": "loss"}
     rows = [
         ("smol", 512, {}, "float32"),
-        ("smol", 512, lean, "float32"),
-        ("smol", 512, lean | {"precision": "int8"}, peer),
-        ("genai", 1024, lean | {"recompute": True}, peer),
+        ("smol", 512, efficient, "float32"),
+        ("smol", 512, efficient | {"precision": "int8"}, peer),
+        ("genai", 1024, efficient | {"recompute": True}, peer),
     ]
     print("| export | tokens | flags | PEFT in | start, s | step, s | peak, MB |")
     for export, length, flags, dtype in rows:

@@ -12,7 +12,7 @@ from acdc.ir.build.expr import Expr
 from acdc.ir.build.idioms import Extent
 from acdc.ir.errors import Error
 from acdc.passes.batching import Batch, Transform
-from acdc.passes.gradients import containers, lean, precision, terminals
+from acdc.passes.gradients import containers, efficient, precision, terminals
 from acdc.passes.gradients.problem import Problem
 from acdc.passes.gradients.recomputation import recompute
 from acdc.passes.gradients.terminals import Terminal
@@ -38,11 +38,11 @@ def gradient(problem: Problem) -> list[ir.Value]:
     ]
     placed = op.append(graph, *results)
     # On a GPU, each of its control edges makes the host wait.
-    is_free = problem.is_lean and idioms.tuned_for(op) == "cpu"
+    is_free = problem.is_efficient and idioms.tuned_for(op) == "cpu"
     if problem.context.options.gradient.recompute or is_free:
         recompute(problem, placed, [seed.value for seed in seeds])
-    if problem.is_lean:
-        lean.spell_out(op)
+    if problem.is_efficient:
+        efficient.spell_out(op)
     outputs = terminals.add_outputs(problem, "grad", sources, results)
     _schedule_early(graph, [node for node in placed if _is_last(node)])
     return outputs

@@ -12,7 +12,7 @@ from acdc.ir.control_flow import is_if
 from acdc.ir.errors import Error
 from acdc.passes.context import Context
 from acdc.passes.decompositions import decompose
-from acdc.passes.gradients import lean
+from acdc.passes.gradients import efficient
 from acdc.passes.gradients.backward import pull_back
 from acdc.passes.gradients.control_flow import REGION_RULES
 from acdc.passes.gradients.path import Flow, Path
@@ -44,15 +44,17 @@ class Problem:
         self._counts = len(outputs), len(targets), len(sources)
         # Every edit hands a graph output's place to its successor.
         outputs.extend([*targets, *sources, *stops])
-        self.is_lean = body is None and bool(context.loss) and lean.suits(model, context.options)
-        self._survey(tidies=self.is_lean)
+        self.is_efficient = (
+            body is None and bool(context.loss) and efficient.suits(model, context.options)
+        )
+        self._survey(tidies=self.is_efficient)
         if self._fuse_spelled_out_ops():
             self._survey()
         while self._decompose_ops_without_rule():
-            self._survey(tidies=self.is_lean)
+            self._survey(tidies=self.is_efficient)
         if context.options.gradient.precision == "float16" and narrow_products(self.op):
             self._survey()
-        if self.is_lean and lean.fuse(self.op, self.path, {*self.sources, *self.stops}):
+        if self.is_efficient and efficient.fuse(self.op, self.path, {*self.sources, *self.stops}):
             self._survey()
         while len(outputs) > self._counts[0]:
             outputs.pop()

@@ -55,7 +55,7 @@ def recompute(problem: Problem, backward: Sequence[ir.Node], seeds: Sequence[ir.
     flowing, latest = set(seeds), None
     for node in backward:
         # It depends on constants alone, so onnxruntime would expand every matrix at the start.
-        if latest and problem.is_lean and node.op_type == "DequantizeLinear":
+        if latest and problem.is_efficient and node.op_type == "DequantizeLinear":
             waits.append((latest, node))
         for user in walk.nodes([node]):
             for index, value in enumerate(user.inputs):

@@ -16,7 +16,7 @@ from acdc.ir.interface import Interface
 from acdc.ir.schemas import ACDC
 from acdc.passes.config.parts import FED
 from acdc.passes.context import Context
-from acdc.passes.gradients import lean
+from acdc.passes.gradients import efficient
 from acdc.passes.gradients.precision import next_scale
 from acdc.passes.policy.suitability import Demands, are_met
 from acdc.passes.training import optimizers
@@ -165,8 +165,8 @@ class _Step:
         One for each adapter of a language model would be a quarter of the step's nodes.
         """
         is_on_gpu, groups = are_met(_ON_A_GPU, self._options), defaultdict(list)
-        is_lean = lean.suits(self._model, self._options)
-        limit = _QUICK_BYTES if is_on_gpu else _SMALL_BYTES if is_lean else 0
+        is_efficient = efficient.suits(self._model, self._options)
+        limit = _QUICK_BYTES if is_on_gpu else _SMALL_BYTES if is_efficient else 0
         for number, weight in enumerate(self._weights):
             stored = _stored(weight)
             kind = stored.dtype, stored.shape.numpy(), self._factors.get(weight, 1)

@@ -25,15 +25,15 @@ from acdc.runtime.replicas.world import World
 from acdc.runtime.session import Session, first_state, present_state
 from acdc.runtime.training import checkpoints, outcome, randomness
 from acdc.runtime.training.batches import Batch, Batches
-from acdc.runtime.training.course import Course
-from acdc.runtime.training.delivery import Delivery
 from acdc.runtime.training.evaluation import Evaluator, Score
 from acdc.runtime.training.history import Epoch, History
+from acdc.runtime.training.loaders import Loaders
 from acdc.runtime.training.programs import Programs
 from acdc.runtime.training.progress import Display
 from acdc.runtime.training.settings import Settings
 from acdc.runtime.training.task import Task
 from acdc.runtime.training.watchers import Watchers
+from acdc.runtime.training.writer import ResultWriter
 
 _CHECKPOINT_SECONDS = 600
 
@@ -52,24 +52,24 @@ def train(
     if validation is None and settings.keep_best:
         raise Error("--keep-best and --patience need --validation too.")
     export, earlier = Export(source), None
-    delivery = Delivery(export, settings)
+    writer = ResultWriter(export, settings)
     if world.rank == 0:
         read = (data, validation, options.preparation.load, settings.goal.teacher)
         named = filter(None, map(DataPaths.of, read))
-        delivery.check_files(options, [path for paths in named for path in paths.given])
+        writer.check_files(options, [path for paths in named for path in paths.given])
         earlier = checkpoints.earlier_run(settings)
     if earlier := world.from_first(earlier):
         settings = checkpoints.with_defaults_of(earlier, settings)
     with randomness.own_draws():
         task = Task(export, data, options, settings, engine, world)
-        course = Course(task, validation, settings, world)
-        return _Run(Programs(task, course, settings, engine, world), delivery, world).finish()
+        loaders = Loaders(task, validation, settings, world)
+        return _Run(Programs(task, loaders, settings, engine, world), writer, world).finish()
 
 
 class _Run:
-    def __init__(self, programs: Programs, delivery: Delivery, world: World) -> None:
-        self._programs, self._delivery, self._world = programs, delivery, world
-        self._settings, self._course = programs.settings, programs.course
+    def __init__(self, programs: Programs, writer: ResultWriter, world: World) -> None:
+        self._programs, self._writer, self._world = programs, writer, world
+        self._settings, self._loaders = programs.settings, programs.loaders
         self._history, self._checkpoints = programs.history(), programs.checkpoints()
         world.require_same({**self._checkpoints.identity, **self._checkpoints.tuning})
         self._saved_at: int | None = None
@@ -82,7 +82,7 @@ class _Run:
         with in_file(self._checkpoints.path if variables else None):
             step = programs.step(frozenset(variables) or None, self._history)
         if world.rank == 0:
-            delivery.check_step(programs.task.prepared, programs.variables, self._history)
+            writer.check_step(programs.task.prepared, programs.variables, self._history)
         randomness.seed_draws(self._settings.seed, len(self._history.losses), world.rank)
         engine, self._report = programs.engine, step.report
         kind = partial(ReplicaSession, world=world) if world.size > 1 else Session
@@ -102,9 +102,9 @@ class _Run:
             False,
         )
         with Display(
-            len(history.losses), self._course.steps, settings.progress and leads, history.plan
+            len(history.losses), self._loaders.steps, settings.progress and leads, history.plan
         ) as display:
-            if self._course.held_out is not None and not history.losses:
+            if self._loaders.held_out is not None and not history.losses:
                 self._end_epoch(Epoch(0, 0, None, *self._validate()[:2]), display)
             done = history.epochs[-1].number if history.epochs else 0
             for epoch in range(done, settings.schedule.epochs):
@@ -124,7 +124,7 @@ class _Run:
         del self._session  # merging needs its memory
         vars(self).pop("_evaluator", None)
         if leads:
-            self._delivery.write(self._programs.task.objective, state, history)
+            self._writer.write(self._programs.task.objective, state, history)
         self._remove_own_checkpoint()
         self._world.gather(None)  # no rank returns before the files exist
         return history
@@ -134,7 +134,7 @@ class _Run:
         return self._programs.evaluator()
 
     def _resume(self) -> Arrays:
-        history, path, steps = self._history, self._checkpoints.path, self._course.steps
+        history, path, steps = self._history, self._checkpoints.path, self._loaders.steps
         if not self._settings.resume:
             return {}
         if not path.exists():
@@ -152,13 +152,13 @@ class _Run:
     def _run_epoch(self, epoch: int, display: Display) -> None:
         history, sizes, schedule = self._history, [], self._settings.schedule
         losses, first = history.losses, history.epochs[-1].step if history.epochs else 0
-        for step, batch in enumerate(self._course.training.epoch(epoch), first):
+        for step, batch in enumerate(self._loaders.training.epoch(epoch), first):
             sizes.append(len(batch.rows))
             if step < len(losses):  # it came before the checkpoint
                 continue
             if step not in (first, self._saved_at) and self._is_checkpoint_due():
                 self._save()
-            rate = schedule.rate(step // self._programs.accumulate, self._course.updates)
+            rate = schedule.rate(step // self._programs.accumulate, self._loaders.updates)
             losses.append(self._step(step, batch, rate))
             display.step(losses[-1])
             if self._watchers.tell(step=step + 1, epoch=epoch + 1, loss=losses[-1], lr=rate):
@@ -196,12 +196,12 @@ class _Run:
         history, keeps_last, held_out = (
             self._history,
             self._settings.keep_last,
-            self._course.held_out,
+            self._loaders.held_out,
         )
         if history.best is None or held_out is None:
             if not keeps_last:
                 outcome.judge_by_training(
-                    history, partial(self._before_and_after, self._course.training)
+                    history, partial(self._before_and_after, self._loaders.training)
                 )
             return
         keeps_best = self._world.from_first(bool(self._best)) and not keeps_last
@@ -229,7 +229,7 @@ class _Run:
         return loss
 
     def _validate(self) -> Score:
-        if (held_out := self._course.held_out) is None:
+        if (held_out := self._loaders.held_out) is None:
             return Score()
         self._check_finite()
         score = self._evaluator.score(present_state(self._session), held_out.epoch(0))

@@ -19,9 +19,9 @@ from acdc.runtime.readers import Examples
 from acdc.runtime.replicas.world import World
 from acdc.runtime.training import features, plan, randomness
 from acdc.runtime.training.checkpoints import Checkpoints
-from acdc.runtime.training.course import Course
 from acdc.runtime.training.evaluation import Evaluator
 from acdc.runtime.training.history import History
+from acdc.runtime.training.loaders import Loaders
 from acdc.runtime.training.rates import default_rate
 from acdc.runtime.training.settings import Settings
 from acdc.runtime.training.task import Task
@@ -34,9 +34,9 @@ _SAFE_SCALE = 64
 
 class Programs:
     def __init__(
-        self, task: Task, course: Course, settings: Settings, engine: Engine, world: World
+        self, task: Task, loaders: Loaders, settings: Settings, engine: Engine, world: World
     ) -> None:
-        self.task, self.course, self.engine, self._world = task, course, engine, world
+        self.task, self.loaders, self.engine, self._world = task, loaders, engine, world
         self.accumulate = task.options.update.accumulate
         formula = optimizers.parse(task.options.update.optimizer or "")
         usual, given = default_rate(formula, task.prepared), settings.schedule.lr
@@ -53,7 +53,7 @@ class Programs:
         """Before the first step."""
         task, head = self.task, self.task.objective.head
         return History(
-            warnings=[*task.warnings, *self.course.warnings],
+            warnings=[*task.warnings, *self.loaders.warnings],
             classes=list(head.classes) if head else [],
             columns=task.read.columns if isinstance(task.read, Examples) else {},
         )
@@ -67,7 +67,7 @@ class Programs:
             *filter(None, [options.loss]),
         ]
         identity: dict[str, Any] = {name: x for part in parts for name, x in flags_of(part)}
-        identity |= self.course.identity | {
+        identity |= self.loaders.identity | {
             "model": task.prepared.export.digest,
             "grad": [task.identifying_output],
             "loss": options.loss and options.loss.name,
@@ -94,11 +94,11 @@ class Programs:
 
         if options.gradient.precision == "int8":
             with in_file(prepared.export.path):
-                measured = calibrated(compile, options, self.course.first_rows(), self.engine)
+                measured = calibrated(compile, options, self.loaders.first_rows(), self.engine)
             options, history.narrowing = measured
         elif self.settings.schedule.epochs > self._world.size:  # each rank runs them on all rows
             shown = self.settings.progress and self._world.rank == 0
-            self._features = features.split_off(task, self.course.drawn, self.engine, shown)
+            self._features = features.split_off(task, self.loaders.drawn, self.engine, shown)
         step = compile(self._from_features(options))
         self.variables = prepared.variables(step)
         self.loss = step.report.loss.get("output", options.gradient.grad[0])
@@ -126,7 +126,7 @@ class Programs:
         judged = self.task.prepared.compile(self.task.model.clone(), self._from_features(plain))
         scale = {LOSS_SCALE: np.array(_SAFE_SCALE, np.float32)} if is_mixed else {}
         stored = {name: feeds.to_array(x) for name, x in initial_state(judged).items()}
-        inputs = {**stored, **scale, **self.course.first_rows()}
+        inputs = {**stored, **scale, **self.loaders.first_rows()}
         with in_file(self.task.prepared.export.path):
             gradients = judged.report.gradients.values()
             return device.check(judged.model, inputs, replace(self.engine, trains=True), gradients)
@@ -177,7 +177,7 @@ class Programs:
         found = plan.Plan(
             task=objective.task,
             loss=plan.loss_of(objective, task.output),
-            rows=self.course.summary,
+            rows=self.loaders.summary,
             trained=plan.trained(task.prepared, sizes),
             rate=self._rate,
             usual_rate=self._usual,

@@ -110,18 +110,18 @@ def test_kernels_that_compute_nothing_are_found_out(tmp_path, capsys):
     assert gpu_report.main(["cuda", "mlp"]) == 1 and "| mlp | FAILS" in capsys.readouterr().out
 
 
-def test_a_language_models_lean_forms_add_no_wait(tmp_path, monkeypatch):
-    monkeypatch.setattr("acdc.passes.gradients.lean.scores.MANY_CLASSES", 32)
+def test_a_language_models_efficient_forms_add_no_wait(tmp_path, monkeypatch):
+    monkeypatch.setattr("acdc.passes.gradients.efficient.scores.MANY_CLASSES", 32)
     language.llama(tmp_path)
     flags = {"loss": "cross-entropy", "shift": True, "optimizer": "adamw", "lora": "*_proj"}
     inputs = dict.fromkeys(
         ["input_ids", "attention_mask", "position_ids", "target"], np.ones((1, 7), int)
     )
-    lean, plain = (
+    efficient, plain = (
         traffic(acdc.rewrite(tmp_path / "model.onnx", grad="logits", **flags, **more), inputs)
         for more in ({"target": "cuda"}, {"target": "cuda", "deny": "NonZero"})
     )
-    assert lean["waits"] <= plain["waits"] and lean["downloaded bytes"] == 4
+    assert efficient["waits"] <= plain["waits"] and efficient["downloaded bytes"] == 4
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -96,23 +96,23 @@ def tower(layers=9):
 @pytest.mark.parametrize("optimize", [True, False])
 def test_recomputing_repeats_pure_nodes_only_and_changes_no_gradient(optimize):
     flags = {"grad": "h9", "wrt": ["h0", "w"], "seed": "ones"}
-    plain, lean = (acdc.rewrite(tower(), recompute=again, **flags) for again in (False, True))
-    assert kit.op_types(lean).count("Dropout") == 9
-    assert kit.op_types(lean).count("Tanh") > 12
+    plain, efficient = (acdc.rewrite(tower(), recompute=again, **flags) for again in (False, True))
+    assert kit.op_types(efficient).count("Dropout") == 9
+    assert kit.op_types(efficient).count("Tanh") > 12
     feeds = {"h0": np.float32(draw(5, 4)), "w": np.float32(draw(4, 4))}
-    expected, actual = (kit.run(result, optimize, **feeds) for result in (plain, lean))
+    expected, actual = (kit.run(result, optimize, **feeds) for result in (plain, efficient))
     for name in ("h0_grad", "w_grad"):
         np.testing.assert_allclose(actual[name], expected[name], rtol=1e-4)
 
 
 def test_onnxruntime_does_not_merge_recomputed_nodes(tmp_path):
 
-    lean = acdc.rewrite(tower(), grad="h9", wrt="w", recompute=True)
+    efficient = acdc.rewrite(tower(), grad="h9", wrt="w", recompute=True)
     options = ort.SessionOptions()
     options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "o.onnx"), 3
-    ort.InferenceSession(lean.to_proto().SerializeToString(), options)
+    ort.InferenceSession(efficient.to_proto().SerializeToString(), options)
     optimized = [node.op_type for node in onnx.load(tmp_path / "o.onnx").graph.node]
-    assert optimized.count("Tanh") == kit.op_types(lean).count("Tanh")
+    assert optimized.count("Tanh") == kit.op_types(efficient).count("Tanh")
 
 
 PAIR = """g (float[n, m] a, float[n, 1] b) => (float[n, m] y) {

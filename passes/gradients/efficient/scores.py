@@ -16,7 +16,7 @@ from acdc.ir.build.expr import Expr
 from acdc.ir.cloning import Substitution
 from acdc.ir.ops import key_of
 from acdc.passes.decompositions.rules.quantization import BlockedWeights
-from acdc.passes.gradients.lean.chains import Chain
+from acdc.passes.gradients.efficient.chains import Chain
 from acdc.passes.gradients.path import Path
 from acdc.passes.gradients.registry import Gradients, Outputs
 from acdc.passes.gradients.registry import register_gradient as vjp

@@ -13,7 +13,7 @@ from equivalence import with_weights
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import acdc
-from acdc.passes.gradients.lean import DEMANDS, attention, scores
+from acdc.passes.gradients.efficient import DEMANDS, attention, scores
 from acdc.runtime import engine
 
 RANDOM = np.random.default_rng(0)
@@ -33,11 +33,11 @@ def draw(*shape):
 
 def agree(model, feeds, loops, **flags):
     ways = ({}, WHOLE, {"target": "cuda"})
-    lean, whole, for_gpu = (acdc.rewrite(model, grad="y", **flags, **more) for more in ways)
-    assert kit.op_types(lean).count("Loop") == loops and "Loop" not in kit.op_types(whole)
+    efficient, whole, for_gpu = (acdc.rewrite(model, grad="y", **flags, **more) for more in ways)
+    assert kit.op_types(efficient).count("Loop") == loops and "Loop" not in kit.op_types(whole)
     assert {"Loop", "NonZero"}.isdisjoint(kit.op_types(for_gpu))
-    kit.check_model(lean)
-    for batch, result in product(feeds, (lean, for_gpu)):
+    kit.check_model(efficient)
+    for batch, result in product(feeds, (efficient, for_gpu)):
         found, wanted = kit.run(result, **batch), kit.run(whole, **batch)
         assert found.keys() == wanted.keys()
         for name in wanted:
@@ -130,9 +130,9 @@ def test_onnxruntimes_fused_attention_with_and_without_a_past(window):
     batches = [batch(9, 0, [9, 9]), batch(6, 3, [9]), batch(1, 7, [3, 8])]
     flags = {"loss": "mse", "wrt": ["q", "k", "v", "past_v"]}
     agree(model, [x | {"target": draw(*x["q"].shape)} for x in batches], 2, **flags)
-    lean = acdc.rewrite(model, grad="y", **flags)
+    efficient = acdc.rewrite(model, grad="y", **flags)
     for x in batches:
-        found = kit.run(lean, **x, target=x["q"])["y"]
+        found = kit.run(efficient, **x, target=x["q"])["y"]
         np.testing.assert_allclose(found, kit.run(model, **x)["y"], atol=1e-5)
 
 

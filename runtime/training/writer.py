@@ -24,7 +24,7 @@ from acdc.runtime.training.result_folder import ResultFolder
 from acdc.runtime.training.settings import Settings
 
 
-class Delivery:
+class ResultWriter:
     def __init__(self, export: Export, settings: Settings) -> None:
         self._export, self._files, self._folder = export, settings.files, export.folder
         self._prepared: Prepared

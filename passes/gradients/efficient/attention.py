@@ -19,7 +19,7 @@ from acdc.ir.build.expr import Expr
 from acdc.ir.shapes import Fact, Size
 from acdc.ir.shapes.sizes import product
 from acdc.passes.decompositions.rules.heads import FEATURES, HEADS, POSITIONS
-from acdc.passes.gradients.lean.chains import Chain
+from acdc.passes.gradients.efficient.chains import Chain
 from acdc.passes.gradients.path import Path
 from acdc.passes.gradients.registry import Gradients
 from acdc.passes.gradients.registry import register_gradient as vjp

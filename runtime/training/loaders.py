@@ -14,7 +14,7 @@ from acdc.runtime.training.settings import Settings
 from acdc.runtime.training.task import Task
 
 
-class Course:
+class Loaders:
     def __init__(
         self, task: Task, validation: Data | float | None, settings: Settings, world: World
     ) -> None:

@@ -13,7 +13,7 @@ from acdc.ir import edges, exporters, ops, schemas, walk
 from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder, scope_of
 from acdc.passes.config.options import Options
-from acdc.passes.gradients.lean import attention, launches, norms, scores
+from acdc.passes.gradients.efficient import attention, launches, norms, scores
 from acdc.passes.gradients.path import Path
 from acdc.passes.optimize.patterns import Rewriter
 from acdc.passes.policy.suitability import Demands, are_met

@@ -9,7 +9,7 @@ from acdc.ir import walk
 from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
-from acdc.passes.gradients.lean.chains import Chain
+from acdc.passes.gradients.efficient.chains import Chain
 from acdc.passes.gradients.registry import Gradients, Outputs
 from acdc.passes.gradients.registry import register_gradient as vjp
 from acdc.passes.optimize.patterns import Pattern
