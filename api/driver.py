@@ -27,7 +27,7 @@ from acdc.runtime.engine import Engine
 from acdc.runtime.fitting.trials import TIME_LIMIT
 from acdc.runtime.folders.rewritten import FolderResult, to_rewrite
 from acdc.runtime.judge.real_data import RealData
-from acdc.runtime.objectives.brief import Reading
+from acdc.runtime.objectives.task_spec import Reading
 from acdc.runtime.readers import DataPaths, columns
 from acdc.runtime.readers.arrays import Data, Whole
 from acdc.runtime.replicas.world import join
@@ -131,7 +131,7 @@ def rewrite(
         shape = [f"{name}={','.join(map(str, np.ravel(sizes)))}" for name, sizes in shape.items()]
     if isinstance(pin, Mapping):
         pin = [f"{name}={np.asarray(x).tolist()}" for name, x in pin.items()]
-    flags = _spelled(locals()) | {"loss": _asked(locals()).make()}
+    flags = _as_flags(locals()) | {"loss": _asked(locals()).make()}
     if callable(loss):
         flags["grad"] = grad or "loss"
     if inference and not optimizer:
@@ -255,7 +255,7 @@ def train(
     `loss` may be a function of the outputs and the batch. `progress` reports on stderr.
     """
     check_types(train, locals())
-    flags = _spelled({name: x for name, x in locals().items() if name not in _OF_THE_RUN})
+    flags = _as_flags({name: x for name, x in locals().items() if name not in _OF_THE_RUN})
     goal = Goal(
         reading=Reading(
             processor=None if processor is None else os.fspath(processor),
@@ -321,7 +321,7 @@ def _real_data(
     return RealData(source, path_of(model), beside, columns.parse(_pairs(column)))
 
 
-def _spelled(given: Mapping[str, Any]) -> dict[str, Any]:
+def _as_flags(given: Mapping[str, Any]) -> dict[str, Any]:
     """The flags among these, as `Options` holds what Python may give in richer forms."""
     flags = {name: x for name, x in given.items() if name in FLAGS - {"loss"}}
     loaded = flags["load"]

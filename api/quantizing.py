@@ -16,7 +16,7 @@ from acdc.passes import targets
 from acdc.passes.config.layers import with_policy
 from acdc.passes.config.options import Options
 from acdc.passes.default_pipeline import default_pipeline
-from acdc.passes.quantize.forms import TYPES, Kernels
+from acdc.passes.quantize.schemes import TYPES, Kernels
 from acdc.passes.report import Report
 from acdc.passes.result import Result
 from acdc.rewriting import Rewriting

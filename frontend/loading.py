@@ -151,9 +151,9 @@ def _prepare(model: ir.Model, context: Context) -> None:
 def _keep_names(graph: ir.Graph, copies: Substitution) -> None:
     for node in walk.nodes(graph):
         for value in node.outputs:
-            if value.name and (copy := copies[value]) and (twin := copy.producer()):
+            if value.name and (copy := copies[value]) and (copied_node := copy.producer()):
                 names.propose(copy, value.name)
-                names.propose(twin, node.name or value.name)
+                names.propose(copied_node, node.name or value.name)
 
 
 def _initial(value: ir.Value, context: Context) -> Any:

@@ -108,7 +108,9 @@ def hoist_all(main: ir.Graph) -> None:
             hoist(stored, main)
 
 
-def twin(node: ir.Node, inputs: Sequence[ir.Value | None], outputs: Sequence[ir.Value]) -> ir.Node:
+def copy_node(
+    node: ir.Node, inputs: Sequence[ir.Value | None], outputs: Sequence[ir.Value]
+) -> ir.Node:
     """The same op on other inputs, in no graph yet. It shares the node's subgraphs."""
     made = ir.Node(
         node.domain,
@@ -147,7 +149,7 @@ def rebuild(
     for _, (user, index) in uses:
         user.replace_input_with(index, None)  # onnx-ir lets go of unused outputs only
     node.resize_outputs(0)
-    rebuilt = twin(node, inputs, outputs)
+    rebuilt = copy_node(node, inputs, outputs)
     for value, (user, index) in uses:
         user.replace_input_with(index, value)
     swap(node, rebuilt, ())

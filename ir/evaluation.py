@@ -18,7 +18,7 @@ Array = NDArray[Any]
 _IR_VERSION = 10
 _KEPT_BYTES = 4096  # a larger model holds weights, which the cache should not pin
 _FATAL = 4  # the log level
-_TYPES = {schemas.spell_type(dtype): dtype for dtype in ir.DataType if dtype}
+_TYPES = {schemas.type_string(dtype): dtype for dtype in ir.DataType if dtype}
 
 
 def is_foreign(dtype: ir.DataType | None) -> bool:

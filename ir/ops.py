@@ -22,19 +22,19 @@ def parse(name: str) -> OpKey:
     return "" if domain == _STANDARD_DOMAIN else domain, op_type
 
 
-def spell(key: OpKey) -> str:
+def display_name(key: OpKey) -> str:
     domain, op_type = key
     return f"{domain}::{op_type}" if domain else op_type
 
 
-def spell_in_full(key: OpKey) -> str:
+def qualified_name(key: OpKey) -> str:
     """A pattern that matches this op and no other."""
     domain, op_type = key
     return f"{domain or _STANDARD_DOMAIN}::{op_type}"
 
 
 def name_of(node: ir.Node) -> str:
-    return spell(key_of(node))
+    return display_name(key_of(node))
 
 
 def matches(pattern: str, key: OpKey) -> bool:

@@ -151,5 +151,5 @@ def node_paths(model: ir.Model) -> dict[ir.Node, NodePath]:
 
     paths = dict(within(model.graph, ()))
     for (domain, name, _), function in model.functions.items():
-        paths.update(within(function.graph, (ops.spell((domain, name)),)))
+        paths.update(within(function.graph, (ops.display_name((domain, name)),)))
     return paths

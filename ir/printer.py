@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from acdc.ir import ops
 from acdc.ir.edges import Edges
-from acdc.ir.effects.firmness import Paths
+from acdc.ir.effects.hard_dependencies import Paths
 from acdc.ir.effects.hazards import hazards
 from acdc.ir.effects.table import Effects
 
@@ -44,7 +44,7 @@ def model_text(model: ir.Model, effects: Effects) -> str:
     lines += [f"# {quoted(key)}: {_literal(value)}" for key, value in model.metadata_props.items()]
     lines += _graph(model.graph, quoted(model.graph.name), effects)
     for (domain, name, _), function in model.functions.items():
-        lines += ["", *_graph(function.graph, quoted(ops.spell((domain, name))), effects)]
+        lines += ["", *_graph(function.graph, quoted(ops.display_name((domain, name))), effects)]
     return "\n".join(lines) + "\n"
 
 

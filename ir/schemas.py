@@ -61,7 +61,7 @@ class Parameter:
     optional: bool = False
 
     def allows(self, type: ir.TypeProtocol | ir.DataType) -> bool:
-        return not self.types or spell_type(type) in self.types
+        return not self.types or type_string(type) in self.types
 
     @property
     def is_index(self) -> bool:
@@ -72,10 +72,10 @@ class Parameter:
 _TENSOR_TYPES = {dtype: f"tensor({dtype.name.lower()})" for dtype in ir.DataType}
 
 
-def spell_type(type: ir.TypeProtocol | ir.DataType) -> str:
+def type_string(type: ir.TypeProtocol | ir.DataType) -> str:
     if isinstance(type, ir.SequenceType | ir.OptionalType):
         holder = "seq" if isinstance(type, ir.SequenceType) else "optional"
-        return f"{holder}({spell_type(type.elem_type)})"
+        return f"{holder}({type_string(type.elem_type)})"
     dtype = type if isinstance(type, ir.DataType) else type.dtype
     return "" if dtype is None else _TENSOR_TYPES[dtype]
 

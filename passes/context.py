@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from acdc.ir import interface
 from acdc.ir.effects.declarations import Declaration, Declarations
 from acdc.ir.effects.table import Effects
-from acdc.passes.config.forms import Form
+from acdc.passes.config.forms import OpForm
 from acdc.passes.config.options import Options
 from acdc.passes.report import Report
 
@@ -109,7 +109,7 @@ class Context:
     """By the policy's rule: each node that its repair had to leave, and why."""
     stuck: list[ir.Node] = field(default_factory=list, repr=False)
     """The denied nodes among those."""
-    unavoidable: set[Form] = field(default_factory=set)
+    unavoidable: set[OpForm] = field(default_factory=set)
     """Of the nodes that the policy would rather avoid, those that were found to have no way."""
 
     @property

@@ -31,7 +31,7 @@ class Pass:
     """It has nothing to do without them, and is skipped."""
     essential: bool = False
     """Without it the result is not plain ONNX that obeys the policy, so it always runs."""
-    poses: bool = False
+    changes_semantics: bool = False
     """It says what is to be computed, where other passes say how."""
     prepares: bool = False
     """It makes the model that is trained, and so its work reaches the trained model."""
@@ -98,7 +98,7 @@ class Pipeline:
             if not step.idles or any(map(context.options.flag, step.serves)):
                 before = _wiring(model) if step.foreign else None
                 _run(step, model, context)
-                if step.foreign or step.poses:
+                if step.foreign or step.changes_semantics:
                     forget(model)
                 is_suspect = step.foreign or step.name == "normalize"
                 found = _outline(model) if step.edits else outline
@@ -124,14 +124,14 @@ class Pipeline:
 
 def watched(pipeline: Pipeline, watcher: Watcher) -> Pipeline:
     """Shows `watcher` the model as it comes in, and after each pass, with the name of that pass."""
-    twin = copy.copy(pipeline)
-    twin._watcher = watcher
-    return twin
+    clone = copy.copy(pipeline)
+    clone._watcher = watcher
+    return clone
 
 
-def posing(pipeline: Pipeline) -> Pipeline:
+def semantic_passes(pipeline: Pipeline) -> Pipeline:
     """The passes that make of the original the model with which a result must agree."""
-    return Pipeline(step for step in pipeline._passes if step.poses)
+    return Pipeline(step for step in pipeline._passes if step.changes_semantics)
 
 
 def halves(pipeline: Pipeline) -> tuple[Pipeline, Pipeline]:

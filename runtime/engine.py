@@ -36,7 +36,7 @@ class Engine:
     """Then batches are large, and memory counts for more than weights that are packed ahead."""
     is_repeatable: bool = False
     """Whether sums must come out the same to the last bit, which slows a GPU's."""
-    pulse: Callable[[], object] | None = None
+    heartbeat: Callable[[], object] | None = None
     """Called between the nodes of a model that runs one at a time. It may raise, to end the run."""
 
     def __post_init__(self) -> None:

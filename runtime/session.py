@@ -73,7 +73,7 @@ class Session:
         self._lock = threading.RLock()
         self._state: dict[str, Any] = {}
         self._untouched: set[str] = set()
-        self._spoilt: set[str] = set()
+        self._corrupted: set[str] = set()
         self.reset()
 
     @property
@@ -98,7 +98,7 @@ class Session:
     def get_state(self) -> dict[str, Any]:
         """A copy of each variable's present value."""
         with self._lock:
-            self._refuse_if_spoilt(self._spoilt)
+            self._refuse_if_corrupted(self._corrupted)
             return {name: np.array(self._array(value)) for name, value in self._state.items()}
 
     def set_state(self, values: Mapping[str, Any]) -> None:
@@ -110,12 +110,12 @@ class Session:
         with self._lock:
             self._state.update(held)
             self._untouched -= held.keys()
-            self._spoilt -= held.keys()
+            self._corrupted -= held.keys()
 
     def reset(self) -> None:
         """Return every variable to its initial value."""
         with self._lock:
-            self._state, self._spoilt = {}, set()
+            self._state, self._corrupted = {}, set()
             self.set_state(self._initial)
             self._untouched = set(self._initial)
 
@@ -157,7 +157,7 @@ class Session:
             raise Error(f"no value was given for {some(missing)}.{hint if variables else ''}")
 
     def _step(self, given: dict[str, Any], wanted: list[str]) -> dict[str, Any]:
-        self._refuse_if_spoilt(self._spoilt - given.keys())
+        self._refuse_if_corrupted(self._corrupted - given.keys())
         fed = {name: self._hold(given.pop(name)) for name in self._next if name in given}
         state = self._state | self._batched_zeros(given) | fed
         self._require_inputs(given | state)
@@ -169,7 +169,7 @@ class Session:
         }
         # Set first, so that an interrupt between the run and the bookkeeping is caught too.
         exposed = {name for name in in_place if state[name] is self._state.get(name)}
-        self._spoilt |= exposed
+        self._corrupted |= exposed
         try:
             with failures("the step failed"):
                 results = dict(
@@ -177,10 +177,10 @@ class Session:
                 )
         except RunError as error:
             if exposed:
-                raise RunError(f"{error} {_spoilt_message(exposed)}") from error
+                raise RunError(f"{error} {_corrupted_message(exposed)}") from error
             raise
         self._state = {name: results[following] for name, following in self._next.items()}
-        self._untouched, self._spoilt = set(), set()
+        self._untouched, self._corrupted = set(), set()
         carried = set(self._next.values())
         arrays = {name: self._array(results[name]) for name in wanted}
         return {name: np.array(x) if name in carried else x for name, x in arrays.items()}
@@ -239,14 +239,14 @@ class Session:
     def _array(self, value: Any) -> Any:
         return value.numpy() if self._binds else value
 
-    def _refuse_if_spoilt(self, names: set[str]) -> None:
+    def _refuse_if_corrupted(self, names: set[str]) -> None:
         if names:
-            raise RunError(f"an earlier step failed. {_spoilt_message(names)}")
+            raise RunError(f"an earlier step failed. {_corrupted_message(names)}")
 
 
 def present_state(session: Session) -> dict[str, Any]:
     """On the CPU it is no copy, and so changes with the next step."""
-    session._refuse_if_spoilt(session._spoilt)
+    session._refuse_if_corrupted(session._corrupted)
     return {name: session._array(value) for name, value in session._state.items()}
 
 
@@ -254,7 +254,7 @@ def first_state(session: Session) -> Mapping[str, Any]:
     return session._initial
 
 
-def _spoilt_message(names: set[str]) -> str:
+def _corrupted_message(names: set[str]) -> str:
     return (
         f"The step updates {some(sorted(names))} in place, so the state may be half written. "
         "Call set_state, restore_state or reset before going on."

@@ -24,7 +24,7 @@ def main() -> None:
     runner.compares = False
     with runner:
         # OneHot falls back only for mixes of types, which the table of kernels has.
-        probed = [ops.spell(key) for key in kernels if key != ("", "OneHot")]
+        probed = [ops.display_name(key) for key in kernels if key != ("", "OneHot")]
         table = probing.probe(runner, probed, progress=True)
     about = table.document["runtime"]
     forms = {*about["deny"], *about.get("avoid", ())}

@@ -31,7 +31,7 @@ def table(provider: str) -> str:
                 name: sorted({re.sub(r"\btensor\((\w+)\)", r"\1", type) for type in listed})
                 for name, listed in sorted(kernel.type_constraints.items())
             }
-            rows[ops.spell((kernel.domain, kernel.op_name))].append((first, last, types))
+            rows[ops.display_name((kernel.domain, kernel.op_name))].append((first, last, types))
     if not rows:
         raise SystemExit(f"this onnxruntime has no {provider} kernels.")
     lines = [f"{json.dumps(op)}: {json.dumps(joined(rows[op]))}" for op in sorted(rows)]

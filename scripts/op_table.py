@@ -48,7 +48,7 @@ def row(key):
         gradient = "by decomposition" if on_floats else ""
     else:
         gradient = "none" if on_floats and standard and not standard.deprecated else ""
-    return f"| {ops.spell(key)} | {gradient} | {decomposition} |\n" * bool(
+    return f"| {ops.display_name(key)} | {gradient} | {decomposition} |\n" * bool(
         gradient or decomposition
     )
 

@@ -30,14 +30,17 @@ def batched(proto, axes):
     """`axes` says how each input holds the rows. The outputs stack them."""
     functions.inline(model := load.load(proto))
     graph, op, nodes = model.graph, Builder(model), list(model.graph)
-    twins = {}
+    batched_inputs = {}
     for value in (value for value in graph.inputs if value.name in axes):
         rank = len(value.shape) + (axes[value.name] is None)
-        twins[value] = ir.val(f"{value.name}.rows", value.dtype, [None] * rank)
+        batched_inputs[value] = ir.val(f"{value.name}.rows", value.dtype, [None] * rank)
     count = ir.val("count", ir.DataType.INT64, [1])
-    graph.inputs.extend([*twins.values(), count])
+    graph.inputs.extend([*batched_inputs.values(), count])
     b = Batch(op, op(count))
-    given = {v: b.rows(op(twin), axes[v.name], op(v).fact) for v, twin in twins.items()}
+    given = {
+        v: b.rows(op(batched_input), axes[v.name], op(v).fact)
+        for v, batched_input in batched_inputs.items()
+    }
     (transform := Transform(b, given)).run(nodes)
     results = [op.Identity(b.stacked(transform[value])) for value in graph.outputs]
     op.append(graph, *results)
@@ -45,7 +48,7 @@ def batched(proto, axes):
         y.value.type = y.fact.type
     graph.outputs[:] = [y.value for y in results]
     edits.remove(nodes)
-    graph.inputs[:] = [value for value in graph.inputs if value not in twins]
+    graph.inputs[:] = [value for value in graph.inputs if value not in batched_inputs]
     opsets.harmonize(model)
     names.settle(model)
     return save.whole_proto(model), transform.looped

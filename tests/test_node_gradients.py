@@ -19,14 +19,14 @@ OFFSETS = {"Acosh": 0.5, "Mod": 0.5}
 
 
 def families():
-    """The cases of each op. Those that spell it out in other ops are a family of their own."""
+    """The cases of each op. Those that expand it into other ops are a family of their own."""
     cases = [case for case in node_cases.runnable() if has_float_path(case)]
     op_types = {case.name: case.op_type for case in cases if case.op_type}
     found = defaultdict(list)
     for case in cases:
-        name, is_spelled_out, _ = case.name.partition("_expanded")
+        name, is_expanded, _ = case.name.partition("_expanded")
         op_type = op_types.get(name, "programs")
-        found[f"{op_type} spelled out" if is_spelled_out else op_type].append(case)
+        found[f"{op_type} expanded" if is_expanded else op_type].append(case)
     return dict(sorted(found.items()))
 
 
@@ -71,7 +71,9 @@ def forms(case):
     return [variant._replace(name=f"{case.name}, {form}") for form, variant in found.items()]
 
 
-@pytest.mark.parametrize("family", [f if "spelled" not in f else kit.thorough(f) for f in FAMILIES])
+@pytest.mark.parametrize(
+    "family", [f if "expanded" not in f else kit.thorough(f) for f in FAMILIES]
+)
 @pytest.mark.parametrize("share", ["one form", kit.thorough("other forms")])
 def test_gradients_agree_with_finite_differences(family, share):
     cases = []

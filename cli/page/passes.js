@@ -4,11 +4,11 @@
 const MOST_OPS = 4; // in a cell, until it is opened
 
 function tally(counts) {
-  const spell = (some) => some.flatMap(([op, n], i) => [i && ", ", `${n}\u00a0`, element("bdi", "", op.slice(0, 80))]);
-  if (counts.length <= MOST_OPS) return spell(counts);
+  const listed = (some) => some.flatMap(([op, n], i) => [i && ", ", `${n}\u00a0`, element("bdi", "", op.slice(0, 80))]);
+  if (counts.length <= MOST_OPS) return listed(counts);
   const rest = ` and ${counts.length - MOST_OPS + 1} more types`;
-  const first = element("summary", "", ...spell(counts.slice(0, MOST_OPS - 1)), rest);
-  return [element("details", "", first, ...spell(counts.slice(MOST_OPS - 1)))];
+  const first = element("summary", "", ...listed(counts.slice(0, MOST_OPS - 1)), rest);
+  return [element("details", "", first, ...listed(counts.slice(MOST_OPS - 1)))];
 }
 
 const milliseconds = (pass) => `${(pass.seconds * 1000).toFixed(1)} ms`;

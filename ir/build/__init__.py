@@ -1,1 +1,1 @@
-"""The builder, and the phrases that rules write with it."""
+"""The builder, and the idioms that rules write with it."""

@@ -302,5 +302,5 @@ def _tensor(array: NDArray[Any]) -> ir.TensorProtocol:
 def _only_type(parameter: schemas.Parameter) -> ir.DataType | None:
     if len(parameter.types) != 1:
         return None
-    (spelled,) = parameter.types
-    return ir.DataType.__members__.get(spelled.removeprefix("tensor(").removesuffix(")").upper())
+    (type_text,) = parameter.types
+    return ir.DataType.__members__.get(type_text.removeprefix("tensor(").removesuffix(")").upper())

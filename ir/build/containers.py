@@ -1,4 +1,4 @@
-"""Phrases for sequences and optionals."""
+"""Idioms for sequences and optionals."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,4 +1,4 @@
-"""Phrases that many rules need, each in the cheapest form that the proven shapes allow."""
+"""Idioms that many rules need, each in the cheapest form that the proven shapes allow."""
 
 import math
 from collections.abc import Iterable, Sequence

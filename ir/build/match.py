@@ -207,7 +207,7 @@ class _Search:
         inputs, attributes = calls.arguments(self.op, node)
         values = [None if x is None else x.value for x in inputs]
         terms = [
-            self._as_spelled(call, node, term, values, i) for i, term in enumerate(call.inputs)
+            self._as_written(call, node, term, values, i) for i, term in enumerate(call.inputs)
         ]
         if len(values) > len(terms) and not call.is_open:
             return
@@ -249,7 +249,7 @@ class _Search:
                 return None
         return replace(match, found=found, others=others)
 
-    def _as_spelled(
+    def _as_written(
         self, call: _Call, node: ir.Node, term: Any, values: Sequence[ir.Value | None], index: int
     ) -> Any:
         """Axes as the node has them, if they are the same ones."""

@@ -60,7 +60,7 @@ def _fit(key: OpKey, opset: int, inputs: Sequence[Any], attributes: Mapping[str,
         if call := _express(schema, newest, inputs, attributes):
             return call
     given = ", ".join(x.dtype.name for x in inputs if isinstance(x, Expr) and x.dtype is not None)
-    raise Error(f"{ops.spell(key)} does not take inputs of the types {given}.")
+    raise Error(f"{ops.display_name(key)} does not take inputs of the types {given}.")
 
 
 def _kind(argument: Any) -> object:
@@ -98,7 +98,7 @@ def check_names(key: OpKey, keywords: Iterable[str]) -> None:
         for name in keywords:
             if name not in known:
                 hint = did_you_mean(name, known)
-                raise Error(f"{ops.spell(key)} has no attribute or input {name!r}.{hint}")
+                raise Error(f"{ops.display_name(key)} has no attribute or input {name!r}.{hint}")
     elif not key[0]:
         standard = (op_type for domain, op_type in schemas.known_ops() if not domain)
         raise Error(f"ONNX has no op {key[1]!r}.{did_you_mean(key[1], standard)}")
@@ -119,13 +119,13 @@ def _bind(
         else:
             check_names(key, [name])
     if bound and schema.input(len(bound) - 1) is None:
-        raise Error(f"{ops.spell(key)} takes {len(schema.inputs)} inputs, not {len(bound)}.")
+        raise Error(f"{ops.display_name(key)} takes {len(schema.inputs)} inputs, not {len(bound)}.")
     missing = [
         *(p.name for p, x in zip(schema.inputs, bound, strict=False) if x is None and _needed(p)),
         *(n for n, a in schema.attributes.items() if a.required and attributes.get(n) is None),
     ]
     if missing:
-        raise Error(f"{ops.spell(key)} needs {' and '.join(map(repr, missing))}.")
+        raise Error(f"{ops.display_name(key)} needs {' and '.join(map(repr, missing))}.")
     return bound, {name: value for name, value in attributes.items() if value is not None}
 
 

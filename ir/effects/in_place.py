@@ -9,7 +9,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from acdc.ir import marks, walk
-from acdc.ir.effects.firmness import Paths
+from acdc.ir.effects.hard_dependencies import Paths
 from acdc.ir.marks import Role
 from acdc.ir.shapes import Shapes
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from acdc.ir import marks, walk
 from acdc.ir.control_flow import is_if
 from acdc.ir.edges import Edges
-from acdc.ir.effects import firmness
+from acdc.ir.effects import hard_dependencies
 from acdc.ir.effects.hazards import hazards
 from acdc.ir.effects.table import Effects
 from acdc.ir.marks import Role
@@ -19,18 +19,20 @@ def order_faults(model: ir.Model, effects: Effects) -> Iterator[tuple[ir.Node, s
     """Each way in which onnxruntime could misorder or drop an effect, and the node at risk."""
     if not any(map(effects.of, model.graph)):
         return
-    run_time = firmness.run_time_values(model)
+    run_time = hard_dependencies.run_time_values(model)
     # A wrapper holds one node and nothing that could be folded, so that node needs no anchor.
     wrappers = (node for node in walk.nodes(model.graph) if marks.role(node) == Role.WRAPPER)
     wrapped = {branch for wrapper in wrappers for branch in walk.bodies(wrapper)}
     for graph in walk.graphs(model.graph):
-        paths = firmness.Paths(graph)
+        paths = hard_dependencies.Paths(graph)
         for later, group in groupby(hazards(graph, effects), lambda hazard: hazard.later):
             reasons = {hazard.earlier: hazard.reason for hazard in group}
             for earlier in paths.unordered(reasons, later):
                 why = reasons[earlier]
                 yield later, f"{describe(later)} may run before {describe(earlier)} ({why})"
-        for node in () if graph in wrapped else firmness.unanchored(graph, effects, Edges(graph)):
+        for node in (
+            () if graph in wrapped else hard_dependencies.unanchored(graph, effects, Edges(graph))
+        ):
             yield node, f"{describe(node)} must run, but no output depends on it"
         for node in graph:
             if must_stay_whole(node, effects) and node.inputs[0] not in run_time:

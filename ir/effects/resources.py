@@ -73,8 +73,8 @@ class Handles:
         node, tensor = handle.producer(), stored_tensor(handle)
         if tensor is not None:  # an op cannot tell equal constants apart
             items = tensor.numpy().ravel().tolist()
-            spelled = [x.decode(errors="replace") if isinstance(x, bytes) else x for x in items]
-            return Resource(named(spelled[0] if len(spelled) == 1 else tuple(spelled)).key, label)
+            decoded = [x.decode(errors="replace") if isinstance(x, bytes) else x for x in items]
+            return Resource(named(decoded[0] if len(decoded) == 1 else tuple(decoded)).key, label)
         if node is None:
             return Resource(handle, label) if handle.graph is self._main else ANYTHING
         if not schemas.history(key_of(node)) and not walk.inputs(node):  # it opens the resource

@@ -131,7 +131,7 @@ class Effects:
     def _own(self, node: ir.Node) -> Iterator[Effect]:
         if is_random(node):
             yield Effect(Kind.RUN, RANDOM)
-            if node.op_type == "Bernoulli" and self._has_bernoulli_twins:
+            if node.op_type == "Bernoulli" and self._has_duplicate_bernoullis:
                 yield Effect(Kind.WRITE, BERNOULLI)
         if (declared := self.declaration(node)) is not None:
             yield from self._declared(node, declared)
@@ -182,5 +182,5 @@ class Effects:
                 yield Effect(kind, resources.of_variable(variable))
 
     @cached_property
-    def _has_bernoulli_twins(self) -> bool:
+    def _has_duplicate_bernoullis(self) -> bool:
         return sum(key_of(node) == ("", "Bernoulli") for node in walk.nodes(self._model.graph)) > 1

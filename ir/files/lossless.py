@@ -123,8 +123,8 @@ def _prepare(scope: Scope, contents: splice.Contents) -> None:
         _recode(attribute, lambda raw: raw_text.decode(raw).encode())
     for type in _element_types(scope):
         if type.HasField("map_type"):  # onnx-ir has no map type, but keeps an opaque one
-            spelled = type.map_type.SerializeToString().hex()
-            type.opaque_type.domain, type.opaque_type.name = _MAP_DOMAIN, spelled
+            type_text = type.map_type.SerializeToString().hex()
+            type.opaque_type.domain, type.opaque_type.name = _MAP_DOMAIN, type_text
 
 
 def _recode(attribute: onnx.AttributeProto, change: Callable[[bytes], bytes]) -> None:

@@ -22,11 +22,11 @@ from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Results
 from acdc.ir.errors import Error
 from acdc.ir.ops import describe
-from acdc.ir.opsets.form import Form
+from acdc.ir.opsets.draft import NodeDraft
 from acdc.ir.schemas import MEANING_CHANGED
 
 Up = Callable[[Builder, ir.Node], None]
-Down = Callable[[Form], None]
+Down = Callable[[NodeDraft], None]
 Rule = Callable[..., Results]
 _Entry = TypeVar("_Entry")
 

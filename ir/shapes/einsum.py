@@ -8,7 +8,7 @@ from acdc.ir.errors import Error
 ELLIPSIS = "..."
 
 
-def spell_out(equation: str, ranks: Sequence[int | None]) -> tuple[list[str], str]:
+def expand_equation(equation: str, ranks: Sequence[int | None]) -> tuple[list[str], str]:
     """The letters of each operand and of the result, with spare ones in place of an ellipsis.
 
     Where an unknown rank hides how many axes that stands for, it stays, and must come first.
@@ -24,11 +24,11 @@ def spell_out(equation: str, ranks: Sequence[int | None]) -> tuple[list[str], st
             raise Error(f"{equation!r} needs its operands' ranks. Declare the inputs' shapes.")
         return terms, result
     spare = "".join(letter for letter in ascii_letters if letter not in equation)[: max(known)]
-    spelled = [
+    expanded = [
         term.replace(ELLIPSIS, spare[len(spare) - width :])
         for term, width in zip(terms, known, strict=True)
     ]
-    return spelled, result.replace(ELLIPSIS, spare)
+    return expanded, result.replace(ELLIPSIS, spare)
 
 
 def _width(term: str, rank: int | None) -> int | None:

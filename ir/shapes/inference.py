@@ -120,7 +120,7 @@ class Shapes:
         pairs = zip(proven, given, strict=True)
         return ir.Shape([m if n == _OPEN and not isinstance(m, int) else n for n, m in pairs])
 
-    def is_disputed(self, node: ir.Node) -> bool:
+    def is_misinferred(self, node: ir.Node) -> bool:
         """Whether ONNX's inference, which onnxruntime believes, contradicts the proof."""
         claimed, proven = self._claimed(node), self[node.outputs[0]].shape
         if claimed is None or proven is None or len(claimed) != len(proven):
@@ -286,10 +286,12 @@ class Shapes:
     def _onnx_facts(
         self, node: ir.Node, schema: onnx.defs.OpSchema, inputs: Sequence[Fact | None]
     ) -> list[Fact]:
-        spelled: dict[Size, str] = {}
-        operands = [None if fact is None else standard.Operand.of(fact, spelled) for fact in inputs]
+        symbol_names: dict[Size, str] = {}
+        operands = [
+            None if fact is None else standard.Operand.of(fact, symbol_names) for fact in inputs
+        ]
         found = standard.infer(node, schema, operands)
-        sizes = {name: size for size, name in spelled.items()}
+        sizes = {name: size for size, name in symbol_names.items()}
         return [self._from_proto(proto, sizes) for proto in found]
 
     def _rank_only(self, fact: Fact) -> Fact:

@@ -84,7 +84,7 @@ class Memory:
         if found is None:
             before = self.symbols.fresh_count
             found = list(map(self.canonical, infer()))
-            # A size that is not proven belongs to this node: its twin may have another.
+            # A size that is not proven belongs to this node: an equal node may have another.
             is_own = self.symbols.fresh_count != before
             self._answers[(node, question) if is_own else question] = found
         return found

@@ -84,7 +84,7 @@ def _einsum(symbols: Symbols, node: ir.Node, *operands: Fact) -> Shape | None:
     shapes = [operand.shape for operand in operands if operand.shape is not None]
     if len(shapes) != len(operands):
         return None
-    terms, result = einsum.spell_out(attribute(node, "equation"), list(map(len, shapes)))
+    terms, result = einsum.expand_equation(attribute(node, "equation"), list(map(len, shapes)))
     sizes: dict[str, Size] = {}
     for term, shape in zip(terms, shapes, strict=True):
         for letter, size in zip(term, shape, strict=True):

@@ -21,10 +21,10 @@ class Operand(NamedTuple):
     data: bytes | None
 
     @classmethod
-    def of(cls, fact: Fact, spelled: dict[Size, str]) -> Self:
-        """`spelled` gains a name for each symbol."""
+    def of(cls, fact: Fact, symbol_names: dict[Size, str]) -> Self:
+        """`symbol_names` gains a name for each symbol."""
         sizes = [
-            n if isinstance(n, int) else spelled.setdefault(n, f"size{len(spelled)}")
+            n if isinstance(n, int) else symbol_names.setdefault(n, f"size{len(symbol_names)}")
             for n in fact.shape or ()
         ]
         shape = None if fact.shape is None else tuple(sizes)

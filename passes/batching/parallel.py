@@ -1,4 +1,4 @@
-"""Runs a node once for the whole batch: along one of its lanes, or on a new first axis."""
+"""Runs a node once for the whole batch: along one of its parallel axes, or on a new first axis."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,8 +12,8 @@ from acdc.ir.build.expr import Expr
 from acdc.ir.cloning import Substitution
 from acdc.ir.errors import Error
 from acdc.ir.shapes import Size
-from acdc.passes.batching.lanes import SIGNATURES, Lane, Lift, Signature
 from acdc.passes.batching.rows import Batch, Rows
+from acdc.passes.batching.signatures import SIGNATURES, Lift, ParallelAxis, Signature
 
 Inputs = Mapping[int, Rows | Expr]
 """By their places."""
@@ -27,24 +27,26 @@ def signature_of(op: Builder, node: ir.Node) -> Signature:
 
 
 def in_parallel(b: Batch, node: ir.Node, inputs: Inputs) -> list[Rows]:
-    """Rows stay on the axis where they are, if that is a lane."""
+    """Rows stay on the axis where they are, if that is a parallel axis."""
     signature = signature_of(b.op, node)
     batched = {index: x for index, x in inputs.items() if isinstance(x, Rows)}
     if signature.is_led and 0 not in batched:
         batched[0] = b.rows(b.stacked(inputs[0]), None, b.op(node.inputs[0]).fact)
         inputs = {**inputs, **batched}
 
-    def kept(lane: Lane) -> int:
-        places = ((x, lane.inputs[index]) for index, x in batched.items())
+    def kept(along: ParallelAxis) -> int:
+        places = ((x, along.inputs[index]) for index, x in batched.items())
         return sum(x.axis is not None and x.axis in (a, a + len(x.shape)) for x, a in places)
 
-    lanes = [one for one in signature.lanes if _fits(b.op, node, one, signature, batched)]
-    lane, lift = max(lanes, key=kept, default=None), signature.lift
-    if lift is not None and batched.keys() <= set(lift.inputs) and not (lane and kept(lane)):
+    parallel = [
+        one for one in signature.parallel_axes if _fits(b.op, node, one, signature, batched)
+    ]
+    along, lift = max(parallel, key=kept, default=None), signature.lift
+    if lift is not None and batched.keys() <= set(lift.inputs) and not (along and kept(along)):
         return _lifted(b, node, inputs, lift, signature.broadcasts)
-    if lane is None:
+    if along is None:
         raise Error("it works along each axis on which the rows could lie")
-    return _along(b, node, inputs, lane, signature.broadcasts)
+    return _along(b, node, inputs, along, signature.broadcasts)
 
 
 def size_on(op: Builder, node: ir.Node, index: int, axis: int) -> Size:
@@ -54,25 +56,31 @@ def size_on(op: Builder, node: ir.Node, index: int, axis: int) -> Size:
 
 
 def _fits(
-    op: Builder, node: ir.Node, lane: Lane, signature: Signature, batched: Mapping[int, Rows]
+    op: Builder,
+    node: ir.Node,
+    along: ParallelAxis,
+    signature: Signature,
+    batched: Mapping[int, Rows],
 ) -> bool:
-    if not batched.keys() <= lane.inputs.keys():
+    if not batched.keys() <= along.inputs.keys():
         return False
     if not signature.broadcasts:
         return True
-    sizes = {index: size_on(op, node, index, axis) for index, axis in lane.inputs.items()}
+    sizes = {index: size_on(op, node, index, axis) for index, axis in along.inputs.items()}
     are_shared = all(size == 1 for index, size in sizes.items() if index not in batched)
     return are_shared and len({sizes[index] for index in batched}) == 1
 
 
-def _along(b: Batch, node: ir.Node, inputs: Inputs, lane: Lane, broadcasts: bool) -> list[Rows]:
+def _along(
+    b: Batch, node: ir.Node, inputs: Inputs, along: ParallelAxis, broadcasts: bool
+) -> list[Rows]:
     op, fed = b.op, {}
     for index, x in inputs.items():
-        is_joined = index in lane.inputs and (isinstance(x, Rows) or not broadcasts)
-        fed[index] = b.joined(x, lane.inputs[index]) if is_joined else _shared(x)
-    if lane.sizes is not None:
-        fed[lane.sizes] *= idioms.at_axis(op, fed[0], lane.inputs[0], b.count, 1)
-    axes = [lane.outputs] * len(node.outputs) if isinstance(lane.outputs, int) else lane.outputs
+        is_joined = index in along.inputs and (isinstance(x, Rows) or not broadcasts)
+        fed[index] = b.joined(x, along.inputs[index]) if is_joined else _shared(x)
+    if along.sizes is not None:
+        fed[along.sizes] *= idioms.at_axis(op, fed[0], along.inputs[0], b.count, 1)
+    axes = [along.outputs] * len(node.outputs) if isinstance(along.outputs, int) else along.outputs
     results = zip(rebuilt(op, node, fed), axes, map(op, node.outputs), strict=False)
     return [
         b.rows(y, axis % old.rank if old.value.name else 0, old.fact) for y, axis, old in results

@@ -1,4 +1,4 @@
-"""The ops that need more than a lane: they read or state sizes, or pick from two batched inputs."""
+"""Batching rules for the ops that read or state sizes, or pick from two batched inputs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar

@@ -23,7 +23,7 @@ OF_INPUTS = ("computed", "constant", "scalar", "with", "without")
 """These take the name of an input."""
 
 
-class Form(NamedTuple):
+class OpForm(NamedTuple):
     op: str
     """It may be a glob."""
     traits: frozenset[str] = frozenset()
@@ -37,11 +37,11 @@ class Form(NamedTuple):
 
 
 @cache
-def parse(entry: str) -> Form:
+def parse(entry: str) -> OpForm:
     op, *traits = (part.strip() for part in re.split("(?<!:):(?!:)", entry))
     if any(trait[:1].isupper() and not _is_attribute(op, trait) for trait in traits):
-        return Form(entry)  # a domain with one colon, which the check of op names explains
-    return Form(op, frozenset(_checked(op, trait, entry) for trait in traits))
+        return OpForm(entry)  # a domain with one colon, which the check of op names explains
+    return OpForm(op, frozenset(_checked(op, trait, entry) for trait in traits))
 
 
 def _schemas(op: str) -> list[schemas.Schema]:

@@ -24,8 +24,8 @@ def types(value: object, what: str) -> tuple[ir.DataType, ...]:
     listed = ",".join(names(value, what, "element types")).replace(",", " ").split()
     for name in listed:
         if name.lower() not in TYPES:
-            spelled_out = name.lower().replace("fp", "float").replace("bf", "bfloat")
-            hint = did_you_mean(spelled_out, TYPES) or f" The types are {', '.join(TYPES)}."
+            long_name = name.lower().replace("fp", "float").replace("bf", "bfloat")
+            hint = did_you_mean(long_name, TYPES) or f" The types are {', '.join(TYPES)}."
             raise Error(f"unknown element type {name!r} in {what}.{hint}")
     return tuple(TYPES[name.lower()] for name in listed)
 

@@ -89,7 +89,7 @@ def _in_type(key: OpKey, denied: ir.DataType, other: ir.DataType) -> Decompositi
                 given[index] = (
                     op.Cast(x, to=other) if known is None else op(narrowed(known, other, idle))
                 )
-        results = op[ops.spell(key)](*given, outputs=outputs, **settings)
+        results = op[ops.display_name(key)](*given, outputs=outputs, **settings)
         parameters = map(schema.output, range(outputs))
         return tuple(
             idioms.cast(op, y, denied) if parameter and parameter.type_variable in changed else y

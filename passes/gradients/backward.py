@@ -87,22 +87,22 @@ class _Backward:
         self._parts[value].append(self._op(part.value))
 
     def _differentiate(self, node: ir.Node, incoming: list[Expr | None]) -> Seeds:
-        twin = in_floats(self._op, node, self._path.flow.codes)
+        float_node = in_floats(self._op, node, self._path.flow.codes)
         if region_rule := REGION_RULES.get(key_of(node)):
             through = partial(pull_back, self._op, self._path, self._effects)
             return region_rule(Region(self._op, self._path, self._effects, through), node, incoming)
-        return self._apply_rule(node, twin, incoming)
+        return self._apply_rule(node, float_node, incoming)
 
     def _apply_rule(
-        self, node: ir.Node, twin: ir.Node, incoming: list[Expr | None]
+        self, node: ir.Node, float_node: ir.Node, incoming: list[Expr | None]
     ) -> Iterator[tuple[ir.Value, Expr]]:
         op, rule = self._op, RULES[key_of(node)]
         schema = schemas.of(node, op.model.opset_imports)
         if schema.many_outputs if schema else len(node.outputs) > 1:
-            leading = (tuple(incoming), Outputs(op, twin))
+            leading = (tuple(incoming), Outputs(op, float_node))
         else:
-            leading = (incoming[0], op(twin.outputs[0]))  # type: ignore[assignment]
-        results = calls.as_results(calls.call_rule(rule.function, op, twin, *leading))
+            leading = (incoming[0], op(float_node.outputs[0]))  # type: ignore[assignment]
+        results = calls.as_results(calls.call_rule(rule.function, op, float_node, *leading))
         wanted = {value for value in self._path.flow.inputs(node) if value in self._path}
         if not wanted <= set(node.inputs):
             raise Error("its subgraph captures a value that needs a gradient.")

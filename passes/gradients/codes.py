@@ -71,7 +71,7 @@ class Codes:
 def in_floats(op: Builder, node: ir.Node, codes: Codes) -> ir.Node:
     """The node whose rule to apply: for an ordinary op on codes, the same op on their floats.
 
-    That twin only runs if the rule needs its result.
+    That node only runs if the rule needs its result.
     """
     history = schemas.history(ops.key_of(node))
     if not history or is_quantized_op(node):
@@ -97,6 +97,6 @@ def in_floats(op: Builder, node: ir.Node, codes: Codes) -> ir.Node:
         for parameter, x in bound
     ]
     result, *_ = op[ops.name_of(node)](*floats, outputs=len(node.outputs), **attributes)
-    twin = result.value.producer()
-    assert twin is not None
-    return twin
+    float_node = result.value.producer()
+    assert float_node is not None
+    return float_node

@@ -100,7 +100,7 @@ def _follow(call: ir.Node, gradient: ir.Function | None) -> None:
         follower.replace_input_with(index, taken)
 
 
-@vjp(ops.spell(CUSTOM_GRADIENT))
+@vjp(ops.display_name(CUSTOM_GRADIENT))
 def custom(
     op: Builder, g: Sequence[Expr | None], y: Outputs, *inputs: Expr | None, **settings: Any
 ) -> Gradients:

@@ -42,7 +42,7 @@ def gradient(problem: Problem) -> list[ir.Value]:
     if problem.context.options.gradient.recompute or is_free:
         recompute(problem, placed, [seed.value for seed in seeds])
     if problem.is_efficient:
-        efficient.spell_out(op)
+        efficient.expand_fused_ops(op)
     outputs = terminals.add_outputs(problem, "grad", sources, results)
     _schedule_early(graph, [node for node in placed if _is_last(node)])
     return outputs

@@ -48,7 +48,7 @@ class Problem:
             body is None and bool(context.loss) and efficient.suits(model, context.options)
         )
         self._survey(tidies=self.is_efficient)
-        if self._fuse_spelled_out_ops():
+        if self._fuse_decomposed_ops():
             self._survey()
         while self._decompose_ops_without_rule():
             self._survey(tidies=self.is_efficient)
@@ -90,7 +90,7 @@ class Problem:
         used = (value for node in self.graph for value in walk.operands(node))
         return [*self.graph.inputs, *(value for value in used if value.graph is not self.graph)]
 
-    def _fuse_spelled_out_ops(self) -> bool:
+    def _fuse_decomposed_ops(self) -> bool:
         nodes, policy = self.path.nodes(self.graph), Policy(self.context.options)
         return fuse(self.op, nodes, {*self.sources, *self.stops}, policy.denies)
 

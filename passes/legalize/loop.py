@@ -10,7 +10,7 @@ from acdc.passes.legalize import declarations
 from acdc.passes.legalize.conversion import offences
 from acdc.passes.legalize.input_casts import leave_casts_to_the_caller
 from acdc.passes.legalize.ir_version import lower_ir_version
-from acdc.passes.legalize.phrases import respell_phrases
+from acdc.passes.legalize.patterns import rewrite_patterns
 from acdc.passes.legalize.ranks import lower_ranks
 from acdc.passes.legalize.requantize import requantize
 from acdc.passes.legalize.types import change_types, refuse_overflow
@@ -46,7 +46,7 @@ def _clean_up(model: ir.Model, context: Context) -> bool:
 _REPAIRS: tuple[Repair, ...] = (
     _clean_up,
     fit_masks,
-    respell_phrases,
+    rewrite_patterns,
     requantize,
     replace_unwanted,
     leave_casts_to_the_caller,

@@ -74,9 +74,9 @@ def requantize(model: ir.Model, context: Context) -> bool:
     if not (has_codes and Policy(options).takes_quantizers):
         return False
     steps: dict[Step, Collection[OpKey]] = {
-        _Requantizer.spell_as_group: AS_GROUPS.keys() if options.runtimes else (),
+        _Requantizer.expand_to_group: AS_GROUPS.keys() if options.runtimes else (),
         _Requantizer.lift: [_DEQUANTIZE],
-        _Requantizer.respell: [_DEQUANTIZE],
+        _Requantizer.convert_codes: [_DEQUANTIZE],
     }
     done = 0
     for step, keys in steps.items():
@@ -92,7 +92,7 @@ class _Requantizer:
         self._has_new_groups = has_new_groups
         self._is_denied, self._policy = Unwanted(self._options, op.shapes), Policy(self._options)
 
-    def spell_as_group(self, node: ir.Node) -> bool:
+    def expand_to_group(self, node: ir.Node) -> bool:
         """For a target that lacks a layer on codes, such as QLinearConv."""
         # Parameters for each row, which the standard's QLinearMatMul allows, have no such form.
         scales = (x for x in walk.inputs(node) if self._op.shapes[x].dtype == ir.DataType.FLOAT)
@@ -105,14 +105,14 @@ class _Requantizer:
             self._context.note_replaced(ops.name_of(node))
         return is_denied
 
-    def respell(self, reader: ir.Node) -> bool:
+    def convert_codes(self, reader: ir.Node) -> bool:
         self._op.scope, codes = scope_of(reader), walk.inputs(reader)[0]
         if (stored := _array(codes)) is not None:
-            return self._is_unwanted(reader) and self._respell_stored(reader, stored)
+            return self._is_unwanted(reader) and self._convert_stored(reader, stored)
         if (maker := codes.producer()) is None or ops.key_of(maker) != _QUANTIZE:
             return False
         group = [maker, *codes.consumers()]
-        return any(map(self._is_unwanted, group)) and self._respell_computed(group)
+        return any(map(self._is_unwanted, group)) and self._convert_computed(group)
 
     def _is_unwanted(self, node: ir.Node) -> bool:
         codes = node.outputs[0] if ops.key_of(node) == _QUANTIZE else walk.inputs(node)[0]
@@ -139,7 +139,7 @@ class _Requantizer:
             op.replace(node, op.QuantizeLinear(y, *grid.operands(op)))
         return any(node.graph is None for node in chain)
 
-    def _respell_stored(self, reader: ir.Node, codes: NDArray[Any]) -> bool:
+    def _convert_stored(self, reader: ir.Node, codes: NDArray[Any]) -> bool:
         op, grid = self._op, _grid(self._op, reader)
         if grid is None:
             return False
@@ -164,7 +164,7 @@ class _Requantizer:
         self._context.report.requantized += 1
         return True
 
-    def _respell_computed(self, group: Sequence[ir.Node]) -> bool:
+    def _convert_computed(self, group: Sequence[ir.Node]) -> bool:
         """The quantizer comes first."""
         op, (maker, *readers) = self._op, group
         grid, x = _grid(op, maker), op(walk.inputs(maker)[0])

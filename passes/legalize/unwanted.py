@@ -11,7 +11,7 @@ from acdc.ir import families, functions, names, ops, opsets, origins, schemas, w
 from acdc.ir.build.builder import Builder
 from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error
-from acdc.passes.config.forms import Form
+from acdc.passes.config.forms import OpForm
 from acdc.passes.context import Context
 from acdc.passes.decompositions import decompose, qdq
 from acdc.passes.decompositions.registry import DECOMPOSITIONS
@@ -84,7 +84,9 @@ class Replacer:
         context.note_replaced(name)
 
 
-def replace_unwanted(model: ir.Model, context: Context, hopeless: set[Form] | None = None) -> bool:
+def replace_unwanted(
+    model: ir.Model, context: Context, hopeless: set[OpForm] | None = None
+) -> bool:
     """With `hopeless`, a form that has no way joins that set, and is not tried again."""
     options = context.options
     if model.opset_imports.get("", 0) > (options.opset_limit or math.inf):
@@ -111,7 +113,7 @@ def replace_unwanted(model: ir.Model, context: Context, hopeless: set[Form] | No
         for node in list(nodes):
             reason, form = is_denied.reason(node), None
             if reason and hopeless is not None:
-                form = Form(ops.name_of(node), traits(node, op.shapes))
+                form = OpForm(ops.name_of(node), traits(node, op.shapes))
             if reason and form not in (hopeless or ()):
                 try:
                     replacer.replace(node, is_denied)

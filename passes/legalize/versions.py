@@ -15,7 +15,7 @@ from acdc.ir import functions, marks, ops, opsets, origins, verifier, walk
 from acdc.ir.build.builder import Builder
 from acdc.ir.effects.dead_code import remove_dead_code
 from acdc.ir.errors import Error
-from acdc.ir.opsets import Form, older_form
+from acdc.ir.opsets import NodeDraft, older_draft
 from acdc.ir.opsets.ranges import make_range_limits_scalars
 from acdc.ir.shapes import Shapes
 from acdc.passes import targets
@@ -86,12 +86,12 @@ def _lower(model: ir.Model, context: Context, target: int) -> None:
     op = Builder(model)
     is_denied = Unwanted(replace(context.options, runtimes=()), op.shapes)
     # Each node is judged once, while all is still known about the values that it was made for.
-    verdicts: dict[ir.Node, Form | Error | None] = {}
+    verdicts: dict[ir.Node, NodeDraft | Error | None] = {}
 
     def obstacle(node: ir.Node) -> Error | None:
         if node not in verdicts:
             try:
-                verdicts[node] = older_form(node, op.shapes, target)
+                verdicts[node] = older_draft(node, op.shapes, target)
             except Error as error:
                 verdicts[node] = error
         return verdict if isinstance(verdict := verdicts[node], Error) else None
@@ -111,8 +111,8 @@ def _lower(model: ir.Model, context: Context, target: int) -> None:
         )
     present, model.opset_imports[""] = model.opset_imports.get("", target), target
     for node in [node for node in walk.nodes(model.graph) if not node.domain]:
-        if isinstance(form := verdicts[node], Form):
-            form.apply(op)
+        if isinstance(draft := verdicts[node], NodeDraft):
+            draft.apply(op)
         node.version = min(node.version or present, target)
     opsets.harmonize(model)
     if any(verdicts.values()):

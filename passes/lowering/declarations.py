@@ -84,19 +84,19 @@ class _Claims:
         if len(given) != len(sizes):
             return proven, True
         found = [self._size(*three) for three in zip(given, proven, sizes, strict=True)]
-        spelled = [size for size, _ in found]
-        return given if spelled == list(given) else ir.Shape(spelled), all(ok for _, ok in found)
+        declared = [size for size, _ in found]
+        return given if declared == list(given) else ir.Shape(declared), all(ok for _, ok in found)
 
     def _size(self, given: _Dimension, proven: _Dimension, size: Size) -> tuple[_Dimension, bool]:
         name = exporters.size_name(given)
         is_harmless = len(self._meanings[name]) == 1 if name else not isinstance(given, int)
         if isinstance(size, int) or given == proven:
             return proven, True
-        if is_harmless or self._spells(name or "", size) or (isinstance(given, int) and given < 0):
+        if is_harmless or self._denotes(name or "", size) or (isinstance(given, int) and given < 0):
             return given, True
         return (proven, True) if self._shapes.symbols.is_free(size) else (given, False)
 
-    def _spells(self, name: str, size: Size) -> bool:
+    def _denotes(self, name: str, size: Size) -> bool:
         """Whether a name such as `past_length + length` is a true formula."""
         symbols = self._shapes.symbols
         terms = sorted(str(symbols.name(term)) for term in symbols.terms(size))

@@ -79,6 +79,6 @@ def _tapped(tokens: list[ir.Value]) -> list[ir.Node]:
 def _unwrap(wrapper: ir.Node) -> None:
     held = wrapper.attributes["else_branch"].as_graph()
     inner = next(node for node in held if marks.role(node) is None)
-    node = edits.twin(inner, inner.inputs, [ir.Value(name="") for _ in inner.outputs])
+    node = edits.copy_node(inner, inner.inputs, [ir.Value(name="") for _ in inner.outputs])
     results = [new for new, old in zip(node.outputs, inner.outputs, strict=True) if old.name]
     edits.swap(wrapper, node, zip(wrapper.outputs, results, strict=False))

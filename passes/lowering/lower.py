@@ -10,7 +10,7 @@ from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
 from acdc.ir.build.idioms import INT64
 from acdc.ir.edges import Edges
-from acdc.ir.effects import firmness
+from acdc.ir.effects import hard_dependencies
 from acdc.ir.effects.order_proof import must_stay_whole, order_faults
 from acdc.ir.effects.table import ASSERT, Effects
 from acdc.ir.errors import Error
@@ -56,7 +56,7 @@ def lower(model: ir.Model, context: Context) -> None:
 def _needs_tokens(model: ir.Model, effects: Effects) -> bool:
     return any(
         any(edges.has_edges(node) or must_stay_whole(node, effects) for node in graph)
-        or firmness.unanchored(graph, effects, Edges(graph))
+        or hard_dependencies.unanchored(graph, effects, Edges(graph))
         for graph in walk.graphs(model.graph)
     )
 
@@ -65,7 +65,7 @@ class _Lowering:
     def __init__(self, op: Builder, effects: Effects) -> None:
         self._op = op
         self._effects = effects
-        self._run_time = firmness.run_time_values(op.model)
+        self._run_time = hard_dependencies.run_time_values(op.model)
         self.edge_count = 0
 
     def graph(self, graph: ir.Graph) -> Expr | None:
@@ -73,7 +73,7 @@ class _Lowering:
         for node in list(graph):
             self._bodies(node)
         order = Edges(graph)
-        anchored = firmness.unanchored(graph, self._effects, order)
+        anchored = hard_dependencies.unanchored(graph, self._effects, order)
         awaited = {*anchored, *(earlier for earlier, _ in order.pairs())}
         taps: dict[ir.Node, Expr] = {}
         for node in list(graph):
@@ -120,7 +120,7 @@ class _Lowering:
         if not (waits or is_awaited or must_hide):
             return None
         op.scope = tokens.scope_for(node)
-        index = firmness.witness(node, bool(waits))
+        index = hard_dependencies.witness(node, bool(waits))
         entry = tokens.entry(op, node)
         exit = tokens.handiest(op, node.outputs) if index is None else edits.output(node, index)
         needs_wrapper = (waits and entry is None) or (is_awaited and exit is None)
@@ -154,7 +154,7 @@ def _record(model: ir.Model, context: Context) -> None:
                 continue
             key = ASSERT if marks.role(node) == Role.ASSERT else ops.key_of(node)
             if key != ASSERT or not declaration.ordered:
-                declared[ops.spell_in_full(key)] = declaration.to_json()
+                declared[ops.qualified_name(key)] = declaration.to_json()
         interface.extend_table(model, "effects", declared)
 
 

@@ -10,7 +10,7 @@ from acdc.ir.build.builder import Builder, scope_of
 from acdc.ir.constants import stored_tensor
 from acdc.ir.shapes import Shapes
 from acdc.passes.context import Context
-from acdc.passes.lowering.disputes import settle_disputes
+from acdc.passes.lowering.misinferred import replace_misinferred
 from acdc.passes.policy import Policy
 
 _BARRIERS = ("Sum", "Max", "Min", "Mean")
@@ -45,7 +45,7 @@ def write_defaults(model: ir.Model) -> bool:
 
 
 def _guard(model: ir.Model, context: Context) -> None:
-    settle_disputes(model, context)
+    replace_misinferred(model, context)
     op, policy = Builder(model), Policy(context.options)
     barrier = next((name for name in _BARRIERS if not policy.denies(("", name))), None)
     for node in list(walk.nodes(model.graph)):

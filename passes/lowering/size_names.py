@@ -32,14 +32,14 @@ def tell_sizes_apart(model: ir.Model) -> None:
             if (name := exporters.size_name(declared)) and meanings.setdefault(name, size) != size:
                 sources.add(value)
                 shared.add(name)
-    spelled, numbers = {size: name for name, size in reversed(meanings.items())}, count(1)
+    symbol_names, numbers = {size: name for name, size in reversed(meanings.items())}, count(1)
 
-    def spell(size: Size) -> int | str:
+    def as_dim(size: Size) -> int | str:
         """The first size of a name keeps it."""
-        while not isinstance(size, int) and size not in spelled:
+        while not isinstance(size, int) and size not in symbol_names:
             if (own := f"{shapes.symbols.name(size) or 'size'}.{next(numbers)}") not in meanings:
-                spelled[size] = own
-        return size if isinstance(size, int) else spelled[size]
+                symbol_names[size] = own
+        return size if isinstance(size, int) else symbol_names[size]
 
     def joins_namesakes(node: ir.Node) -> bool:
         """onnxruntime would know nothing of the result, and so fuse and share less."""
@@ -59,10 +59,10 @@ def tell_sizes_apart(model: ir.Model) -> None:
             continue
         is_first = not sources.isdisjoint(walk.operands(node))
         if is_first or not shared.isdisjoint(_names(value)) or joins_namesakes(node):
-            value.type, value.shape = fact.type, ir.Shape(map(spell, fact.shape))
+            value.type, value.shape = fact.type, ir.Shape(map(as_dim, fact.shape))
     for value in (node.outputs[0] for node in suspects if shapes.is_misnamed(node)):
         fact = shapes[value]
-        sizes: list[int | str | ir.SymbolicDim] = [*map(spell, fact.shape or ())]
+        sizes: list[int | str | ir.SymbolicDim] = [*map(as_dim, fact.shape or ())]
         if value in graph.outputs and value.uses():  # what the interface says of a size stays
             for axis, given in enumerate(value.shape or ()):
                 if isinstance(given, int) or exporters.size_name(given):

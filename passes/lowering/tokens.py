@@ -144,7 +144,7 @@ def wrap(op: Builder, node: ir.Node, token: Expr) -> ir.Node:
 def _branch(op: Builder, node: ir.Node, token: Expr, holds_node: bool) -> ir.Graph:
     branch = ir.Graph([], [], nodes=[], name="ordered")
     if holds_node:
-        copy = edits.twin(node, node.inputs, [ir.Value(name="") for _ in node.outputs])
+        copy = edits.copy_node(node, node.inputs, [ir.Value(name="") for _ in node.outputs])
         edges.erase(copy)
         branch.append(copy)
         for old, new in zip(node.outputs, copy.outputs, strict=True):

@@ -71,7 +71,7 @@ def lift(model: ir.Model, effects: Effects, finds_weights: bool = False) -> bool
 
 
 def merge_equal(graph: ir.Graph, effects: Effects, outer: dict[Hashable, ir.Value]) -> bool:
-    """So that the nodes on them show as twins. Weights stay apart, since they may be trained."""
+    """Merges equal constants, which exposes common subexpressions. Trainable weights stay apart."""
     first, changed = dict(outer), False
     for value in graph.initializers.values():
         tensor = readable(value)

@@ -33,7 +33,7 @@ def fuse(
     return rewriter.apply(_FUSIONS, path) > 0
 
 
-def _spelled_layer_norm(op: Builder, x: Expr, epsilon: Expr, scale: Expr, bias: Expr) -> Expr:
+def _decomposed_layer_norm(op: Builder, x: Expr, epsilon: Expr, scale: Expr, bias: Expr) -> Expr:
     centered = x - op.ReduceMean(x, [-1])
     return centered / op.Sqrt(op.ReduceMean(op.Pow(centered, 2), [-1]) + epsilon) * scale + bias
 
@@ -77,7 +77,7 @@ DIVISIONS: tuple[Callable[[Builder, Expr, Expr], Expr], ...] = (
     lambda op, x, root: x * op.Reciprocal(root),
 )
 RMS_NORMS = tuple(map(_rms_norm, DIVISIONS))
-LAYER_NORM = Pattern(_spelled_layer_norm, _layer_norm, tolerance=0, shared=True)
+LAYER_NORM = Pattern(_decomposed_layer_norm, _layer_norm, tolerance=0, shared=True)
 EXACT_GELU = _gelu("none", lambda op, x: op.Erf(x / math.sqrt(2)))
 _FUSIONS = (
     LAYER_NORM,

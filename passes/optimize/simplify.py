@@ -11,11 +11,11 @@ from acdc.ir.effects.dead_code import remove_dead_code
 from acdc.ir.variables import is_identity
 from acdc.passes.context import Context
 from acdc.passes.optimize import constants, peepholes
+from acdc.passes.optimize.common_subexpressions import merge_common_subexpressions
 from acdc.passes.optimize.folding import fold
 from acdc.passes.optimize.loops import capture_invariants
 from acdc.passes.optimize.patterns import Rewriter, is_pinned
 from acdc.passes.optimize.sizes import share_sizes
-from acdc.passes.optimize.twins import merge_twins
 from acdc.passes.policy import Policy, Unwanted
 
 _ROUNDS = 32
@@ -63,10 +63,10 @@ def _round(model: ir.Model, context: Context) -> bool:
         is_later = not node.domain and (node.version or 0) > op.opset
         return (is_later and node.op_type != "Constant") or is_denied(node)
 
-    # Twins go before folding, which would store a weight for each step of an unrolled loop.
+    # Duplicates go before folding, which would store a weight for each step of an unrolled loop.
     changed |= constants.merge_equal(model.graph, effects, {})
     for graph in walk.graphs(model.graph):
-        changed |= merge_twins(graph, pinned)
+        changed |= merge_common_subexpressions(graph, pinned)
     rewriter = Rewriter(op, pinned, is_unwanted)
     changed |= fold(op, pinned, context)
     changed |= share_sizes(rewriter, is_thorough=True)
@@ -93,7 +93,7 @@ def tidy(model: ir.Model, context: Context) -> None:
         op.shapes.learn_forced_sizes()
         share_sizes(Rewriter(op, pinned), is_thorough=False)
     for graph in walk.graphs(model.graph):
-        merge_twins(graph, pinned)
+        merge_common_subexpressions(graph, pinned)
     _skip_final_copies(model, pinned)
     remove_dead_code(model, effects)
 

@@ -99,15 +99,15 @@ def _types(node: ir.Node, schema: schemas.Schema, shapes: Shapes) -> Iterator[tu
         *((schema.input(index), value) for index, value in enumerate(node.inputs)),
         *((schema.output(index), value) for index, value in enumerate(node.outputs)),
     ]
-    typed = [(p, _spell(shapes[v].type)) for p, v in reversed(pairs) if p and v is not None]
+    typed = [(p, _type_string(shapes[v].type)) for p, v in reversed(pairs) if p and v is not None]
     yield from ((parameter.name, type) for parameter, type in typed if type)
     yield from ((parameter.type_variable, type) for parameter, type in typed if type)
 
 
-def _spell(type: ir.TypeProtocol | None) -> str | None:
+def _type_string(type: ir.TypeProtocol | None) -> str | None:
     if isinstance(type, ir.SequenceType | ir.OptionalType):
         holder, held = "seq" if isinstance(type, ir.SequenceType) else "optional", type.elem_type
-        return f"{holder}({inner})" if (inner := _spell(held)) else None
+        return f"{holder}({inner})" if (inner := _type_string(held)) else None
     return type.dtype.name.lower() if isinstance(type, ir.TensorType) else None
 
 

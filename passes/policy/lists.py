@@ -9,7 +9,7 @@ from acdc.ir import ops
 from acdc.ir.schemas import ACDC, OpKey
 from acdc.ir.shapes import Shapes
 from acdc.passes.config import forms
-from acdc.passes.config.forms import Form
+from acdc.passes.config.forms import OpForm
 from acdc.passes.config.options import Options
 from acdc.passes.decompositions.qdq import QUANTIZERS
 from acdc.passes.policy.traits import surroundings, traits
@@ -31,20 +31,20 @@ class Lists:
     def _objection(self, key: OpKey) -> str | None:
         for form in self._denied:
             if not form.traits and ops.matches(form.op, key):
-                by = "" if form.op == ops.spell(key) else f" by {form.op!r}"
-                return f"{ops.spell(key)} is denied{by}"
+                by = "" if form.op == ops.display_name(key) else f" by {form.op!r}"
+                return f"{ops.display_name(key)} is denied{by}"
         # acdc's own ops never reach the result; what they are lowered to is judged then.
         if key[0] != ACDC and not all(ops.matches_any(one, key) for one in self._allow_lists):
-            return f"{ops.spell(key)} is not on the allow list"
+            return f"{ops.display_name(key)} is not on the allow list"
         return None
 
-    def _forms(self, key: OpKey) -> list[Form]:
+    def _forms(self, key: OpKey) -> list[OpForm]:
         return [form for form in self._denied if form.traits and ops.matches(form.op, key)]
 
-    def denied_forms(self, node: ir.Node, shapes: Shapes) -> list[Form]:
+    def denied_forms(self, node: ir.Node, shapes: Shapes) -> list[OpForm]:
         candidates = self.forms(ops.key_of(node))
         own = traits(node, shapes) | surroundings(node) if candidates else frozenset()
-        return [Form(ops.name_of(node), form.traits) for form in candidates if form.traits <= own]
+        return [OpForm(ops.name_of(node), form.traits) for form in candidates if form.traits <= own]
 
     def objection_to_form(self, node: ir.Node, shapes: Shapes) -> str | None:
         return next((f"{form} is denied" for form in self.denied_forms(node, shapes)), None)
@@ -72,5 +72,5 @@ class Policy:
         """In some form."""
         return not any(self.denies(("", op_type)) for op_type in QUANTIZERS)
 
-    def denied_forms(self, node: ir.Node, shapes: Shapes) -> Iterator[Form]:
+    def denied_forms(self, node: ir.Node, shapes: Shapes) -> Iterator[OpForm]:
         return (form for lists in self._every for form in lists.denied_forms(node, shapes))

@@ -60,7 +60,7 @@ def _finding(subject: Subject, rule: str, place: ir.Node | ir.Value | None, reas
         node = subject.original(place)
         path = subject.paths[node]
         if marks.role(node) not in (None, marks.Role.CARRIER):
-            reason += " (control edges and Assert are spelled with it)"
+            reason += " (control edges and Assert are lowered to it)"
     else:
         node, path = None, () if place is None else (walk.name(place),)
     waivers = waivers_for(subject.options, rule, node, path)

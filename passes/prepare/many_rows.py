@@ -16,11 +16,19 @@ def enlarge(
 ) -> Batching:
     """Each of these inputs has the size 1 on its axis."""
     graph, op = model.graph, Builder(model)
-    old_nodes, twins = list(graph), {value: _declared(value, a, size) for value, a in axes.items()}
+    old_nodes, batched_inputs = (
+        list(graph),
+        {value: _declared(value, a, size) for value, a in axes.items()},
+    )
     first = next(iter(axes))
-    count = size if isinstance(size, int) else op.Gather(op.Shape(twins[first]), [axes[first]])
+    count = (
+        size if isinstance(size, int) else op.Gather(op.Shape(batched_inputs[first]), [axes[first]])
+    )
     b = Batch(op, count)
-    given = {value: b.rows(op(twins[value]), axis, op(value).fact) for value, axis in axes.items()}
+    given = {
+        value: b.rows(op(batched_inputs[value]), axis, op(value).fact)
+        for value, axis in axes.items()
+    }
     (transform := Transform(b, given)).run(old_nodes, are_placed=True)
     try:
         found = {value: transform[value] for value in graph.outputs}
@@ -41,9 +49,11 @@ def enlarge(
     }
     op.append(graph, *results.values())
     declared = {value: _declared(value, axis, size).shape for value, axis in places.items()}
-    _take_over(graph, transform, old_nodes, twins, {v: x.value for v, x in results.items()})
-    for value, twin in twins.items():
-        twin.shape = _declared(value, axes[value], size).shape
+    _take_over(
+        graph, transform, old_nodes, batched_inputs, {v: x.value for v, x in results.items()}
+    )
+    for value, batched_input in batched_inputs.items():
+        batched_input.shape = _declared(value, axes[value], size).shape
     for value, output in zip(found, dict.fromkeys(graph.outputs), strict=True):
         output.type, output.shape = value.type, declared.get(value, value.shape)
     outputs = {walk.name(value): axis for value, axis in places.items()}

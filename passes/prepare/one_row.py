@@ -13,8 +13,8 @@ from acdc.ir.build.known import known_array
 from acdc.ir.errors import Error
 from acdc.ir.shapes import Size
 from acdc.ir.shapes.sizes import product, quotient
-from acdc.passes.batching.lanes import Lane
 from acdc.passes.batching.parallel import signature_of, size_on
+from acdc.passes.batching.signatures import ParallelAxis
 
 
 def keep_one_row(
@@ -70,25 +70,29 @@ class _Follower:
         if not node.domain and node.op_type in rules and list(own) == [0]:
             rules[node.op_type](node, own[0])
         else:
-            self._along_a_lane(node, own)
+            self._along_a_parallel_axis(node, own)
 
-    def _along_a_lane(self, node: ir.Node, own: Mapping[int, int]) -> None:
+    def _along_a_parallel_axis(self, node: ir.Node, own: Mapping[int, int]) -> None:
         op, signature = self._op, signature_of(self._op, node)
 
-        def has(lane: Lane, index: int) -> bool:
-            return lane.inputs.get(index) in (own[index], own[index] - op(node.inputs[index]).rank)
+        def has(along: ParallelAxis, index: int) -> bool:
+            return along.inputs.get(index) in (own[index], own[index] - op(node.inputs[index]).rank)
 
-        lane = next((one for one in signature.lanes if all(has(one, i) for i in own)), None)
-        if lane is None:
+        along = next(
+            (one for one in signature.parallel_axes if all(has(one, i) for i in own)), None
+        )
+        if along is None:
             raise Error("it works along their axis")
-        for index, axis in lane.inputs.items():
+        for index, axis in along.inputs.items():
             if index in own or (value := walk.input_at(node, index)) is None:
                 continue
             if not (signature.broadcasts and size_on(op, node, index, axis) == 1):
                 self._feed(node, index, self._first_row(op(value), axis % op(value).rank))
-        if lane.sizes is not None:
-            self._divide(node, lane.sizes, lane.inputs[0])
-        axes = [lane.outputs] * len(node.outputs) if isinstance(lane.outputs, int) else lane.outputs
+        if along.sizes is not None:
+            self._divide(node, along.sizes, along.inputs[0])
+        axes = (
+            [along.outputs] * len(node.outputs) if isinstance(along.outputs, int) else along.outputs
+        )
         used = (
             (value, axis) for value, axis in zip(node.outputs, axes, strict=False) if value.name
         )
@@ -147,7 +151,7 @@ class _Follower:
             axis < known.shape[-1] if is_nd else axis == walk.attribute(node, "axis", 0) % x.rank
         )
         if known is None or not along or walk.attribute(node, "batch_dims", 0):
-            return self._along_a_lane(node, {0: axis})
+            return self._along_a_parallel_axis(node, {0: axis})
         if not isinstance(share := quotient(x.shape[axis], self._count), int):
             raise Error("it works along their axis")
         step = np.eye(known.shape[-1], dtype=known.dtype)[axis] * share if is_nd else share

@@ -82,12 +82,12 @@ def _hint(pattern: str, known: list[OpKey]) -> str:
     domain, op_type = ops.parse(pattern)
     if "::" not in pattern:
         if "." in pattern or ":" in pattern:
-            return did_you_mean(pattern, map(ops.spell_in_full, known))
+            return did_you_mean(pattern, map(ops.qualified_name, known))
         return did_you_mean(op_type, (name for _, name in known))
     domains = {key[0] or "ai.onnx" for key in known}
-    if (spelled := domain or "ai.onnx") in domains:
+    if (prefix := domain or "ai.onnx") in domains:
         hint = did_you_mean(op_type, (name for home, name in known if home == domain))
-        return hint.replace(" '", f" '{spelled}::")
+        return hint.replace(" '", f" '{prefix}::")
     # A custom domain that this model lacks is no mistake, unless it is very like a known one.
     near = difflib.get_close_matches(domain.lower(), domains, 1, cutoff=0.8)
     return f" Did you mean '{near[0]}::{op_type}'?" if near else ""

@@ -169,10 +169,10 @@ class _Proof:
 
         rank = self._op(node.inputs[index]).rank
         free = {
-            lane.inputs[index] % rank
-            for lane in signature.lanes
-            if index in lane.inputs and -lane.inputs[index] <= rank and lane.sizes is None
-            if all(follows(place, axis) for place, axis in lane.inputs.items())
+            along.inputs[index] % rank
+            for along in signature.parallel_axes
+            if index in along.inputs and -along.inputs[index] <= rank and along.sizes is None
+            if all(follows(place, axis) for place, axis in along.inputs.items())
         }
         return [axis for axis in axes if axis not in free]
 

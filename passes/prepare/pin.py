@@ -34,8 +34,8 @@ def pin(model: ir.Model, context: Context) -> None:
 
 def _parsed(value: ir.Value, text: str) -> NDArray[Any]:
     """One number fills the input. Several are its elements, in their order."""
-    spelled = printer.type_text(value.type, value.shape)
-    wrong = Error(f"--pin cannot make {value.name!r}, which is {spelled}, of {text!r}.")
+    type_text = printer.type_text(value.type, value.shape)
+    wrong = Error(f"--pin cannot make {value.name!r}, which is {type_text}, of {text!r}.")
     if not isinstance(value.type, ir.TensorType) or value.type.dtype.is_string():
         raise wrong
     try:

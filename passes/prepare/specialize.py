@@ -178,8 +178,8 @@ def _places(
 
 
 def _contradiction(assignment: str, value: ir.Value) -> Error:
-    spelled = printer.type_text(value.type, value.shape)
-    return Error(f"--shape {assignment!r} contradicts {spelled}, or an earlier --shape.")
+    type_text = printer.type_text(value.type, value.shape)
+    return Error(f"--shape {assignment!r} contradicts {type_text}, or an earlier --shape.")
 
 
 def _parse(assignment: str) -> tuple[str, tuple[_Size, ...]]:

@@ -1,4 +1,4 @@
-"""Chooses each layer's form, for the least time and size at a given price of error.
+"""Chooses each layer's scheme, for the least time and size at a given price of error.
 
 Time and size count as shares of the float model's. Squared errors add up, since roundings are
 independent. Only neighbours affect each other: they share a value's rounding, and spare a border.
@@ -15,14 +15,14 @@ import onnx_ir as ir
 
 from acdc.ir import families, walk
 from acdc.ir.files import data_files
-from acdc.passes.quantize import forms
+from acdc.passes.quantize import schemes
 from acdc.passes.quantize.costs import Costs
 from acdc.passes.quantize.cut import Labelling
 from acdc.passes.quantize.eligibility import CLAMPS, SAME_CODES, Operands
-from acdc.passes.quantize.forms import Arithmetic, Form, Kernels
 from acdc.passes.quantize.layers import LEAST_STORED, Kind, Weight, floats, result_of
 from acdc.passes.quantize.ranges import Grid, Histogram
 from acdc.passes.quantize.rounding import BYTES
+from acdc.passes.quantize.schemes import Arithmetic, Kernels, Scheme
 from acdc.passes.quantize.sensitivity import Sensitivity
 from acdc.passes.quantize.threads import in_parallel
 
@@ -34,7 +34,7 @@ LOSES, GAINS_LITTLE = "its error would be too large", "it would gain too little"
 
 
 class Option(NamedTuple):
-    form: Form
+    scheme: Scheme
     cost: float
     """Of time and size."""
     error: float
@@ -52,7 +52,7 @@ class _Unit:
 
 
 class Plan(NamedTuple):
-    forms: dict[Sensitivity, Form]
+    schemes: dict[Sensitivity, Scheme]
     narrow: dict[str, Operands]
     """The nodes that compute in float16, or on static codes, by their results."""
     grids: Mapping[str, Grid]
@@ -152,7 +152,7 @@ class Chooser:
         error += sum(own for units, own in self._roundings if not narrow.isdisjoint(units))
         weighted = {u: u.sensitivity for u in self._units if u.sensitivity is not None}
         return Plan(
-            {one: chosen[unit].form for unit, one in weighted.items()},
+            {one: chosen[unit].scheme for unit, one in weighted.items()},
             {result_of(n): self._eligible[n] for u in free if u in narrow for n in u.nodes},
             self._grids,
             error,
@@ -166,8 +166,10 @@ class Chooser:
     def _reason(self, unit: _Unit, chosen: Option, price: float) -> str | None:
         assert unit.sensitivity is not None
         options = [*unit.wide, *filter(None, [unit.narrow])]
-        computes = any(option.form.arithmetic != Arithmetic.FLOAT32 for option in options)
-        if chosen.form.arithmetic != Arithmetic.FLOAT32 or not (computes or chosen.form.is_float32):
+        computes = any(option.scheme.arithmetic != Arithmetic.FLOAT32 for option in options)
+        if chosen.scheme.arithmetic != Arithmetic.FLOAT32 or not (
+            computes or chosen.scheme.is_float32
+        ):
             return None
         if unit.obstacle or len(options) == 1:
             return unit.obstacle
@@ -191,35 +193,35 @@ class Chooser:
 
     def _add_options(self, unit: _Unit) -> None:
         one, kernels = unit.sensitivity, self._kernels
-        narrow = forms.FLOAT16 if kernels.type == "float16" else forms.STATIC
-        unit.wide = [self._option(unit, forms.FLOAT32)]
+        narrow = schemes.FLOAT16 if kernels.type == "float16" else schemes.STATIC
+        unit.wide = [self._option(unit, schemes.FLOAT32)]
         if one is not None and not one.is_felt:
             unit.obstacle = UNREACHED if one.weight.matrix.size >= LEAST_STORED else None
             return
         if one is not None:
-            options = (self._option(unit, form) for form in _wide_forms(one.weight, kernels))
+            options = (self._option(unit, scheme) for scheme in _wide_schemes(one.weight, kernels))
             unit.wide += [option for option in options if math.isfinite(option.error)]
-            if narrow == forms.STATIC and _is_depthwise(one.weight):
+            if narrow == schemes.STATIC and _is_depthwise(one.weight):
                 narrow = narrow._replace(codes=BYTES)  # that kernel widens before it adds
         if unit.nodes and all(node in self._eligible for node in unit.nodes):
             option = self._option(unit, narrow)
             unit.narrow = option if math.isfinite(option.error) else None
 
-    def _option(self, unit: _Unit, form: Form) -> Option:
+    def _option(self, unit: _Unit, scheme: Scheme) -> Option:
         one = unit.sensitivity
         layers = {layer.node: layer for layer in one.weight.layers} if one else {}
-        time = sum(self._costs.of(node, form.arithmetic, layers.get(node)) for node in unit.nodes)
+        time = sum(self._costs.of(node, scheme.arithmetic, layers.get(node)) for node in unit.nodes)
         if one is None:
-            return Option(form, time / self._time, 0)
+            return Option(scheme, time / self._time, 0)
         matrix, error = one.weight.matrix, 0.0
         size: float = matrix.nbytes * len({layer.stored for layer in one.weight.layers})
-        if form.codes is not None:
-            size, error = form.codes.size(*matrix.shape), one.error(form.codes)
-        elif form.is_stored_in_float16:
+        if scheme.codes is not None:
+            size, error = scheme.codes.size(*matrix.shape), one.error(scheme.codes)
+        elif scheme.is_stored_in_float16:
             size, error = matrix.nbytes / 2, one.error_in_float16
         rounding = {Arithmetic.DYNAMIC: one.whole_rounding, Arithmetic.BY_ROWS: one.row_rounding}
         cost = time / self._time + size / self._bytes
-        return Option(form, cost, error + rounding.get(form.arithmetic, 0))
+        return Option(scheme, cost, error + rounding.get(scheme.arithmetic, 0))
 
     def _add_values(self, histograms: Mapping[str, Histogram], headroom: float) -> None:
         homes = {node: unit for unit in self._units if unit.narrow for node in unit.nodes}
@@ -279,18 +281,18 @@ def _spending(chosen: Mapping[_Unit, Option], spare: float) -> dict[_Unit, Optio
     return found
 
 
-def _wide_forms(weight: Weight, kernels: Kernels) -> Iterator[Form]:
+def _wide_schemes(weight: Weight, kernels: Kernels) -> Iterator[Scheme]:
     """Those whose layers take and give float32."""
     if kernels.is_dynamic and weight.kinds - {Kind.TABLE} == {Kind.PRODUCT}:
-        yield from (forms.DYNAMIC, forms.BY_ROWS)
+        yield from (schemes.DYNAMIC, schemes.BY_ROWS)
     stays_packed = kernels.widens_weights or weight.kinds == {Kind.TABLE}
     if stays_packed and weight.matrix.size >= LEAST_STORED:
         width, is_int4 = weight.matrix.shape[1], kernels.type == "int4"
-        blocked = [x for x in forms.IN_BLOCKS * is_int4 if x.codes and x.codes.fits(width)]
-        yield from (forms.STORED_FLOAT16, *blocked)
+        blocked = [x for x in schemes.IN_BLOCKS * is_int4 if x.codes and x.codes.fits(width)]
+        yield from (schemes.STORED_FLOAT16, *blocked)
         # A product keeps blocks packed in memory too, and reads no more than those for a token.
-        is_packed = Kind.PRODUCT in weight.kinds and forms.IN_BLOCKS[-1] in blocked
-        yield from [forms.STORED_BYTES] * (kernels.type != "float16" and not is_packed)
+        is_packed = Kind.PRODUCT in weight.kinds and schemes.IN_BLOCKS[-1] in blocked
+        yield from [schemes.STORED_BYTES] * (kernels.type != "float16" and not is_packed)
 
 
 def _is_depthwise(weight: Weight) -> bool:

@@ -1,4 +1,4 @@
-"""About how long a node takes in each form, counted in multiplications of floats.
+"""About how long a node takes in each scheme, counted in multiplications of floats.
 
 The figures are fixed, so that the same model and examples give the same choice on every machine.
 They lie between those of CPUs with VNNI and without it.
@@ -13,8 +13,8 @@ from acdc.ir import families, walk
 from acdc.ir.arithmetic import operations
 from acdc.ir.shapes import Shapes
 from acdc.passes.quantize.eligibility import CLAMPS
-from acdc.passes.quantize.forms import Arithmetic, Kernels
 from acdc.passes.quantize.layers import Kind, Layer
+from acdc.passes.quantize.schemes import Arithmetic, Kernels
 
 _PASS = 10
 """Reading and writing one element."""

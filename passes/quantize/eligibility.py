@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from acdc.ir import families, schemas, walk
 from acdc.ir.shapes import Shapes
-from acdc.passes.quantize.forms import Kernels
 from acdc.passes.quantize.layers import Kind, Layer, Weight, floats
+from acdc.passes.quantize.schemes import Kernels
 
 SAME_CODES = {*families.VIEWS, "MaxPool", "Resize", "Slice", "Split", "Transpose"}
 """They move or pick codes, so their results keep the range of their input."""

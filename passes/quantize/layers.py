@@ -104,8 +104,10 @@ def weights(model: ir.Model) -> list[Weight]:
         for layer, matrix in _layers(stored):
             is_plain = layer.kind in (Kind.PRODUCT, Kind.TABLE)
             known = alike[matrix.shape, zlib.crc32(matrix[0].tobytes()), is_plain or stored]
-            if twin := next((one for one in known if np.array_equal(one.matrix, matrix)), None):
-                twin.layers.append(layer)
+            if duplicate := next(
+                (one for one in known if np.array_equal(one.matrix, matrix)), None
+            ):
+                duplicate.layers.append(layer)
             else:
                 known.append(Weight(namer.fresh(walk.name(stored)), matrix, [layer]))
     return [weight for known in alike.values() for weight in known]

@@ -1,7 +1,7 @@
 """What an error in a weight, or in a layer's input, costs at the model's outputs.
 
 Gradients come from a random seed, so that their squares average to the curvature of the error.
-An error `d` in row `r` of a weight then costs `rows[r] * d @ moments @ d`, in Kronecker's form.
+An error `d` in row `r` of a weight then costs `rows[r] * d @ moments @ d`, in Kronecker's scheme.
 """
 
 from collections.abc import Mapping
@@ -79,9 +79,9 @@ class Sensitivity:
             found.append(Factor.of(moments, span[0]))
         return found
 
-    def error(self, form: Format) -> float:
+    def error(self, scheme: Format) -> float:
         costs = rounding.pivots(self.factors) if self.factors else self.squares / self._sums()
-        return float(self.rows @ rounding.expected_errors(self.weight.matrix, form, costs))
+        return float(self.rows @ rounding.expected_errors(self.weight.matrix, scheme, costs))
 
     @cached_property
     def spread(self) -> Array:
@@ -98,10 +98,10 @@ class Sensitivity:
         )
         return float(self.rows @ (errors @ (self.squares / self._sums())[..., None]).ravel())
 
-    def codes(self, form: Format, least: Array | float = 0) -> Codes:
-        if form not in self._codes:
-            self._codes[form] = rounding.rounded(self.weight.matrix, form, self.factors, least)
-        return self._codes[form]
+    def codes(self, scheme: Format, least: Array | float = 0) -> Codes:
+        if scheme not in self._codes:
+            self._codes[scheme] = rounding.rounded(self.weight.matrix, scheme, self.factors, least)
+        return self._codes[scheme]
 
     def _sums(self) -> Array:
         return np.asarray(self.rows.reshape(self._groups, -1).sum(1, keepdims=True) + _TINY)

@@ -1,4 +1,4 @@
-"""Stores a weight in its narrow form, and builds what its layers compute with it."""
+"""Stores a weight in its narrow scheme, and builds what its layers compute with it."""
 
 import math
 from collections.abc import Callable
@@ -11,9 +11,9 @@ import onnx_ir as ir
 from acdc.ir import names, walk
 from acdc.ir.build.builder import Builder, scope_of
 from acdc.ir.build.expr import Expr
-from acdc.passes.quantize.forms import Arithmetic, Form
 from acdc.passes.quantize.layers import Array, Kind, Layer, Weight
 from acdc.passes.quantize.rounding import Codes
+from acdc.passes.quantize.schemes import Arithmetic, Scheme
 
 _FLOAT = ir.DataType.FLOAT
 _IN_INTEGERS = 4
@@ -34,11 +34,11 @@ def store(op: Builder, name: str, array: Array) -> Expr:
 
 class Storage:
     def __init__(
-        self, op: Builder, weight: Weight, form: Form, codes: Codes | None, tunable: Tunable
+        self, op: Builder, weight: Weight, scheme: Scheme, codes: Codes | None, tunable: Tunable
     ) -> None:
-        self._op, self._weight, self._form, self._tunable = op, weight, form, tunable
+        self._op, self._weight, self._form, self._tunable = op, weight, scheme, tunable
         self._codes = codes
-        self._is_in_blocks = bool(form.codes and form.codes.block)
+        self._is_in_blocks = bool(scheme.codes and scheme.codes.block)
         self._is_transposed = not self._is_in_blocks and all(x.is_transposed for x in weight.layers)
         """A table keeps its rows, and the layer that is tied to it transposes them on loading."""
 

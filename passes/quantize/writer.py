@@ -14,10 +14,10 @@ from acdc.passes.optimize import constants
 from acdc.passes.optimize.simplify import tidy
 from acdc.passes.quantize.choice import Plan
 from acdc.passes.quantize.eligibility import Operands
-from acdc.passes.quantize.forms import Arithmetic, Form, Kernels
 from acdc.passes.quantize.layers import Array, Layer, floats, result_of
 from acdc.passes.quantize.ranges import Grid
 from acdc.passes.quantize.rounding import Codes
+from acdc.passes.quantize.schemes import Arithmetic, Kernels, Scheme
 from acdc.passes.quantize.sensitivity import Sensitivity
 from acdc.passes.quantize.storage import Storage, store
 from acdc.passes.quantize.threads import in_parallel
@@ -52,25 +52,25 @@ class _Writer:
         self._nodes = {result_of(node): node for node in walk.nodes(model.graph)}
         self._stored: dict[object, Expr] = {}
         self._made: dict[ir.Value, ir.Value] = {}
-        """The narrow form of each value that a narrow node gives."""
+        """The narrow scheme of each value that a narrow node gives."""
         self._entered: dict[tuple[ir.Value, ir.Graph], ir.Value] = {}
         self.tunable: list[str] = []
 
     def finished(self) -> ir.Model:
         op, plan, model = self._op, self._plan, self._op.model
-        narrowed = {one: form for one, form in plan.forms.items() if not form.is_float32}
+        narrowed = {one: scheme for one, scheme in plan.schemes.items() if not scheme.is_float32}
         weights = {(layer.y, layer.index) for one in narrowed for layer in one.weight.layers}
-        for one, form in narrowed.items():
-            for layer in one.weight.layers if form.codes else ():
-                self._tune_bias(layer, one, form)
+        for one, scheme in narrowed.items():
+            for layer in one.weight.layers if scheme.codes else ():
+                self._tune_bias(layer, one, scheme)
         for name, node in self._nodes.items():
             if (operands := plan.narrow.get(name)) is not None:
                 own = tuple(n for n in operands.inputs if (name, n) not in weights)
                 self._narrow(node, operands._replace(inputs=own))
-        for (one, form), codes in zip(
+        for (one, scheme), codes in zip(
             narrowed.items(), in_parallel(self._codes, narrowed), strict=True
         ):
-            storage = Storage(op, one.weight, form, codes, self._tunable)
+            storage = Storage(op, one.weight, scheme, codes, self._tunable)
             for layer in one.weight.layers:
                 storage.install(layer, self._nodes[layer.y])
         opsets.harmonize(model)
@@ -141,16 +141,16 @@ class _Writer:
 
     def _codes(self, one: Sensitivity) -> Codes | None:
         """A runtime rounds a static layer's bias to the steps of its sums, which must hold it."""
-        form, least = self._plan.forms[one], np.zeros(1)
-        for layer in one.weight.layers if form.arithmetic == Arithmetic.STATIC else ():
+        scheme, least = self._plan.schemes[one], np.zeros(1)
+        for layer in one.weight.layers if scheme.arithmetic == Arithmetic.STATIC else ():
             if (bias := floats(walk.input_at(layer.node, 2))) is not None and bias.ndim == 1:
                 least = np.maximum(
                     least, abs(bias) / self._plan.grids[layer.x].scale / _LARGEST_BIAS
                 )
-        return form.codes and one.codes(form.codes, least)
+        return scheme.codes and one.codes(scheme.codes, least)
 
-    def _tune_bias(self, layer: Layer, one: Sensitivity, form: Form) -> None:
-        if layer.bias is None or form.codes is None or not (self._for_tuning or self._offsets):
+    def _tune_bias(self, layer: Layer, one: Sensitivity, scheme: Scheme) -> None:
+        if layer.bias is None or scheme.codes is None or not (self._for_tuning or self._offsets):
             return
         node, index = self._nodes[result_of(layer.bias[0])], layer.bias[1]
         bias = node.inputs[index]
@@ -158,7 +158,7 @@ class _Writer:
             return
         if array.size != len(one.rows) or (result_of(node) in self._plan.narrow and index < 2):
             return
-        unit = one.spread / form.codes.resolution
+        unit = one.spread / scheme.codes.resolution
         self._op.insert_before(node, tuned := self._tunable(walk.name(bias), array, unit))
         node.replace_input_with(index, tuned.value)
         if not self._for_tuning:

@@ -281,7 +281,7 @@ def _add_branch(
     op.scope = scope_of(node) + _SCOPE
     frozen = ir.Value()
     names.propose(frozen, f"{last.outputs[0].name}/frozen")
-    walk.graph_of(last).insert_before(last, edits.twin(last, last.inputs, [frozen]))
+    walk.graph_of(last).insert_before(last, edits.copy_node(last, last.inputs, [frozen]))
     x = op(layer.x)
     low = idioms.cast(op, x, op(a))
     if walk.attribute(node, "transA", 0):

@@ -191,9 +191,9 @@ def named(name: str, **settings: float) -> SGD:
     return kind(**settings)
 
 
-def parse(spelled: str) -> SGD:
+def parse(option: str) -> SGD:
     """From `adamw` or `adamw:weight_decay=0.1,beta2=0.95`."""
-    name, _, rest = spelled.partition(":")
+    name, _, rest = option.partition(":")
     settings = {}
     for entry in filter(str.strip, rest.split(",")):
         key, _, text = (part.strip() for part in entry.partition("="))
@@ -204,10 +204,10 @@ def parse(spelled: str) -> SGD:
     return named(name, **settings)
 
 
-def given_rate(spelled: str, lr: float | str | None) -> float | None:
+def given_rate(text: str, lr: float | str | None) -> float | None:
     """By `--lr`, or among the optimizer's settings."""
-    formula = with_rate(parse(spelled), lr)
-    return formula.lr if lr is not None or re.search(r"[:,]\s*lr\s*=", spelled) else None
+    formula = with_rate(parse(text), lr)
+    return formula.lr if lr is not None or re.search(r"[:,]\s*lr\s*=", text) else None
 
 
 def with_rate(formula: SGD, lr: float | str | None) -> SGD:
@@ -217,10 +217,10 @@ def with_rate(formula: SGD, lr: float | str | None) -> SGD:
         raise Error(f"--lr must be a number, not {lr!r}.") from None
 
 
-def rates(spelled: Iterable[str]) -> dict[str, float]:
+def rates(entries: Iterable[str]) -> dict[str, float]:
     """From the `GLOB=X` of `--lr-for`."""
     found = {}
-    for entry in spelled:
+    for entry in entries:
         pattern, _, text = entry.rpartition("=")
         try:
             found[pattern] = float(text)

@@ -35,7 +35,7 @@ class LinearModel:
         whole = np.concatenate([-array, array]) if self.is_mirrored else array
         self.node.attributes.add(ir.AttrFloat32s(part, whole.ravel().tolist()))
 
-    def spell_out(self, op: Builder, matrix: ir.Value, bias: ir.Value | None = None) -> None:
+    def decompose(self, op: Builder, matrix: ir.Value, bias: ir.Value | None = None) -> None:
         """Replace the op by standard ones, which take its weights from these values."""
         op.scope = scope_of(self.node)
         scores = classical.scores(op, op(self.node.inputs[0]), matrix, bias)

@@ -72,7 +72,7 @@ def gather(model: ir.Model, named: Container[str] = (), linear_models: bool = Tr
         opsets.require(model, _OPSET)
         arrays = linear.weights().items()
         weights = [_store(model, namer.fresh(linear.name(n)), ir.Tensor(x)) for n, x in arrays]
-        linear.spell_out(Builder(model), *weights)
+        linear.decompose(Builder(model), *weights)
 
 
 def weights_in_constants(model: ir.Model) -> set[ir.Value]:

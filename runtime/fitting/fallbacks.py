@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from acdc.ir import families, ops, walk
 from acdc.ir.shapes import Shapes
-from acdc.passes.config.forms import Form
+from acdc.passes.config.forms import OpForm
 from acdc.passes.policy.traits import traits
 from acdc.runtime.fitting.generalize import Traits, explanations
 from acdc.runtime.fitting.runners import Layer
@@ -26,7 +26,7 @@ def forms_of(model: ir.Model, layers: Sequence[Layer]) -> set[str]:
         is_left &= dtype is not None and dtype.is_floating_point()
         sides[ops.name_of(node)][is_left].add(traits(node, shapes))
     return {
-        str(Form(op, some))
+        str(OpForm(op, some))
         for op, own in sides.items()
         if own[True]
         for some in (explanations(own[True], own[False]) if own[False] else [frozenset()])

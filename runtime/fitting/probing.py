@@ -16,7 +16,7 @@ from acdc.ir import families, ops, schemas, walk
 from acdc.ir.effects.table import is_random
 from acdc.ir.errors import Error
 from acdc.ir.shapes import Shapes
-from acdc.passes.config.forms import Form
+from acdc.passes.config.forms import OpForm
 from acdc.passes.config.options import Options
 from acdc.passes.decompositions.qdq import QUANTIZERS
 from acdc.passes.default_pipeline import default_pipeline
@@ -24,12 +24,12 @@ from acdc.passes.lowering.safeguards import write_defaults
 from acdc.passes.partition import retype_interface
 from acdc.passes.policy.traits import grouping, traits
 from acdc.passes.result import compile_model
-from acdc.runtime.fitting import phrases, specimens
+from acdc.runtime.fitting import op_tests, patterns
 from acdc.runtime.fitting.generalize import Traits, explanations
+from acdc.runtime.fitting.op_tests import OpTest
 from acdc.runtime.fitting.parts import case_of, declare_outputs, fed
 from acdc.runtime.fitting.remedies import USUAL_TYPES
 from acdc.runtime.fitting.runners import Runner
-from acdc.runtime.fitting.specimens import Specimen
 from acdc.runtime.fitting.trials import TIME_LIMIT, Trials
 from acdc.runtime.judge.precision import FAST_FLOAT32, FLOAT16
 
@@ -71,20 +71,20 @@ def probe(runner: Runner, only: Sequence[str] = (), progress: bool = False) -> T
     trials = Trials(runner, TIME_LIMIT, progress)
     trials.require_working()
 
-    def chosen(every: Iterable[Specimen]) -> list[Specimen]:
+    def chosen(every: Iterable[OpTest]) -> list[OpTest]:
         return [one for one in every if not only or ops.matches_any(only, ops.parse(one.op))]
 
-    written = chosen(specimens.usual())
-    usual = [one for one in written if not one.phrase]
+    written = chosen(op_tests.usual())
+    usual = [one for one in written if not one.pattern]
     by_op = defaultdict(list)
-    for specimen in (*usual, *chosen(specimens.standard())):
-        by_op[specimen.op].append(specimen)
-    basic = (one for one in specimens.usual() if one.op in _BASIC and not one.phrase)
+    for test in (*usual, *chosen(op_tests.standard())):
+        by_op[test.op].append(test)
+    basic = (one for one in op_tests.usual() if one.op in _BASIC and not one.pattern)
     opset = _latest_opset(trials, [*usual, *(basic if only else ())])
-    groups = (one for one in specimens.usual() if one.phrase and not one.remedy)
+    groups = (one for one in op_tests.usual() if one.pattern and not one.remedy)
     found = _of_groups(trials, (one for one in groups if by_op.keys() & _judged_in(one)), opset)
     for number, (op, own) in enumerate(sorted(by_op.items()), 1):
-        retyped = chain.from_iterable(map(specimens.in_other_types, own[:_RETYPED_PER_OP]))
+        retyped = chain.from_iterable(map(op_tests.in_other_types, own[:_RETYPED_PER_OP]))
         measured: list[Finding] = []
         for finding in _measured(trials, (*own, *retyped), opset):
             measured.append(finding)
@@ -105,16 +105,16 @@ def probe(runner: Runner, only: Sequence[str] = (), progress: bool = False) -> T
         document["policy"]["static_shapes"] = True
     if avoided := _avoided(found):
         document["runtime"]["avoid"] = avoided
-    for specimen in (one for one in written if one.remedy):
-        document = phrases.mended_for(specimen, document, trials)
+    for test in (one for one in written if one.remedy):
+        document = patterns.mended_for(test, document, trials)
     return Table(document, summary)
 
 
-def _judged_in(group: Specimen) -> set[str]:
+def _judged_in(group: OpTest) -> set[str]:
     return set(QUANTIZERS) if group.op in QUANTIZERS else {group.op}
 
 
-def _of_groups(trials: Trials, groups: Iterable[Specimen], opset: int) -> list[Finding]:
+def _of_groups(trials: Trials, groups: Iterable[OpTest], opset: int) -> list[Finding]:
     """A group's failure is not held against a node whose form is right in another."""
     found: list[Finding] = []
     for group in groups:
@@ -129,14 +129,14 @@ def _of_groups(trials: Trials, groups: Iterable[Specimen], opset: int) -> list[F
     return [one for one in dict.fromkeys(found) if one.passed or (one.op, one.traits) not in right]
 
 
-def _uses_cpu(trials: Trials, specimen: Specimen, opset: int) -> bool:
+def _uses_cpu(trials: Trials, test: OpTest, opset: int) -> bool:
     """Just after its run. Views and casts of another op come of how a model of one node is fed."""
-    if all(layer.op in _AT_BORDERS - {specimen.op} for layer in trials.on_cpu):
+    if all(layer.op in _AT_BORDERS - {test.op} for layer in trials.on_cpu):
         return False
-    usual = specimens.USUAL_OPSET  # kernels for later ones follow only slowly
-    if opset <= usual or (model := _in_opset(specimen, usual)) is None:
+    usual = op_tests.USUAL_OPSET  # kernels for later ones follow only slowly
+    if opset <= usual or (model := _in_opset(test, usual)) is None:
         return True
-    return not _passes(trials, model, specimen) or _uses_cpu(trials, specimen, usual)
+    return not _passes(trials, model, test) or _uses_cpu(trials, test, usual)
 
 
 def _avoided(found: Iterable[Finding]) -> list[str]:
@@ -149,7 +149,7 @@ def _avoided(found: Iterable[Finding]) -> list[str]:
         elif one.floats == {_FLOAT}:
             sides[one.op][not one.is_on_cpu].add(one.traits)
     return sorted(
-        str(Form(op, some))
+        str(OpForm(op, some))
         for op, own in sides.items()
         for some in (
             explanations(own[False], own[True] | integral[op]) if own[True] else [frozenset()]
@@ -157,12 +157,12 @@ def _avoided(found: Iterable[Finding]) -> list[str]:
     )
 
 
-def _latest_opset(trials: Trials, usual: Sequence[Specimen]) -> int:
+def _latest_opset(trials: Trials, usual: Sequence[OpTest]) -> int:
     """The last before one in which some of the usual nodes stop working."""
-    firsts = {specimen.op: specimen for specimen in reversed(usual)}
+    firsts = {test.op: test for test in reversed(usual)}
 
-    def is_right(specimen: Specimen, opset: int) -> bool | None:
-        return next((one.passed for one in _measured(trials, [specimen], opset)), None)
+    def is_right(test: OpTest, opset: int) -> bool | None:
+        return next((one.passed for one in _measured(trials, [test], opset)), None)
 
     for earlier, opset in pairwise(_OPSETS):
         broken: set[str] = set()
@@ -178,42 +178,42 @@ def _latest_opset(trials: Trials, usual: Sequence[Specimen]) -> int:
     return _OPSETS[-1]
 
 
-def _measured(trials: Trials, candidates: Iterable[Specimen], opset: int) -> Iterator[Finding]:
+def _measured(trials: Trials, candidates: Iterable[OpTest], opset: int) -> Iterator[Finding]:
     """One of each form. What onnxruntime does not run, or the opset cannot express, is skipped."""
     seen = set()
-    for specimen in candidates:
-        if (model := _in_opset(specimen, opset)) is None:
+    for test in candidates:
+        if (model := _in_opset(test, opset)) is None:
             continue
         shapes = Shapes(model)
-        own = [node for node in model.graph if ops.name_of(node) == specimen.op]
-        others = {node.op_type for node in model.graph} - {specimen.node.op_type, "Constant"}
+        own = [node for node in model.graph if ops.name_of(node) == test.op]
+        others = {node.op_type for node in model.graph} - {test.node.op_type, "Constant"}
         if len(own) != 1 or others or is_random(own[0]):
             continue
-        if (key := (specimen.op, traits(own[0], shapes) | grouping(own[0]))) in seen:
+        if (key := (test.op, traits(own[0], shapes) | grouping(own[0]))) in seen:
             continue
         held = {shapes[value].dtype for value in (*walk.inputs(own[0]), *own[0].outputs)}
         floats = frozenset(dtype for dtype in held if dtype and dtype.is_floating_point())
         with suppress(Error):
-            if (passed := _passes(trials, model, specimen)) is None:
+            if (passed := _passes(trials, model, test)) is None:
                 continue
             seen.add(key)
-            again = None if passed else _in_opset(specimen, opset)
-            is_mended = bool(again and write_defaults(again) and _passes(trials, again, specimen))
+            again = None if passed else _in_opset(test, opset)
+            is_mended = bool(again and write_defaults(again) and _passes(trials, again, test))
             is_right = passed or is_mended
-            is_on_cpu = is_right and not walk.bodies(own[0]) and _uses_cpu(trials, specimen, opset)
+            is_on_cpu = is_right and not walk.bodies(own[0]) and _uses_cpu(trials, test, opset)
             yield Finding(*key, is_right, floats, is_on_cpu, is_mended)
 
 
-def _in_opset(specimen: Specimen, opset: int) -> ir.Model | None:
+def _in_opset(test: OpTest, opset: int) -> ir.Model | None:
     try:
-        proto = onnx.shape_inference.infer_shapes(specimen.model(), check_type=True)
+        proto = onnx.shape_inference.infer_shapes(test.model(), check_type=True)
         return compile_model(proto, Options(opset=opset), _CONVERTING).model
     except (Error, onnx.shape_inference.InferenceError):
         return None
 
 
-def _passes(trials: Trials, model: ir.Model, specimen: Specimen) -> bool | None:
-    inputs = {name: specimen.arrays[name] for name in specimen.fed}
+def _passes(trials: Trials, model: ir.Model, test: OpTest) -> bool | None:
+    inputs = {name: test.arrays[name] for name in test.fed}
     case = case_of(model, copy.deepcopy(inputs))
     if not all(
         isinstance(y, np.ndarray) and y.dtype.kind in "biuf" for y in case.expected.values()
@@ -271,9 +271,9 @@ def _document(runner: Runner, opset: int, found: list[Finding]) -> dict[str, Any
     for op in allowed:
         own = [f for f in found if f.op == op and (f.passed or f.traits.isdisjoint(lacking))]
         failing, passing = ({f.traits for f in own if f.passed == side} for side in (False, True))
-        denied += [str(Form(op, some)) for some in explanations(failing, passing)]
+        denied += [str(OpForm(op, some)) for some in explanations(failing, passing)]
     # A standard op by its bare name would match onnxruntime's op of that name too.
-    spelled = [op if "::" in op else f"ai.onnx::{op}" for op in allowed]
+    qualified = [op if "::" in op else f"ai.onnx::{op}" for op in allowed]
     about: dict[str, Any] = {"name": runner.name, "version": runner.version}
     about |= {"provider": True} if runner.is_provider else {}
-    return {"policy": policy, "runtime": about | {"deny": sorted(denied), "allow": spelled}}
+    return {"policy": policy, "runtime": about | {"deny": sorted(denied), "allow": qualified}}

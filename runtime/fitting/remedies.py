@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from acdc.ir import ops, walk
-from acdc.passes.config.forms import Form
+from acdc.passes.config.forms import OpForm
 from acdc.passes.policy.traits import traits
 from acdc.runtime.fitting.blame import Blame, Blamer
 from acdc.runtime.fitting.generalize import Traits, distinctions, weakness
@@ -57,10 +57,10 @@ def remedies(blamer: Blamer, blame: Blame | None) -> Iterator[Rules]:
     yield from ({"max_opset": limit} for limit in OPSETS if opset > limit)
     if len(culprits) == 1:  # other nodes of the op may have no replacement
         own = traits(culprits[0], whole.shapes)
-        yield {"deny": [str(Form(ops.name_of(culprits[0]), own))]}
+        yield {"deny": [str(OpForm(ops.name_of(culprits[0]), own))]}
 
 
-def _forms(blamer: Blamer, culprit: ir.Node) -> Iterator[Form]:
+def _forms(blamer: Blamer, culprit: ir.Node) -> Iterator[OpForm]:
     """Other nodes of the op are tried too, so that those which work may stay."""
     whole = blamer.whole
     own = traits(culprit, whole.shapes)
@@ -74,4 +74,4 @@ def _forms(blamer: Blamer, culprit: ir.Node) -> Iterator[Form]:
     found = distinctions(own, passing)
     if not passing:  # then the op itself is as likely a cause, unless it is used in an unusual way
         found = (one for one in found if len(one) == 1 and weakness(*one) <= 2)
-    return (Form(ops.name_of(culprit), one) for one in islice(found, _FORMS))
+    return (OpForm(ops.name_of(culprit), one) for one in islice(found, _FORMS))

@@ -20,7 +20,7 @@ from acdc.passes.result import Result, compile_model
 from acdc.runtime.engine import Engine
 from acdc.runtime.fitting import fallbacks
 from acdc.runtime.fitting.blame import Blame, Blamer
-from acdc.runtime.fitting.examiner import Examiner
+from acdc.runtime.fitting.checker import RuntimeChecker
 from acdc.runtime.fitting.failures import DeadEnd, FitError, first_obstacle, open_sizes_error
 from acdc.runtime.fitting.parts import Whole, has_open_sizes
 from acdc.runtime.fitting.remedies import ONLY_FLOATS, Rules, joined, remedies
@@ -31,7 +31,7 @@ from acdc.runtime.judge.real_data import RealData
 _DETOURS = 3
 """How many remedies for one fault are followed up, where none cures it at once."""
 _DEPTH = 40
-_RESPELLINGS, _AGAINST_THE_TABLE = 8, 2
+_REWRITES, _AGAINST_THE_TABLE = 8, 2
 """How often one of the user's nodes may be blamed again, and one that the table has no way for."""
 _ROUNDS_OF_FALLBACKS = 3
 _SHARE_OF_TABLE = 0.4
@@ -52,14 +52,14 @@ def fit(
     engine: Engine,
 ) -> tuple[Result, Options]:
     """The result that ran right, and the options that give it."""
-    engine = replace(engine, optimize=False, pulse=trials.pulse)
-    pipeline = watched(pipeline, lambda *_: trials.pulse())
+    engine = replace(engine, optimize=False, heartbeat=trials.heartbeat)
+    pipeline = watched(pipeline, lambda *_: trials.heartbeat())
     trials.end_at(1)
     try:
-        examiner = Examiner(source, options, pipeline, trials, given, data, engine)
+        checker = RuntimeChecker(source, options, pipeline, trials, given, data, engine)
     except OutOfTime:
         raise FitError(f"nothing ran on {trials.runner.name}. {_used_up(trials)}") from None
-    search = _Search(source, options, pipeline, trials, examiner, engine)
+    search = _Search(source, options, pipeline, trials, checker, engine)
     tables: list[Rules] = [{"target": name} for name in _table_for(trials.runner)]
     is_late = False
     for start in (*tables, {}):
@@ -90,12 +90,12 @@ class _Search:
         options: Options,
         pipeline: Pipeline,
         trials: Trials,
-        examiner: Examiner,
+        checker: RuntimeChecker,
         engine: Engine,
     ) -> None:
         self._source, self._options, self._pipeline = source, options, pipeline
-        self._trials, self._examiner, self._engine = trials, examiner, engine
-        self._name = examiner.name
+        self._trials, self._checker, self._engine = trials, checker, engine
+        self._name = checker.name
         self.tried: set[bytes] = set()
         self._stuck: set[str] = set()
         """The user's nodes for which the runtime's table knows no way."""
@@ -118,11 +118,11 @@ class _Search:
             return None
         self.tried.add(digest)
         try:
-            if rules and self._examiner.is_runnable:
-                self._examiner.require_right(result)
+            if rules and self._checker.is_runnable:
+                self._checker.require_right(result)
         except (RunError, VerificationError) as error:
             said = " ".join(error.args[0].split())[:300]
-            obstacles.append(f"With {_spelled(rules)}, acdc's own result is at fault: {said}")
+            obstacles.append(f"With {_as_text(rules)}, acdc's own result is at fault: {said}")
             self._trials.say(obstacles[-1])
             return None
         return result
@@ -138,11 +138,11 @@ class _Search:
         self, rules: Rules, result: Result, earlier: Sequence[DeadEnd] = ()
     ) -> tuple[Result, Options] | None:
         """`earlier` are the faults on the way to these rules."""
-        trials, model = self._trials, self._examiner.compared(result)
+        trials, model = self._trials, self._checker.compared(result)
         trials.say(f"Running {len([*walk.nodes(model.graph)])} nodes on {self._name}")
         with trials.of_the_whole():
-            if (fault := self._examiner.examine(result)) is None:
-                self._examiner.describe(result, rules)
+            if (fault := self._checker.examine(result)) is None:
+                self._checker.describe(result, rules)
                 rules, result = self._off_the_cpu(rules, result)
                 return result, with_policy(self._options, rules)
         if isinstance(fault, DeadEnd):
@@ -168,14 +168,14 @@ class _Search:
         if len(earlier) == _DEPTH or (earlier and earlier[-1].culprits == dead_end.culprits):
             return None  # the last remedy did not reach it
         repeats = sum(bool(one.origins & dead_end.origins) for one in earlier)
-        if repeats >= (_AGAINST_THE_TABLE if dead_end.origins & self._stuck else _RESPELLINGS):
-            obstacles.append(f"{repeats} other spellings of it failed too.")
+        if repeats >= (_AGAINST_THE_TABLE if dead_end.origins & self._stuck else _REWRITES):
+            obstacles.append(f"{repeats} other rewrites of it failed too.")
             first = next(one for one in earlier if one.origins & dead_end.origins)
             self._dead_ends.append(first._replace(obstacles=[*obstacles, *first.obstacles]))
             raise _Hopeless
         known, options = len(self._dead_ends), with_policy(self._options, rules)
         for more, better in self._improvements(rules, options, blamer, blame, obstacles):
-            trials.say(f"Trying {_spelled(more)}")
+            trials.say(f"Trying {_as_text(more)}")
             blamer.whole.forget_values()
             if found := self.run(joined(rules, more), better, (*earlier, dead_end)):
                 return found
@@ -197,9 +197,9 @@ class _Search:
                     break
                 rules = joined(rules, {"avoid": sorted(forms)})
                 trials.say(f"Trying to avoid the {len(trials.on_cpu)} layers left to the CPU")
-                if (other := self.compiled(rules, [])) is None or self._examiner.examine(other):
+                if (other := self.compiled(rules, [])) is None or self._checker.examine(other):
                     break
-                self._examiner.describe(result := other, rules)
+                self._checker.describe(result := other, rules)
                 if len(trials.on_cpu) < fewest:
                     best, fewest = (rules, result), len(trials.on_cpu)
         return best
@@ -208,7 +208,7 @@ class _Search:
         self, rules: Rules, result: Result, dead_end: DeadEnd, earlier: Sequence[DeadEnd]
     ) -> tuple[Result, Options] | None:
         """Some random ops can be spelled with another."""
-        self._latest, nodes = dead_end, dead_end.nodes or self._examiner.drawing(result)
+        self._latest, nodes = dead_end, dead_end.nodes or self._checker.drawing(result)
         self._trials.say(f"It {dead_end.fault.kind} {dead_end.place}")
         stricter = joined(rules, {"deny": [ops.name_of(node) for node in nodes]})
         if better := self.compiled(stricter, dead_end.obstacles):
@@ -256,7 +256,7 @@ class _Search:
         if _outline(result.model) == _outline(setting.model):
             return None
         try:
-            fault = self._examiner.fault(result, [setting.case])
+            fault = self._checker.fault(result, [setting.case])
         except RunError:
             return False
         left = {(n.name, n.op_type) for n in result.model.graph}
@@ -277,7 +277,7 @@ def _used_up(trials: Trials) -> str:
     return f"The {trials.limit:g} s are used up. --time-limit gives more."
 
 
-def _spelled(rules: Rules) -> str:
+def _as_text(rules: Rules) -> str:
     return ", ".join(f"{key} = {some(v) if isinstance(v, list) else v}" for key, v in rules.items())
 
 

@@ -17,8 +17,8 @@ from acdc.ir.errors import Error, printable
 from acdc.ir.files import save
 from acdc.runtime.fitting import digits
 from acdc.runtime.fitting.parts import case_of, feeds_for
-from acdc.runtime.fitting.patience import Patience, work_of
 from acdc.runtime.fitting.runners import DIFFERS, HANGS, Fault, Layer, Runner
+from acdc.runtime.fitting.timeouts import AdaptiveTimeout, work_of
 from acdc.runtime.judge.agreement import FAILED, Verdict
 from acdc.runtime.judge.precision import FAST_FLOAT32, FLOAT32, Precision
 from acdc.runtime.judge.reference import Arrays, Case
@@ -56,7 +56,7 @@ class Trials:
         """The cases of the latest model for which there was no time."""
         self._start, self._progress = time.monotonic(), progress
         self._deadline, self._said = math.inf, self._start
-        self._patience = Patience()
+        self._timeout = AdaptiveTimeout()
 
     def end_at(self, share: float) -> None:
         """Of the limit, counted from the start."""
@@ -79,7 +79,7 @@ class Trials:
         if self._progress:
             print(f"{self._said - self._start:4.0f} s  {printable(line)}", file=sys.stderr)
 
-    def pulse(self) -> None:
+    def heartbeat(self) -> None:
         """For acdc's own long steps, which the limit holds for too."""
         self.time_left()
         self._report_life("Rewriting, and computing the right outputs")
@@ -162,7 +162,7 @@ class Trials:
         def run(inputs: Arrays) -> list[Any]:
             given = feeds_for(model, inputs)
             work = work_of(len(model.graph), size + sum(x.nbytes for x in given.values()))
-            seconds = self._patience.seconds(work) if may_hang else TIME_LIMIT
+            seconds = self._timeout.seconds(work) if may_hang else TIME_LIMIT
             self.runner.start()
             start = time.monotonic()
             try:
@@ -172,7 +172,7 @@ class Trials:
                 if fault.kind == HANGS and may_hang and self._has_slowed(work, seconds):
                     return run(inputs)
                 raise
-            self._patience.note(work, time.monotonic() - start)
+            self._timeout.note(work, time.monotonic() - start)
             return found
 
         with self.runner.folder() as folder:
@@ -184,7 +184,7 @@ class Trials:
         """The simplest model shows how fast the runtime and the machine are just now."""
         with suppress(Fault), self._saved(_simplest("Relu"), may_hang=False) as run:
             run({"x": _SIMPLE_INPUT})
-        return self._patience.seconds(work) > 1.5 * waited
+        return self._timeout.seconds(work) > 1.5 * waited
 
     def require_working(self) -> None:
         """If the simplest models fail too, the set-up is to blame, and no node."""

@@ -13,7 +13,7 @@ from acdc.passes.training import held, lora
 from acdc.passes.training.modes import switch_to_inference
 from acdc.passes.weights import roles
 from acdc.passes.weights.stores import stores
-from acdc.runtime.folders.twins import Twin, twins
+from acdc.runtime.folders.duplicates import Duplicate, duplicates
 
 
 def check(before: ir.Model, path: Path, changing: Container[str]) -> None:
@@ -41,16 +41,18 @@ def carried(before: ir.Model, after: ir.Model, path: Path, changing: Container[s
 
 def _matched(
     before: ir.Model, path: Path, changing: Container[str]
-) -> tuple[ir.Model, dict[str, Twin]]:
+) -> tuple[ir.Model, dict[str, Duplicate]]:
     model = load.load(path)
     with in_file(path):
         functions.inline(model)
         names.settle(model)
-        found = twins(before, model, changing)
+        found = duplicates(before, model, changing)
         for name, value in model.graph.initializers.items():
             if name not in found and roles.is_weight(value) and len(value.shape or ()) > 1:
                 raise Error(
                     f"its weight {name!r} is in no file that is trained, so it would fall behind. "
                     "Remove this file from the folder."
                 )
-    return model, {name: twin for name, twin in found.items() if twin.name in changing}
+    return model, {
+        name: duplicate for name, duplicate in found.items() if duplicate.name in changing
+    }

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from acdc.ir.files import texts
-from acdc.runtime.folders import belongings, names
-from acdc.runtime.folders.belongings import Belongings
+from acdc.runtime.folders import model_files, names
 from acdc.runtime.folders.folder import Folder
+from acdc.runtime.folders.model_files import ModelFiles
 from acdc.runtime.folders.sentences import Sentences
 
 _POOLING_FLAGS = {
@@ -38,7 +38,7 @@ class Contents:
         """Those that are written anew, each with its source."""
         self.others: dict[Path, Item] = {}
         if folder is not None:
-            own = Belongings(folder)
+            own = ModelFiles(folder)
             self.models = {model.relative_to(folder.root): model for model in folder.models}
             # Behind a head, there is no embedding for the modules of sentence-transformers.
             self._add(folder.root, {*own.files} - {*(own.of_sentences if has_head else ())})
@@ -49,7 +49,7 @@ class Contents:
             for file in names.found(self.folder.root, globs):
                 self.others.pop(file.relative_to(self.folder.root), None)
         files = names.found(source, globs)
-        self._add(source, [*files, *belongings.code(source, files)])
+        self._add(source, [*files, *model_files.code(source, files)])
 
     def settings(self, name: Path) -> dict[str, Any]:
         if (item := self.others.get(name)) is None or item.source is None:

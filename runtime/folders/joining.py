@@ -6,7 +6,7 @@ from acdc.ir import exporters, functions, names, opsets, walk
 from acdc.ir.build.builder import Builder
 from acdc.ir.errors import Error
 from acdc.passes.training import held
-from acdc.runtime.folders.twins import Contents
+from acdc.runtime.folders.duplicates import TensorIndex
 
 _STATES, _THEIR_MASK = "encoder_hidden_states", "encoder_attention_mask"
 
@@ -79,7 +79,7 @@ def _move(source: ir.Graph, graph: ir.Graph) -> None:
 
 def _tie_embeddings(model: ir.Model) -> None:
     """Each file has a copy of the table, and an output layer may have one that is transposed."""
-    graph, op, tables = model.graph, Builder(model), Contents[ir.Value]()
+    graph, op, tables = model.graph, Builder(model), TensorIndex[ir.Value]()
     matrices = {
         v: t for v in graph.initializers.values() if (t := v.const_value) and len(t.shape) == 2
     }

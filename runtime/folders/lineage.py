@@ -12,7 +12,7 @@ import onnx_ir as ir
 from acdc.ir.errors import Error
 from acdc.ir.files import load, ownership, save, texts
 from acdc.passes.training import head, lora
-from acdc.runtime.folders import belongings, names
+from acdc.runtime.folders import model_files, names
 from acdc.runtime.folders.export import Export
 from acdc.runtime.folders.folder import Folder
 
@@ -46,11 +46,11 @@ def unrecorded_files(export: Export, output: Path) -> set[Path]:
     if (folder := export.folder) is None:
         model = output / names.MODEL
         is_result = model.is_file() and is_trained_from(model, export.model)
-        return {model, *belongings.data_files(model)} if is_result else set()
+        return {model, *model_files.data_files(model)} if is_result else set()
     models = {output / model.relative_to(folder.root): model for model in folder.models}
     if not all(new.is_file() and is_trained_from(new, old) for new, old in models.items()):
         return set()
-    files = {*models, *(data for model in models for data in belongings.data_files(model))}
+    files = {*models, *(data for model in models for data in model_files.data_files(model))}
     is_trained = not all(is_copy(file, folder.root / file.relative_to(output)) for file in files)
     if is_trained and folder.has_settings:
         files.update(_copies(output, folder.root))

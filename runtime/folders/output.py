@@ -12,10 +12,10 @@ import onnx_ir as ir
 
 from acdc.ir.errors import Error, in_file, some
 from acdc.ir.files import atomic, ownership, save
-from acdc.runtime.folders import belongings, record
-from acdc.runtime.folders.belongings import Belongings
+from acdc.runtime.folders import model_files, record
 from acdc.runtime.folders.contents import Contents, Item
-from acdc.runtime.folders.occupants import Occupants
+from acdc.runtime.folders.existing_files import ExistingFiles
+from acdc.runtime.folders.model_files import ModelFiles
 
 _OWNER = stat.S_IRUSR | stat.S_IWUSR
 
@@ -29,16 +29,16 @@ class OutputFolder:
         overwrite: bool,
         unrecorded: Callable[[], Collection[Path]] = set,
     ) -> None:
-        """`spared` and `unrecorded` are as `Occupants` takes them."""
+        """`spared` and `unrecorded` are as `ExistingFiles` takes them."""
         self._output, self._contents, self._spared = output, contents, spared
         self._overwrite = overwrite
-        self._occupants = Occupants(output, contents, spared, unrecorded)
+        self._existing = ExistingFiles(output, contents, spared, unrecorded)
         self.written: dict[Path, list[Path]] = {}
         """For each model, the names of its data files and its own."""
 
     def check(self) -> None:
-        self._occupants.check()
-        if not self._overwrite and (foreign := self._occupants.foreign):
+        self._existing.check()
+        if not self._overwrite and (foreign := self._existing.foreign):
             with in_file(self._output):
                 raise Error(
                     f"the result would replace or remove {self._some(foreign, 12)}, "
@@ -49,9 +49,9 @@ class OutputFolder:
     @contextmanager
     def staging(self, model_for: Callable[[Path], ir.Model], warnings: list[str]) -> Iterator[Path]:
         """A folder that holds the result. It moves into place with what the caller adds."""
-        contents, occupants = self._contents, self._occupants
+        contents, existing = self._contents, self._existing
         modes: dict[Path, int] = {}
-        with atomic.staging_folder(self._output, occupants.stale, modes) as staged:
+        with atomic.staging_folder(self._output, existing.stale, modes) as staged:
             for name, item in contents.others.items():
                 modes |= {name: _mode(item.source)} if item.source else {}
                 _write(item, staged / name)
@@ -61,10 +61,10 @@ class OutputFolder:
                 )
                 modes |= dict.fromkeys(written, _mode(source) | _OWNER) if source else {}
             gone = [
-                f for f in occupants.stale if not (staged / f.relative_to(self._output)).exists()
+                f for f in existing.stale if not (staged / f.relative_to(self._output)).exists()
             ]
-            record.write(staged, occupants.staying)
-            for file in () if self._overwrite else occupants.foreign:
+            record.write(staged, existing.staying)
+            for file in () if self._overwrite else existing.foreign:
                 warnings.append(self._keep(file, staged))
             yield staged
         if gone:
@@ -74,7 +74,7 @@ class OutputFolder:
         """The reason is for the files that hold the same model in another form."""
         if (folder := self._contents.folder) is None:
             return
-        own = Belongings(folder)
+        own = ModelFiles(folder)
         old, unrelated = own.left(self._spared)
         modules = [
             f for f in own.of_sentences if f.relative_to(folder.root) not in self._contents.others
@@ -99,7 +99,7 @@ class OutputFolder:
         files = save.save(
             {staged / name: model}, self._spared | taken, bound_for=home, layout=layout
         )
-        wanted = {file.name for file in belongings.data_files(source)} if source else set()
+        wanted = {file.name for file in model_files.data_files(source)} if source else set()
         if lost := wanted - {file.name for file in files}:
             warnings.append(
                 f"The weights of {name.as_posix()!r} could not keep the name {some(sorted(lost))}, "

@@ -9,17 +9,17 @@ from typing import NoReturn
 from acdc.ir.errors import Error, some
 from acdc.ir.files import ownership
 from acdc.passes.result import Result, models_at
-from acdc.runtime.folders import belongings
-from acdc.runtime.folders.belongings import Belongings
+from acdc.runtime.folders import model_files
 from acdc.runtime.folders.contents import Contents
 from acdc.runtime.folders.folder import Folder
+from acdc.runtime.folders.model_files import ModelFiles
 from acdc.runtime.folders.output import OutputFolder
 
 
 def to_rewrite(root: Path) -> Folder:
     """With the models that its settings name elsewhere, since a copy could break the policy."""
     folder = Folder.with_every_model(root)
-    named = (file for file in Belongings(folder).files if file.suffix == ".onnx")
+    named = (file for file in ModelFiles(folder).files if file.suffix == ".onnx")
     return replace(folder, trained=(*folder.models, *named))
 
 
@@ -74,8 +74,8 @@ def _checked(
         )
     if ownership.real(output) == ownership.real(folder.root):
         raise Error("-o names the model's own folder. Choose another one.")
-    data = (file for model in folder.models for file in belongings.data_files(model))
-    files = [*folder.models, *data, *Belongings(folder).files, *read, output]
+    data = (file for model in folder.models for file in model_files.data_files(model))
+    files = [*folder.models, *data, *ModelFiles(folder).files, *read, output]
     spared = frozenset([*map(ownership.real, files), *map(ownership.entry, files)])
     (destination := OutputFolder(output, contents, spared, overwrite)).check()
     return destination

@@ -122,8 +122,8 @@ class _Known:
             if v in matches or v.is_graph_input()
         ]
         users = operands[0].consumers() if operands and operands[0] and all(operands) else ()
-        twins = [user for user in users if user.op_type == node.op_type]
-        return twins[0] if twins and node.op_type not in families.MOVING else None
+        same_op = [user for user in users if user.op_type == node.op_type]
+        return same_op[0] if same_op and node.op_type not in families.MOVING else None
 
     def first_unmatched(self, node: ir.Node, matched: set[ir.Value | None]) -> ir.Node | None:
         """Where the values begin that lead to this node, and that the other model lacks."""

@@ -111,8 +111,8 @@ class Interpreter:
                 self.work += _WORK_OF_A_CALL + getattr(seen, "nbytes", 0)
             if self.work > self.work_limit:
                 raise RunError("the run takes too long")
-            if self._engine.pulse is not None:
-                self._engine.pulse()
+            if self._engine.heartbeat is not None:
+                self._engine.heartbeat()
             for value in self._ending.get(node, ()):
                 del scope[value]
         return [content_of(scope[value]) for value in graph.outputs]

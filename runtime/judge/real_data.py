@@ -14,9 +14,9 @@ from acdc.runtime import feeds, objectives
 from acdc.runtime.folders.description import Description
 from acdc.runtime.folders.folder import Folder
 from acdc.runtime.judge.recipes import batch_axes
-from acdc.runtime.objectives.brief import Brief, Reading
+from acdc.runtime.objectives.task_spec import Reading, TaskSpec
 from acdc.runtime.objectives.unlabelled import Unlabelled
-from acdc.runtime.readers import DataPaths, Form, arrays
+from acdc.runtime.readers import DataKind, DataPaths, arrays
 from acdc.runtime.readers.examples import TARGET
 
 Batch = dict[str, Any]
@@ -60,7 +60,7 @@ class RealData:
         fed = [value for value in graph.inputs if not value.is_initializer()]
         paths, axes = DataPaths.of(self.source), batch_axes(fed)
         with in_file(paths):
-            if paths is not None and paths.form != Form.ARRAYS:
+            if paths is not None and paths.kind != DataKind.ARRAYS:
                 first, size, collate = self._examples(paths, model)
             elif self.processor or self.columns:
                 raise Error("--processor and --column are for texts, tables and images.")
@@ -88,7 +88,7 @@ class RealData:
         folder = None if self.model is None else Folder.of(self.model)
         described = Description(model, walk.name(model.graph.outputs[0]), folder)
         reading = Reading(processor=self.processor, columns=self.columns)
-        examples = objectives.read(Unlabelled(Brief(described, reading)), paths)
+        examples = objectives.read(Unlabelled(TaskSpec(described, reading)), paths)
         self._count = examples.rows
         self.warnings = [f"{paths.name}: {warning}" for warning in examples.warnings()]
         longest, size = int(np.argmax(examples.lengths)), _ROWS_AT_ONCE

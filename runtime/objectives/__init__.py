@@ -3,7 +3,6 @@
 from acdc.ir import exporters
 from acdc.ir.errors import Error, some
 from acdc.runtime.folders.description import Kind
-from acdc.runtime.objectives.brief import Brief
 from acdc.runtime.objectives.distillation import Distillation
 from acdc.runtime.objectives.given import Given
 from acdc.runtime.objectives.labelled import Labelled
@@ -15,8 +14,9 @@ from acdc.runtime.objectives.scored_pairs import ScoredPairs
 from acdc.runtime.objectives.several_labels import SeveralLabels
 from acdc.runtime.objectives.spans import Spans
 from acdc.runtime.objectives.tags import Tags
+from acdc.runtime.objectives.task_spec import TaskSpec
 from acdc.runtime.objectives.translation import Translation
-from acdc.runtime.readers import DataPaths, Examples, Form
+from acdc.runtime.readers import DataKind, DataPaths, Examples
 from acdc.runtime.readers.columns import Table
 
 OBJECTIVES: list[type[Objective]] = [
@@ -26,19 +26,19 @@ OBJECTIVES: list[type[Objective]] = [
 """The first that suits the model and fits the columns is taken."""
 
 
-def choose(brief: Brief, paths: DataPaths | None) -> Objective:
+def choose(spec: TaskSpec, paths: DataPaths | None) -> Objective:
     """`paths` are those of a table, a text or images. Arrays have none."""
-    if brief.teacher is not None:
-        return Distillation(brief)
+    if spec.teacher is not None:
+        return Distillation(spec)
     if paths is None:
-        return Given(brief)
-    if not brief.request.takes_tokens or paths.form == Form.IMAGES:
-        _refuse_sound(brief, paths)
-        return Labelled(brief)
-    suited = [one for one in (kind(brief) for kind in OBJECTIVES) if one.suits()]
-    if paths.form == Form.TEXT:
-        return suited[0] if suited else Labelled(brief)
-    table = Table(paths, brief.reading.columns)
+        return Given(spec)
+    if not spec.request.takes_tokens or paths.kind == DataKind.IMAGES:
+        _refuse_sound(spec, paths)
+        return Labelled(spec)
+    suited = [one for one in (kind(spec) for kind in OBJECTIVES) if one.suits()]
+    if paths.kind == DataKind.TEXT:
+        return suited[0] if suited else Labelled(spec)
+    table = Table(paths, spec.reading.columns)
     if {"chosen", "rejected"} <= table.first.keys() and not table.is_given("completion"):
         raise Error(
             "it holds preferences, and acdc has no loss of its own for those. samples/dpo.py "
@@ -46,7 +46,7 @@ def choose(brief: Brief, paths: DataPaths | None) -> Objective:
             "--column ignore=rejected."
         )
     if (found := next((one for one in suited if one.fits(table)), None)) is None:
-        raise _misfit(brief, suited, table)
+        raise _misfit(spec, suited, table)
     return found
 
 
@@ -57,12 +57,12 @@ def read(objective: Objective, paths: DataPaths) -> Examples:
     return examples
 
 
-def _misfit(brief: Brief, suited: list[Objective], table: Table) -> Error:
-    kind = "to get a new head" if brief.head else brief.model.kind.value
+def _misfit(spec: TaskSpec, suited: list[Objective], table: Table) -> Error:
+    kind = "to get a new head" if spec.head else spec.model.kind.value
     needs = "; or ".join(dict.fromkeys(one.needs for one in suited))
     learns = f"which learns from {needs}" if suited else "for which acdc has no objective"
     could_classify = table.has("label") or table.has("tokens", "tags")
-    takes_head = brief.model.kind not in (Kind.TRANSLATOR, Kind.SPANS) and not brief.head
+    takes_head = spec.model.kind not in (Kind.TRANSLATOR, Kind.SPANS) and not spec.head
     hint = " Give --head auto to predict its labels." * (could_classify and takes_head)
     return Error(
         f"the model is {kind}, {learns}. The first line names {some(table.first, 12)}."
@@ -70,9 +70,9 @@ def _misfit(brief: Brief, suited: list[Objective], table: Table) -> Error:
     )
 
 
-def _refuse_sound(brief: Brief, paths: DataPaths) -> None:
-    sounds = brief.model.inputs.keys() & exporters.SOUNDS
-    if sounds and (paths.form == Form.IMAGES or not sounds <= Table(paths, {}).first.keys()):
+def _refuse_sound(spec: TaskSpec, paths: DataPaths) -> None:
+    sounds = spec.model.inputs.keys() & exporters.SOUNDS
+    if sounds and (paths.kind == DataKind.IMAGES or not sounds <= Table(paths, {}).first.keys()):
         raise Error(
             "the model listens to sound, and acdc reads no audio files. samples/whisper.py and "
             "samples/ctc.py train on them."

@@ -17,9 +17,9 @@ from acdc.passes.training import predictions
 from acdc.passes.training.losses import CrossEntropy, Hits, Loss, MeanSquaredError, Terms
 from acdc.runtime.folders.description import Description, Kind
 from acdc.runtime.objectives import embeddings
-from acdc.runtime.objectives.brief import Brief
 from acdc.runtime.objectives.objective import BY_ROW, BY_TOKEN, Head
 from acdc.runtime.objectives.spans import both_ends
+from acdc.runtime.objectives.task_spec import TaskSpec
 from acdc.runtime.objectives.unlabelled import Unlabelled
 from acdc.runtime.readers import Examples
 from acdc.runtime.readers.examples import TARGET, Arrays
@@ -59,21 +59,21 @@ class Distillation(Unlabelled):
     usual_loss = Divergence
     other_losses = (CrossEntropy, MeanSquaredError)
 
-    def __init__(self, brief: Brief) -> None:
-        super().__init__(brief)
-        assert brief.teacher is not None
-        self.teacher = teacher = brief.teacher
+    def __init__(self, spec: TaskSpec) -> None:
+        super().__init__(spec)
+        assert spec.teacher is not None
+        self.teacher = teacher = spec.teacher
         self.batch_size = 4 if teacher.kind in (Kind.NEXT_TOKEN, Kind.MASKED) else 32
         self.architecture = BY_TOKEN if teacher.kind == Kind.TAGGER else self.architecture
-        kinds = {brief.model.kind, teacher.kind} - {Kind.UNKNOWN}
-        if len(kinds) > 1 and not brief.head:
+        kinds = {spec.model.kind, teacher.kind} - {Kind.UNKNOWN}
+        if len(kinds) > 1 and not spec.head:
             hint = " Give --head auto." * (teacher.kind not in (*OF_TOKENS, Kind.ENCODER))
             raise Error(
-                f"it is {brief.model.kind.value}, and the teacher {teacher.kind.value}.{hint}"
+                f"it is {spec.model.kind.value}, and the teacher {teacher.kind.value}.{hint}"
             )
 
     def settle(self, data: Examples | Arrays | None) -> None:
-        teacher, asked = self.teacher, self.brief.loss
+        teacher, asked = self.teacher, self.spec.loss
         has_classes = teacher.kind in OF_TOKENS or (teacher.kind, teacher.rank) == (
             Kind.CLASSIFIER,
             2,
@@ -85,23 +85,23 @@ class Distillation(Unlabelled):
             self.loss = self.chosen_loss(Divergence if is_one_of else MeanSquaredError)
         if not isinstance(self.loss, Loss):
             raise Error("--teacher has a loss of its own. Leave the function out.")
-        if self.brief.head:
-            if not (size := teacher.width) or self.brief.head not in ("auto", size):
+        if self.spec.head:
+            if not (size := teacher.width) or self.spec.head not in ("auto", size):
                 raise Error(
                     f"the teacher has {size or 'an unknown number of'} classes, not that head."
                 )
             pooling = (
-                PER_TOKEN if teacher.kind == Kind.TAGGER else self.brief.declared_pooling or "mean"
+                PER_TOKEN if teacher.kind == Kind.TAGGER else self.spec.declared_pooling or "mean"
             )
             self.head = Head(size, tuple(teacher.classes) * (len(teacher.classes) == size), pooling)
         self._order = _order(list(self.classes), teacher)
 
     def prediction(self, op: Builder, y: Expr) -> Expr:
-        return compared(op, y, self.brief)
+        return compared(op, y, self.spec)
 
     @property
     def embeds(self) -> bool:
-        return _embeds(self.brief)
+        return _embeds(self.spec)
 
     def taught(self, y: NDArray[Any], batch: Arrays) -> NDArray[Any]:
         """The target, from what the teacher gave for that batch."""
@@ -135,18 +135,18 @@ class Distillation(Unlabelled):
         return np.pad(is_wanted[:, 1:], ((0, 0), (0, 1)))
 
 
-def compared(op: Builder, y: Expr, brief: Brief) -> Expr:
+def compared(op: Builder, y: Expr, spec: TaskSpec) -> Expr:
     """What of a student's output, or of a teacher's, the loss reads."""
-    if brief.model.kind == Kind.SPANS:
+    if spec.model.kind == Kind.SPANS:
         return both_ends(op, y)
-    if _embeds(brief):
-        return embeddings.embedding(op, y, brief)
+    if _embeds(spec):
+        return embeddings.embedding(op, y, spec)
     found = predictions.logits(op, y, "Softmax") or predictions.logits(op, y, "Sigmoid")
     return y if found is None else found.value
 
 
-def _embeds(brief: Brief) -> bool:
-    return brief.model.kind == Kind.ENCODER and not brief.head and brief.request.takes_tokens
+def _embeds(spec: TaskSpec) -> bool:
+    return spec.model.kind == Kind.ENCODER and not spec.head and spec.request.takes_tokens
 
 
 def _order(classes: list[str], teacher: Description) -> list[int] | slice:

@@ -12,15 +12,15 @@ from acdc.ir.build.expr import Expr
 from acdc.ir.names import Namer
 from acdc.passes.training.pooling import pooled, unit
 from acdc.passes.weights.roles import LITERAL
-from acdc.runtime.objectives.brief import Brief
+from acdc.runtime.objectives.task_spec import TaskSpec
 
 
-def embedding(op: Builder, y: Expr, brief: Brief) -> Expr:
+def embedding(op: Builder, y: Expr, spec: TaskSpec) -> Expr:
     if y.rank == 2:
         return y
-    if _is_in_the_graph(brief):
+    if _is_in_the_graph(spec):
         return op(next(v for v in op.model.graph.outputs if v.name == exporters.SENTENCE_EMBEDDING))
-    x, sentences = idioms.widened(op, pooled(op, y, brief.declared_pooling)), brief.model.sentences
+    x, sentences = idioms.widened(op, pooled(op, y, spec.declared_pooling)), spec.model.sentences
     for layer in sentences.layers if sentences else ():
         if layer is None:
             x = unit(op, x)
@@ -30,19 +30,19 @@ def embedding(op: Builder, y: Expr, brief: Brief) -> Expr:
     return x
 
 
-def described(brief: Brief) -> str:
+def described(spec: TaskSpec) -> str:
     """For the plan."""
-    if brief.model.rank == 2 or _is_in_the_graph(brief):
+    if spec.model.rank == 2 or _is_in_the_graph(spec):
         return "the model's own embedding"
-    if brief.declared_pooling:
-        return f"{brief.declared_pooling} pooling"
+    if spec.declared_pooling:
+        return f"{spec.declared_pooling} pooling"
     return "mean pooling, since the folder names none (see --pooling)"
 
 
-def _is_in_the_graph(brief: Brief) -> bool:
+def _is_in_the_graph(spec: TaskSpec) -> bool:
     """sentence-transformers itself pools the tokens of an export, so its modules come first."""
-    outputs = [value.name for value in brief.model.model.graph.outputs]
-    is_asked_for = brief.model.output == outputs[0] and not brief.declared_pooling
+    outputs = [value.name for value in spec.model.model.graph.outputs]
+    is_asked_for = spec.model.output == outputs[0] and not spec.declared_pooling
     return is_asked_for and exporters.SENTENCE_EMBEDDING in outputs
 
 

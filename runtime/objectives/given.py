@@ -16,7 +16,7 @@ class Given(Objective):
 
     def settle(self, data: Examples | Arrays | None) -> None:
         assert not isinstance(data, Examples)
-        wanted = self.brief.head
+        wanted = self.spec.head
         self.loss = loss = self.chosen_loss(CrossEntropy if wanted else None)
         if wanted is None:
             return
@@ -30,4 +30,4 @@ class Given(Objective):
             width = targets.shape[-1] if targets.ndim > 1 else 1
             are_classes = loss.target_type is not None and targets.dtype.kind in "iu"
             count = int(targets.max()) + 1 if are_classes else width
-        self.head = Head(count, tuple(classes), self.brief.declared_pooling)
+        self.head = Head(count, tuple(classes), self.spec.declared_pooling)

@@ -28,7 +28,7 @@ class Labelled(Objective):
     other_losses = (Loss,)
 
     def suits(self) -> bool:
-        asked = self.brief.loss
+        asked = self.spec.loss
         compares = isinstance(asked.loss, Traced) or (asked.kind and asked.kind.compares_rows)
         return super().suits() or bool(compares)
 
@@ -44,22 +44,22 @@ class Labelled(Objective):
 
     def settle(self, data: Examples | Arrays | None) -> None:
         assert isinstance(data, Examples)
-        brief, labels = self.brief, data.labels
+        spec, labels = self.spec, data.labels
         self.loss = loss = self.chosen_loss(self._usual())
         if isinstance(loss, CrossEntropy) and labels.are_measures:
             raise Error("its labels are not whole numbers. To predict a number, give --loss mse.")
-        if not brief.loss.loss and (joined := _joined(labels.names)):
+        if not spec.loss.loss and (joined := _joined(labels.names)):
             raise Error(
                 f"{joined!r} seems to be several labels. Give --loss bce to learn each of them, or "
                 "--loss cross-entropy if that is the name of one class."
             )
         is_traced = not isinstance(loss, Loss)
         self._has_classes = not labels.are_measures if is_traced else _takes_classes(loss)
-        if brief.head:
-            count = None if isinstance(brief.head, str) else brief.head
+        if spec.head:
+            count = None if isinstance(spec.head, str) else spec.head
             classes = labels.classes(count) if self._has_classes else []
             size = len(classes) or count or 1
-            self.head = Head(size, tuple(classes), brief.declared_pooling or "mean")
+            self.head = Head(size, tuple(classes), spec.declared_pooling or "mean")
 
     def targets(self, examples: Examples, classes: int | None) -> NDArray[Any]:
         labels = examples.labels
@@ -76,7 +76,7 @@ class Labelled(Objective):
         return self.class_name(int(wanted)) if self._has_classes else f"{wanted:g}"
 
     def _usual(self) -> type[Loss]:
-        is_regressor = self.brief.model.problem_type == "regression" and not self.brief.head
+        is_regressor = self.spec.model.problem_type == "regression" and not self.spec.head
         return MeanSquaredError if is_regressor else CrossEntropy
 
 

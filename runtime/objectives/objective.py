@@ -17,8 +17,8 @@ from acdc.passes.training.loss_pass import SAMPLE_WEIGHT
 from acdc.passes.training.losses import CrossEntropy, Loss, Traced
 from acdc.runtime.folders.description import Kind
 from acdc.runtime.objectives import embeddings
-from acdc.runtime.objectives.brief import Brief
-from acdc.runtime.readers import DataPaths, Examples, Form, images, numbers
+from acdc.runtime.objectives.task_spec import TaskSpec
+from acdc.runtime.readers import DataKind, DataPaths, Examples, images, numbers
 from acdc.runtime.readers.columns import Row, Table
 from acdc.runtime.readers.examples import TARGET, Arrays
 from acdc.runtime.readers.labels import Labels
@@ -58,14 +58,14 @@ class Objective:
     """The columns that it reads where a row has them."""
     batch_size: int = 32
 
-    def __init__(self, brief: Brief) -> None:
-        self.brief, self.request = brief, brief.request
+    def __init__(self, spec: TaskSpec) -> None:
+        self.spec, self.request = spec, spec.request
         self.loss: Loss | Traced | None = None
         self.head: Head | None = None
 
     def suits(self) -> bool:
         """Whether it is for this model."""
-        return bool(self.architecture) if self.brief.head else self.brief.model.kind in self.kinds
+        return bool(self.architecture) if self.spec.head else self.spec.model.kind in self.kinds
 
     def fits(self, table: Table) -> bool:
         """Whether it is for these columns."""
@@ -91,20 +91,20 @@ class Objective:
 
     def read(self, paths: DataPaths) -> Examples:
         """Every row is read and checked now, and waits on disk."""
-        if paths.form == Form.IMAGES:
+        if paths.kind == DataKind.IMAGES:
             return images.read(paths, self.request)
         if not self.request.takes_tokens:
             examples = numbers.read(paths, self.request)
             self.request = replace(self.request, features=examples.features)
             return examples
-        sentences = self.brief.model.sentences
+        sentences = self.spec.model.sentences
         tokens = Tokens(self.request, sentences.max_length if sentences else None)
-        if paths.form == Form.TEXT:
+        if paths.kind == DataKind.TEXT:
             for path in paths.members:
                 self.read_text(tokens, path)
         else:
             self._read_table(tokens, Table(paths, self.request.columns))
-        if MASK not in self.request.inputs and self.brief.model.kind != Kind.NEXT_TOKEN:
+        if MASK not in self.request.inputs and self.spec.model.kind != Kind.NEXT_TOKEN:
             tokens.examples.remarks[
                 "The model takes no attention_mask, so it sees the padding."
             ] = 1
@@ -115,7 +115,7 @@ class Objective:
         self.loss = self.chosen_loss(self.usual_loss)
 
     def chosen_loss(self, usual: type[Loss] | None, **implied: Any) -> Loss | Traced | None:
-        asked, known = self.brief.loss, (*filter(None, [self.usual_loss]), *self.other_losses)
+        asked, known = self.spec.loss, (*filter(None, [self.usual_loss]), *self.other_losses)
         if asked.kind is not None and not issubclass(asked.kind, known):
             raise Error(f"such data is for --loss {known[0]().name}, not {asked.loss}.")
         takes = (asked.kind or usual or Loss).__dataclass_fields__
@@ -123,7 +123,7 @@ class Objective:
 
     def prediction(self, op: Builder, y: Expr) -> Expr:
         """What the loss judges, from the model's output. The trained model will lack these ops."""
-        return embeddings.embedding(op, y, self.brief) if self.embeds else y
+        return embeddings.embedding(op, y, self.spec) if self.embeds else y
 
     @property
     def embeds(self) -> bool:
@@ -132,7 +132,7 @@ class Objective:
     @property
     def pooling(self) -> str | None:
         """That of its embeddings, if the flags or the folder name one."""
-        return self.brief.declared_pooling if self.embeds else None
+        return self.spec.declared_pooling if self.embeds else None
 
     def numbered(self, arrays: Arrays) -> Arrays:
         """With the places of a new head's classes for their names."""
@@ -169,7 +169,7 @@ class Objective:
 
     @property
     def classes(self) -> Sequence[str]:
-        return self.head.classes if self.head else self.brief.model.classes
+        return self.head.classes if self.head else self.spec.model.classes
 
     def class_name(self, number: int) -> str:
         return self.classes[number] if 0 <= number < len(self.classes) else str(number)
@@ -177,7 +177,7 @@ class Objective:
     @property
     def problem_type(self) -> str | None:
         """As transformers names it, where `config.json` needs to say so."""
-        loss, is_needed = self.loss, self.head or self.brief.model.problem_type
+        loss, is_needed = self.loss, self.head or self.spec.model.problem_type
         if not (is_needed and self.architecture == BY_ROW and isinstance(loss, Loss)):
             return None
         return None if loss.compares_rows else _PROBLEMS.get(loss.squashing or "", "regression")
@@ -188,7 +188,7 @@ class Objective:
         if self.head is None:
             return changes
         labels = self.head.classes or [f"LABEL_{number}" for number in range(self.head.size)]
-        if (old := self.brief.model.config.get("architectures")) and self.architecture:
+        if (old := self.spec.model.config.get("architectures")) and self.architecture:
             task = self.architecture if self.request.takes_tokens else "ForImageClassification"
             changes["architectures"] = [_TASK_IN_A_NAME.sub("", old[0]) + task]
         return changes | {

@@ -61,9 +61,9 @@ class Ranking(OfEmbeddings):
         vectors, numbers = unit(op, y), idioms.positions(op, idioms.extent(op, target, 0))
         is_anchor = op.Equal(op.Mod(numbers, self.texts), 0)
         is_own = op.Equal(op.Unsqueeze(numbers, [1]) + 1, numbers)
-        is_twin = op.And(op.Equal(op.Unsqueeze(target, [1]), target), op.Not(is_own))
+        is_duplicate = op.And(op.Equal(op.Unsqueeze(target, [1]), target), op.Not(is_own))
         scores = op.Gemm(vectors, vectors, transB=1, alpha=self.scale)
-        return op.Where(op.Or(is_twin, is_anchor), -1e9, scores), is_own, is_anchor
+        return op.Where(op.Or(is_duplicate, is_anchor), -1e9, scores), is_own, is_anchor
 
 
 class Pairs(Objective):
@@ -88,8 +88,8 @@ class Pairs(Objective):
         return is_doubtful or super().minds(row, column)
 
     def read_row(self, tokens: Tokens, row: Row) -> None:
-        texts = [self.brief.prepared(row.text(role), "document") for role in documents(row)]
-        anchor = self.brief.prepared(row.text("anchor"), "query")
+        texts = [self.spec.prepared(row.text(role), "document") for role in documents(row)]
+        anchor = self.spec.prepared(row.text("anchor"), "query")
         tokens.add([tokens.encoded(text) for text in (anchor, *texts)], row)
 
     def settle(self, data: Examples | Arrays | None) -> None:

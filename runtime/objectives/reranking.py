@@ -14,9 +14,9 @@ class Reranking(Labelled):
     kinds = (Kind.SCORER,)
 
     def suits(self) -> bool:
-        model = self.brief.model
+        model = self.spec.model
         return (
-            model.kind == Kind.SCORER and not self.brief.head and model.problem_type != "regression"
+            model.kind == Kind.SCORER and not self.spec.head and model.problem_type != "regression"
         )
 
     def fits(self, table: Table) -> bool:

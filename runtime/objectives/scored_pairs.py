@@ -71,7 +71,7 @@ class ScoredPairs(Objective):
     def read_row(self, tokens: Tokens, row: Row) -> None:
         is_search = row.columns["anchor"] in ("query", "question")
         uses = {"anchor": "query" * is_search, "positive": "document" * is_search}
-        texts = (self.brief.prepared(row.text(role), use) for role, use in uses.items())
+        texts = (self.spec.prepared(row.text(role), use) for role, use in uses.items())
         tokens.add(list(map(tokens.encoded, texts)), row)
 
     def settle(self, data: Examples | Arrays | None) -> None:
@@ -86,7 +86,7 @@ class ScoredPairs(Objective):
             )
         if len(labels.names) < 2:
             raise Error(f"every {column!r} is the same. Give --column ignore={column}.")
-        asked = self.brief.loss
+        asked = self.spec.loss
         is_mse = asked.kind is not None and issubclass(asked.kind, MeanSquaredError)
         self.loss = CosineError.of(asked.flags) if is_mse else self.chosen_loss(CoSent)
 

@@ -27,16 +27,16 @@ class SeveralLabels(Objective):
     usual_loss = BinaryCrossEntropy
 
     def fits(self, table: Table) -> bool:
-        is_declared = self.brief.model.problem_type == _PROBLEM and not self.brief.head
+        is_declared = self.spec.model.problem_type == _PROBLEM and not self.spec.head
         is_list = isinstance(table.first_cell("label"), list) or table.first.get("labels") == []
-        is_asked = self.brief.loss.kind is not None and self.brief.loss.kind.squashing == "Sigmoid"
+        is_asked = self.spec.loss.kind is not None and self.spec.loss.kind.squashing == "Sigmoid"
         are_words = is_asked and not _is_number(table.first_cell("label"))
         return is_list or bool(_flags(table)) or ((is_declared or are_words) and table.has("label"))
 
     def take(self, table: Table) -> None:
-        if self.brief.model.problem_type not in (None, _PROBLEM) and not self.brief.head:
+        if self.spec.model.problem_type not in (None, _PROBLEM) and not self.spec.head:
             raise Error(
-                f"its labels are lists, but the model is for {self.brief.model.problem_type}. "
+                f"its labels are lists, but the model is for {self.spec.model.problem_type}. "
                 "Give --head auto."
             )
         self._lengths, self._flags = set[int](), _flags(table)
@@ -69,11 +69,11 @@ class SeveralLabels(Objective):
         # Lists of one length with numbers from 0 to 1 have a place for each class.
         is_even = len(self._lengths) == 1 and min(self._lengths) > 1
         self._is_dense = is_even and data.labels.are_shares
-        if head := self.brief.head:
+        if head := self.spec.head:
             count = None if isinstance(head, str) else head
             classes = [] if self._is_dense else data.labels.classes(count)
             size = len(classes) or min(self._lengths)
-            self.head = Head(size, tuple(classes), self.brief.declared_pooling or "mean")
+            self.head = Head(size, tuple(classes), self.spec.declared_pooling or "mean")
 
     def targets(self, examples: Examples, classes: int | None) -> NDArray[Any]:
         self._count = classes or 1

@@ -47,7 +47,7 @@ class Tags(Objective):
     def settle(self, data: Examples | Arrays | None) -> None:
         assert isinstance(data, Examples)
         super().settle(data)
-        if head := self.brief.head:
+        if head := self.spec.head:
             classes = data.labels.classes(None if isinstance(head, str) else head)
             self.head = Head(len(classes), tuple(classes), PER_TOKEN)
 

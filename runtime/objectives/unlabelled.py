@@ -5,11 +5,11 @@ from pathlib import Path
 
 from acdc.ir.exporters import TOKENS
 from acdc.runtime.folders.description import Kind
-from acdc.runtime.objectives.brief import Brief
 from acdc.runtime.objectives.labelled import take_texts, texts_of
 from acdc.runtime.objectives.next_token import NextToken
 from acdc.runtime.objectives.objective import Objective
 from acdc.runtime.objectives.pairs import Pairs, documents
+from acdc.runtime.objectives.task_spec import TaskSpec
 from acdc.runtime.objectives.translation import Translation
 from acdc.runtime.readers.columns import Row, Table
 from acdc.runtime.readers.tokens import Tokens
@@ -20,13 +20,13 @@ class Unlabelled(Objective):
 
     task = "run on texts"
 
-    def __init__(self, brief: Brief) -> None:
-        super().__init__(brief)
+    def __init__(self, spec: TaskSpec) -> None:
+        super().__init__(spec)
         self.request = replace(self.request, needs_labels=False)
         self._own: Objective | None = None
 
     def take(self, table: Table) -> None:
-        kind = Kind.CLASSIFIER if self.brief.head else self.brief.model.kind
+        kind = Kind.CLASSIFIER if self.spec.head else self.spec.model.kind
         continues = kind == Kind.NEXT_TOKEN or (
             TOKENS in self.request.inputs and table.has("messages")
         )
@@ -34,12 +34,12 @@ class Unlabelled(Objective):
         if table.is_given("label"):
             table.take("label")
         if continues or (kind == Kind.TRANSLATOR and table.has("completion")):
-            self._own = (NextToken if continues else Translation)(self.brief)
+            self._own = (NextToken if continues else Translation)(self.spec)
             self._own.take(table)
         elif isinstance(table.first_cell("tokens"), list):
             table.take("tokens")
         elif not self._is_joined and table.has("anchor", "positive"):
-            Pairs(self.brief).take(table)
+            Pairs(self.spec).take(table)
         elif kind == Kind.SPANS:
             table.take("question", "context")
         elif kind == Kind.TRANSLATOR and table.has("prompt"):
@@ -54,7 +54,7 @@ class Unlabelled(Objective):
         return False
 
     def read_row(self, tokens: Tokens, row: Row) -> None:
-        prepared, roles = self.brief.prepared, row.columns
+        prepared, roles = self.spec.prepared, row.columns
         if self._own is not None:
             self._own.read_row(tokens, row)
         elif "tokens" in roles:
@@ -68,7 +68,7 @@ class Unlabelled(Objective):
                 tokens.add([tokens.encoded(prepared(row.text(role), uses.get(role, "")))], row)
 
     def read_text(self, tokens: Tokens, path: Path) -> None:
-        if self.brief.model.kind == Kind.NEXT_TOKEN and not self.brief.head:
+        if self.spec.model.kind == Kind.NEXT_TOKEN and not self.spec.head:
             tokens.read_blocks(path)
         else:
-            tokens.read_lines(path, self.brief.prepared)
+            tokens.read_lines(path, self.spec.prepared)

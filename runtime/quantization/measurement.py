@@ -18,8 +18,8 @@ from acdc.passes.default_pipeline import default_pipeline
 from acdc.passes.quantize.threads import in_parallel
 from acdc.passes.result import Result, compile_loaded
 from acdc.runtime.engine import Engine, failures
+from acdc.runtime.quantization.error_metric import ErrorMetric
 from acdc.runtime.quantization.routes import Batch, giving
-from acdc.runtime.quantization.yardstick import Yardstick
 
 LOSS = "acdc.error"
 _LAST_WITH_RANDOM_KERNELS = 21
@@ -41,7 +41,7 @@ class Observer(Protocol):
 def measure(
     routes: Sequence[tuple[ir.Model, list[Batch]]],
     observers: Sequence[Observer],
-    yardstick: Yardstick,
+    metric: ErrorMetric,
     engine: Engine,
     advance: Callable[[], object],
 ) -> None:
@@ -53,7 +53,7 @@ def measure(
         reads = [name for one in observers for name in one.reads if name in defined]
         if not slopes:
             continue
-        step = _backward(giving(model, [*yardstick.names, *reads]), slopes, yardstick, count)
+        step = _backward(giving(model, [*metric.names, *reads]), slopes, metric, count)
         gradients, made = step.report.gradients, {value.name for value in step.model.graph.outputs}
         session = replace(engine, trains=True).open(step.model)
         wanted = list(dict.fromkeys([*(x for x in reads if x in made), *gradients.values()]))
@@ -79,9 +79,9 @@ def with_loss(op: Builder, terms: Sequence[Expr]) -> None:
     names.settle(op.model)
 
 
-def _backward(model: ir.Model, slopes: Sequence[str], yardstick: Yardstick, count: int) -> Result:
+def _backward(model: ir.Model, slopes: Sequence[str], metric: ErrorMetric, count: int) -> Result:
     op, reach = Builder(model), _UNIT_VARIANCE / math.sqrt(count)
-    residuals = yardstick.residuals(op, op["acdc::StopGradient"])
+    residuals = metric.residuals(op, op["acdc::StopGradient"])
     with_loss(
         op,
         [

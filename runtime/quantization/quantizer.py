@@ -22,17 +22,17 @@ from acdc.passes.quantize.choice import Chooser, Plan
 from acdc.passes.quantize.costs import Costs
 from acdc.passes.quantize.eligibility import eligible
 from acdc.passes.quantize.equalization import equalize
-from acdc.passes.quantize.forms import Kernels
 from acdc.passes.quantize.outputs import Meaning
 from acdc.passes.quantize.ranges import Histogram
+from acdc.passes.quantize.schemes import Kernels
 from acdc.passes.quantize.sensitivity import Sensitivity
 from acdc.passes.quantize.writer import Offsets, write
 from acdc.passes.report import Quantization
 from acdc.runtime.engine import Engine
 from acdc.runtime.quantization import measurement, timing, tuning
+from acdc.runtime.quantization.error_metric import ErrorMetric, Verdict
 from acdc.runtime.quantization.examples import Examples, batches_of
 from acdc.runtime.quantization.routes import Batch, by_route
-from acdc.runtime.quantization.yardstick import Verdict, Yardstick
 
 _ALLOWANCES = {"float16": 0.01, "int8": 0.1, "int4": 0.15}
 _FOR_WORDS_IN_INT4 = 0.38
@@ -76,7 +76,7 @@ class Quantizer:
         self._sizes = measurement.sizes(routes, self._engine)
         self._examples = examples.at_most(self._affordable(routes[0][0]))
         self._fitting = batches_of(self._examples.fitting)
-        self._yardstick = Yardstick(model, self._fitting, self._engine)
+        self._metric = ErrorMetric(model, self._fitting, self._engine)
         self._allowance = allowance or self._default_allowance()
         self._least_price = _LEAST_GAINS[kernels.type] / self._allowance**2
         self._may_be_narrow = True
@@ -116,7 +116,7 @@ class Quantizer:
         return max(round(_WORK[self._kernels.type] / max(work, 1)), _LEAST_BATCHES)
 
     def _default_allowance(self) -> float:
-        logits = (part for part in self._yardstick.parts if part.meaning == Meaning.LOGITS)
+        logits = (part for part in self._metric.parts if part.meaning == Meaning.LOGITS)
         widths = (self._sizes.get(part.name, [0])[part.axis] for part in logits)
         has_words = max(widths, default=0) >= _VOCABULARY
         is_rough = has_words and self._kernels.type == "int4"
@@ -127,7 +127,7 @@ class Quantizer:
     ) -> None:
         with self._counting(title, len(batches)) as advance:
             routes = by_route(self._model, batches, self._engine)
-            measurement.measure(routes, observers, self._yardstick, self._engine, advance)
+            measurement.measure(routes, observers, self._metric, self._engine, advance)
         gc.collect()
 
     def _equalize(self) -> None:
@@ -144,7 +144,7 @@ class Quantizer:
         model, kernels = self._model, self._kernels
         weights = layers.weights(model)
         found = [Sensitivity(w, kernels.type != "float16", kernels.is_dynamic) for w in weights]
-        nodes = eligible(model, weights, self._yardstick.names, kernels)
+        nodes = eligible(model, weights, self._metric.names, kernels)
         histograms = {(n := walk.name(v)): Histogram(n) for _, v in choice.narrow_values(nodes)}
         self._measure("Measuring", [*found, *histograms.values()], self._fitting)
         self._say("Choosing")
@@ -183,18 +183,18 @@ class Quantizer:
 
     def _tuned(self, plain: _Candidate) -> _Candidate:
         """It counts only if it helps on examples that it has not seen."""
-        if not any(form.gains_by_tuning for form in plain.plan.forms.values()):
+        if not any(scheme.gains_by_tuning for scheme in plain.plan.schemes.values()):
             return plain
         written = write(self._model, plain.plan, self._kernels, {}, for_tuning=True)
         epochs = 1 if self._kernels.type == "int4" else 2  # so many scales soon overfit
         batches = (self._fitting * epochs)[:_STEPS]
         with self._counting("Tuning", len(batches)) as advance:
-            offsets = tuning.tuned(written, batches, self._yardstick, self._engine, advance)
+            offsets = tuning.tuned(written, batches, self._metric, self._engine, advance)
         better = self._tried(plain.plan, offsets)
         return min(plain, better, key=lambda candidate: candidate.verdict.error)
 
     def _verdict(self, model: ir.Model, batches: Sequence[Batch]) -> Verdict:
-        return self._yardstick.verdict(model, batches, self._kernels.type == "float16")
+        return self._metric.verdict(model, batches, self._kernels.type == "float16")
 
     def _refusal(self, chooser: Chooser) -> NoGainError:
         most = write(self._model, chooser.at(0), self._kernels, {}).model
@@ -226,7 +226,7 @@ class Quantizer:
             examples=(next(counts), next(counts)),
             is_made_up=examples.is_made_up,
             seconds=seconds,
-            forms=dict(Counter(map(str, plan.forms.values())).most_common()),
+            forms=dict(Counter(map(str, plan.schemes.values())).most_common()),
             wide=named,
             took=time.monotonic() - self._start,
         )

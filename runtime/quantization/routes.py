@@ -25,9 +25,9 @@ def by_route(
     """Copies of the model, whose values keep their names, each with the batches that go its way."""
     if (first := next(filter(is_if, model.graph), None)) is None:
         return [(model.clone(), list(batches))]
-    probe = giving(model, [walk.name(walk.inputs(first)[0])])
+    identity = giving(model, [walk.name(walk.inputs(first)[0])])
     with failures("the model fails on the examples"):
-        session = engine.open(probe)
+        session = engine.open(identity)
         ways = [bool(session.run(None, dict(batch))[0].all()) for batch in batches]
     found = []
     for way in dict.fromkeys(ways):

@@ -16,9 +16,9 @@ from acdc.passes.default_pipeline import default_pipeline
 from acdc.passes.quantize.writer import Offsets, Written
 from acdc.passes.result import compile_loaded
 from acdc.runtime.engine import Engine
+from acdc.runtime.quantization.error_metric import ErrorMetric
 from acdc.runtime.quantization.measurement import LOSS, with_loss
 from acdc.runtime.quantization.routes import Batch, giving
-from acdc.runtime.quantization.yardstick import Yardstick
 from acdc.runtime.session import Session
 
 _RATE = 0.02
@@ -29,12 +29,12 @@ _WARMUP = 4
 def tuned(
     written: Written,
     batches: Sequence[Batch],
-    yardstick: Yardstick,
+    metric: ErrorMetric,
     engine: Engine,
     advance: Callable[[], object],
 ) -> Offsets:
     """One step for each batch."""
-    model, fed = giving(written.model, yardstick.names), {}
+    model, fed = giving(written.model, metric.names), {}
     op, boundary = Builder(model), Interface(model)
 
     def right(y: Expr) -> Expr:
@@ -43,7 +43,7 @@ def tuned(
         fed[boundary.add_input(value, f"{y.value.name}/right")] = walk.name(y.value)
         return op(value)
 
-    with_loss(op, [x * x for x in yardstick.residuals(op, right)])
+    with_loss(op, [x * x for x in metric.residuals(op, right)])
     if not (wrt := tuple(name for name in written.tunable if name in model.graph.initializers)):
         return {}
     options = Options(
@@ -53,7 +53,7 @@ def tuned(
     step = compile_loaded(model, None, options, default_pipeline())
     session = Session(step, threads=engine.threads, custom_ops=engine.custom_ops)
     for number, batch in enumerate(batches):
-        wanted = yardstick.right(batch)
+        wanted = metric.right(batch)
         rate = _RATE * min(
             (number + 1) / _WARMUP, (1 + math.cos(math.pi * number / len(batches))) / 2
         )

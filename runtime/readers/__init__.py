@@ -1,7 +1,7 @@
 """Data as people keep it: chats, texts, tables and folders of images."""
 
 from acdc.runtime.readers.examples import Examples
-from acdc.runtime.readers.paths import DataPaths, Form
+from acdc.runtime.readers.paths import DataKind, DataPaths
 from acdc.runtime.readers.request import Request
 
-__all__ = ["DataPaths", "Examples", "Form", "Request"]
+__all__ = ["DataKind", "DataPaths", "Examples", "Request"]

@@ -47,10 +47,10 @@ _LISTED = re.compile(r"\d+(,\d\d?)+")
 _TRUTHS = {"false": "0", "true": "1"}
 
 
-def parse(spelled: Iterable[str]) -> dict[str, str]:
+def parse(entries: Iterable[str]) -> dict[str, str]:
     """From the `ROLE=NAME` of `--column`."""
     found: dict[str, str] = {}
-    for entry in spelled:
+    for entry in entries:
         role, _, name = entry.partition("=")
         if role not in USUAL or not name:
             raise Error(
@@ -212,9 +212,9 @@ class Row:
 
     def number(self, column: str) -> float:
         value = self.cell(column)
-        spelled = self._plain(value.strip(), column) if isinstance(value, str) else value
+        plain = self._plain(value.strip(), column) if isinstance(value, str) else value
         try:
-            number = float(spelled)
+            number = float(plain)
         except (TypeError, ValueError, OverflowError):
             number = math.nan
         if not math.isfinite(number):

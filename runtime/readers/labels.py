@@ -14,7 +14,7 @@ from acdc.ir.errors import Error, some
 
 _Key = str | float
 _TRUTHS: dict[_Key, int] = {"false": 0, "true": 1}
-_TWINS: dict[_Key, _Key] = {**_TRUTHS, 0: "false", 1: "true"}
+_SYNONYMS: dict[_Key, _Key] = {**_TRUTHS, 0: "false", 1: "true"}
 _WHOLE, _PADDED = re.compile(r"([+-]?\d+)(\.0*)?"), re.compile(r"0\d+")
 _NAMELESS = re.compile(r"(LABEL_)?\d+")
 
@@ -49,7 +49,7 @@ class Labels:
 
     def add(self, label: str, place: str) -> None:
         if (key := _key(label)) not in self._known:
-            self._known[key] = self._known.get(_TWINS.get(key, key), len(self.names))
+            self._known[key] = self._known.get(_SYNONYMS.get(key, key), len(self.names))
             if self._known[key] == len(self.names):
                 self.names.append(str(int(key)) if _is_whole(key) else label)
                 self._keys.append(key)

@@ -42,8 +42,8 @@ class Numerals:
         if text.isdecimal() or not (marks := decimal_marks(text)):
             return text
         mark = self._mark(text, column, marks) if "." in text or "," in text else "."
-        spelling = dict.fromkeys(f".,{_SPACERS}", "") | {mark: "."}
-        return text.translate(str.maketrans(spelling))
+        replacements = dict.fromkeys(f".,{_SPACERS}", "") | {mark: "."}
+        return text.translate(str.maketrans(replacements))
 
     def fill(self, column: str) -> bool:
         """Whether the column holds nothing but numbers."""

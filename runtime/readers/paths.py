@@ -1,4 +1,4 @@
-"""The paths that `--data` names: what form their data has, and which files hold it."""
+"""The paths that `--data` names: what kind their data has, and which files hold it."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from acdc.runtime.readers import arrow, formats, packed, shards, splits
 _IMAGE_SUFFIX = re.compile(r"\.(a?png|avifs?|bmp|gif|jfif|jpe?g?|p[bfgnp]m|tiff?|webp)")
 
 
-class Form(Enum):
+class DataKind(Enum):
     ARRAYS = "arrays"
     TABLE = "a table"
     TEXT = "plain text"
@@ -24,7 +24,7 @@ class Form(Enum):
 
 
 class _Found(NamedTuple):
-    form: Form
+    kind: DataKind
     members: list[Path]
     left_out: Sequence[Path] = ()
 
@@ -53,11 +53,11 @@ class DataPaths:
         return ", ".join(path.name for path in self.given)
 
     @property
-    def form(self) -> Form:
-        forms = {found.form: path for path, found in zip(self.given, self._found, strict=True)}
+    def kind(self) -> DataKind:
+        forms = {found.kind: path for path, found in zip(self.given, self._found, strict=True)}
         if len(forms) > 1:
-            listed = ", and ".join(f"{str(p)!r} holds {form.value}" for form, p in forms.items())
-            raise Error(f"{listed}. Give data of one form.")
+            listed = ", and ".join(f"{str(p)!r} holds {kind.value}" for kind, p in forms.items())
+            raise Error(f"{listed}. Give data of one kind.")
         return next(iter(forms))
 
     @property
@@ -73,30 +73,32 @@ class DataPaths:
     @cached_property
     def _found(self) -> list[_Found]:
         return [
-            _in_folder(path, self.split) if path.is_dir() else _Found(_form(path), [path])
+            _in_folder(path, self.split) if path.is_dir() else _Found(_kind(path), [path])
             for path in self.given
         ]
 
 
-def _form(file: Path) -> Form:
+def _kind(file: Path) -> DataKind:
     if packed.suffix(file) == ".txt":
-        return Form.TEXT
-    return Form.TABLE if packed.suffix(file) in formats.SUFFIXES else Form.ARRAYS
+        return DataKind.TEXT
+    return DataKind.TABLE if packed.suffix(file) in formats.SUFFIXES else DataKind.ARRAYS
 
 
 def _in_folder(folder: Path, split: str) -> _Found:
     every = (path.relative_to(folder) for path in sorted(folder.rglob("*.*")))
     visible = [file for file in every if not is_hidden(file)]
     if any(file.suffix == ".npy" for file in visible):
-        return _Found(Form.ARRAYS, [folder])
-    readable = (f for f in visible if _form(f) != Form.ARRAYS or f.suffix == ".npz")
+        return _Found(DataKind.ARRAYS, [folder])
+    readable = (f for f in visible if _kind(f) != DataKind.ARRAYS or f.suffix == ".npz")
     files = [f for f in readable if (folder / f).is_file() and not shards.is_about_the_data(f)]
     if not files or _is_of_images(visible, files):
-        return _Found(Form.IMAGES, [folder])
-    tables = [file for file in files if _form(file) != Form.TEXT]  # beside those, a text is a note
+        return _Found(DataKind.IMAGES, [folder])
+    tables = [
+        file for file in files if _kind(file) != DataKind.TEXT
+    ]  # beside those, a text is a note
     with in_file(folder):
         chosen = shards.chosen(folder, tables or files, split)
-    return _Found(_form(chosen[0]), [folder / f for f in chosen], sorted({*files} - {*chosen}))
+    return _Found(_kind(chosen[0]), [folder / f for f in chosen], sorted({*files} - {*chosen}))
 
 
 def _is_of_images(visible: Sequence[Path], others: Sequence[Path]) -> bool:

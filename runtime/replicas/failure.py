@@ -14,7 +14,7 @@ from acdc.ir.errors import Error, exit_code
 
 _GRACE = 2.0
 """Seconds for the other ranks to run into the same error."""
-_PATIENCE = 30.0
+_TIMEOUT = 30.0
 """Seconds for a lower rank to end the job, before this one does."""
 _POLL = 0.01
 _DRAIN = 0.2
@@ -49,7 +49,7 @@ def _listen(notices: Any, own: tuple[bool, int]) -> set[tuple[bool, int]]:
     while len(failed) < notices.size:
         if notices.iprobe():
             failed.add(notices.recv())
-        elif time.monotonic() - start > (_GRACE if own == min(failed) else _PATIENCE):
+        elif time.monotonic() - start > (_GRACE if own == min(failed) else _TIMEOUT):
             break
         else:
             time.sleep(_POLL)

@@ -236,7 +236,7 @@ class Dataset:
             rule = f"it picks from a table of {count} rows"
             self._refuse(name, lambda x: (x < -count) | (x >= count), rule)
 
-    def _fit_shape(self, name: str, declared: list[int | ir.SymbolicDim], spelled: str) -> None:
+    def _fit_shape(self, name: str, declared: list[int | ir.SymbolicDim], type_text: str) -> None:
         array = self._arrays[name]
         declared[:0] = [declared.pop(self._batch_axes[name])] if name in self._batch_axes else []
         if array.ndim == 1 and declared[1:] == [1]:
@@ -244,7 +244,7 @@ class Dataset:
         pairs = list(zip(declared, array.shape, strict=False))[1:]
         if len(declared) != array.ndim or not _fits(array.shape[1:], declared[1:]):
             raise Error(
-                f"the input {name!r} is {spelled}, whose first axis counts the examples, but the "
+                f"the input {name!r} is {type_text}, whose first axis counts the examples, but the "
                 f"array has the shape {list(array.shape)}."
             )
         for size, length in pairs:

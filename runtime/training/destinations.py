@@ -8,9 +8,9 @@ from pathlib import Path
 from acdc.ir.errors import Error, in_file
 from acdc.ir.files import atomic, checkpoint, ownership, save
 from acdc.passes.training import peft
-from acdc.runtime.folders import belongings, lineage
-from acdc.runtime.folders.belongings import Belongings
+from acdc.runtime.folders import lineage, model_files
 from acdc.runtime.folders.folder import Folder
+from acdc.runtime.folders.model_files import ModelFiles
 from acdc.runtime.training.settings import Files
 
 
@@ -23,11 +23,11 @@ class Inputs:
         """A run may write into these, but replaces only its own kind of file there."""
 
     def add_model(self, folder: Folder) -> None:
-        files = [*folder.models, *(f for m in folder.models for f in belongings.data_files(m))]
+        files = [*folder.models, *(f for m in folder.models for f in model_files.data_files(m))]
         if folder.has_settings:
             self.folders.add(ownership.real(folder.root))
             # Another model there may be the result of an earlier run.
-            files += (file for file in Belongings(folder).files if file.suffix != ".onnx")
+            files += (file for file in ModelFiles(folder).files if file.suffix != ".onnx")
         self.paths |= {*map(ownership.real, files), *map(ownership.entry, files)}
 
     def check_spared(self, path: Path) -> None:

@@ -55,7 +55,7 @@ def loss_of(objective: Objective, output: str) -> str:
     if (loss := objective.loss) is None:
         return f"the model's own, {output!r}"
     is_embedding = isinstance(loss, Loss) and objective.embeds
-    pooling = f", by {embeddings.described(objective.brief)}" * is_embedding
+    pooling = f", by {embeddings.described(objective.spec)}" * is_embedding
     judged = exporters.SPAN_ENDS if output in exporters.SPAN_ENDS else [output]
     return f"{loss.name} on {' and '.join(map(repr, judged))}{pooling}"
 

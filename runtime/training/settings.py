@@ -11,7 +11,7 @@ from acdc.ir.files.load import Given
 from acdc.passes.config.keys import flag
 from acdc.passes.pipeline import Pipeline
 from acdc.passes.training.losses import Asked
-from acdc.runtime.objectives.brief import Reading
+from acdc.runtime.objectives.task_spec import Reading
 
 SCHEDULES = ("constant", "cosine")
 ADAPTER_FORMATS = ("acdc", "peft", "onnxruntime")

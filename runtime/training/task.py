@@ -21,10 +21,10 @@ from acdc.runtime.folders.export import Export
 from acdc.runtime.objectives.distillation import Distillation
 from acdc.runtime.objectives.given import Given
 from acdc.runtime.objectives.next_token import NextToken
-from acdc.runtime.readers import DataPaths, Examples, Form, arrays
+from acdc.runtime.readers import DataKind, DataPaths, Examples, arrays
 from acdc.runtime.readers.arrays import Arrays, Data
 from acdc.runtime.replicas.world import World
-from acdc.runtime.training import briefing
+from acdc.runtime.training import task_setup
 from acdc.runtime.training.batches import Collated, Iterated, Rows
 from acdc.runtime.training.data import Dataset
 from acdc.runtime.training.evaluation import Predictor
@@ -51,32 +51,32 @@ class Task:
         goal, paths = settings.goal, DataPaths.of(data)
         self._world, self.warnings = world, list[str]()
         self._teacher = None if goal.teacher is None else Teacher(goal, engine)
-        is_file = paths is not None and paths.form != Form.ARRAYS
-        taught = self._teacher.brief.model if self._teacher else None
-        brief = briefing.brief(export, goal, taught, has_own_targets=not is_file)
+        is_file = paths is not None and paths.kind != DataKind.ARRAYS
+        taught = self._teacher.spec.model if self._teacher else None
+        spec = task_setup.task_spec(export, goal, taught, has_own_targets=not is_file)
         with in_file(paths):
-            self.objective = objective = objectives.choose(brief, paths if is_file else None)
+            self.objective = objective = objectives.choose(spec, paths if is_file else None)
             self.read = read = self._read(paths or data, repeats=settings.schedule.epochs > 1)
             if not is_file and goal.reading != type(goal.reading)():
                 raise Error(
                     "--processor, --column and --max-length are for texts, tables and images."
                 )
             objective.settle(None if isinstance(read, Iterated) else read)
-        options = briefing.options_for(objective, options)
+        options = task_setup.options_for(objective, options)
         self.prepared = Prepared(export, options, settings.pipeline)
         self.warnings += self.prepared.warnings
         with in_file(export.path):
-            self.output = briefing.judged_output(self.prepared.model, objective, goal)
-            self.model, self._y = briefing.judged(
+            self.output = task_setup.judged_output(self.prepared.model, objective, goal)
+            self.model, self._y = task_setup.judged(
                 self.prepared.model, self.output, objective.prediction
             )
             """The prepared one, with the value that the loss judges."""
             is_paired = isinstance(objective.loss, Loss) and objective.loss.compares_rows
             if settings.batch_size or is_paired:
-                self.warnings += briefing.open_batch(self.model, settings.batch_size, world.size)
+                self.warnings += task_setup.open_batch(self.model, settings.batch_size, world.size)
         self._loss = objective.loss
         self._signature = Signature(
-            self.model, None if self._teacher else self._loss, lambda: brief.model.config
+            self.model, None if self._teacher else self._loss, lambda: spec.model.config
         )
         self._signature.is_taught = self._teacher is not None
         with in_file(paths):
@@ -101,7 +101,7 @@ class Task:
     def _read(self, data: DataPaths | Data, repeats: bool) -> _Read:
         if not isinstance(data, DataPaths | Mapping):
             return Iterated(data, self._world, repeats)  # type: ignore[arg-type]
-        if isinstance(data, Mapping) or data.form == Form.ARRAYS:
+        if isinstance(data, Mapping) or data.kind == DataKind.ARRAYS:
             return arrays.read(data)
         if isinstance(self.objective, Given):
             raise Error("the training data is in arrays, so this must be too.")
@@ -136,7 +136,7 @@ class Task:
         """Runs the model on the first rows, and fits the loss to what it gives."""
         sample, signature, loss = self.sample, self._signature, self._loss
         signature.prediction = y = predictor.trial(sample)
-        model = self.objective.brief.model
+        model = self.objective.spec.model
         if isinstance(self.objective, NextToken) and not model.is_declared_causal:
             _confirm_causal(predictor, sample)
         if loss is None and y.shape:
@@ -156,7 +156,7 @@ class Task:
         signature.loss = loss if signature.loss and isinstance(loss, Loss) else None
 
     def _fitted_to_classes(self, loss: CrossEntropy, y: Prediction) -> Loss:
-        sample, kind = self.sample, self.objective.brief.model.kind
+        sample, kind = self.sample, self.objective.spec.model.kind
         if not loss.shift and sample.repeats_tokens:
             raise Error(
                 f"its labels repeat {exporters.TOKENS!r}, so the model would learn to copy. Give "

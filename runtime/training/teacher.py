@@ -16,7 +16,7 @@ from acdc.runtime.objectives.distillation import OF_TOKENS, Distillation, compar
 from acdc.runtime.objectives.unlabelled import Unlabelled
 from acdc.runtime.readers import DataPaths, arrays
 from acdc.runtime.readers.arrays import Arrays, Data
-from acdc.runtime.training import briefing
+from acdc.runtime.training import task_setup
 from acdc.runtime.training.batches import Collated
 from acdc.runtime.training.data import Dataset
 from acdc.runtime.training.evaluation import Predictor
@@ -28,12 +28,12 @@ class Teacher:
     def __init__(self, goal: Goal, engine: Engine) -> None:
         assert goal.teacher is not None
         self.export = export = Export(goal.teacher)
-        self.brief = brief = briefing.brief(export, Goal(reading=goal.reading))
+        self.spec = spec = task_setup.task_spec(export, Goal(reading=goal.reading))
         with in_file(export.path):
-            view = partial(compared, brief=brief)
-            model, y = briefing.judged(export.model, brief.model.output, view)
+            view = partial(compared, spec=spec)
+            model, y = task_setup.judged(export.model, spec.model.output, view)
             self.predictor = Predictor(model, y, Options(), engine)
-        self._signature = Signature(model, None, lambda: brief.model.config)
+        self._signature = Signature(model, None, lambda: spec.model.config)
         self._signature.is_taught = True
 
     def teaching(
@@ -63,17 +63,17 @@ class Teacher:
         """A teacher with a tokenizer or image settings of its own reads the data by those."""
         if isinstance(student, Dataset):
             return Dataset(arrays.read(data), self._signature)  # type: ignore[arg-type]
-        ours, theirs = objective.request, replace(self.brief.request, processor=self._folder)
+        ours, theirs = objective.request, replace(self.spec.request, processor=self._folder)
         if not theirs.has_processor:
             return Collated(student.examples, objective, self._signature)
-        if self.brief.model.kind in OF_TOKENS:
+        if self.spec.model.kind in OF_TOKENS:
             if ours.tokenizer.get_vocab() != theirs.tokenizer.get_vocab():
                 raise Error(
                     "the teacher has other tokens, so its scores for each cannot be learnt."
                 )
             return Collated(student.examples, objective, self._signature)
-        reading = replace(self.brief.reading, processor=self._folder)
-        reader = Unlabelled(replace(self.brief, reading=reading))
+        reading = replace(self.spec.reading, processor=self._folder)
+        reader = Unlabelled(replace(self.spec, reading=reading))
         assert isinstance(data, DataPaths)
         return Collated(objectives.read(reader, data), reader, self._signature)
 

@@ -10,7 +10,7 @@ from acdc.passes.config.options import Options
 from acdc.passes.report import Report
 from acdc.runtime.judge.agreement import Verdict
 from acdc.runtime.verification.finite_differences import Array, typical_size
-from acdc.runtime.verification.probe import Moves, Probe
+from acdc.runtime.verification.replay import Moves, Replay
 
 
 class DerivativeChecks:
@@ -33,8 +33,8 @@ class DerivativeChecks:
     def run(
         self,
         actual: Mapping[str, Any],
-        original: Probe,
-        rewritten: Callable[[], Probe],
+        original: Replay,
+        rewritten: Callable[[], Replay],
         count: int | None,
     ) -> Iterator[tuple[str, Verdict]]:
         """On all outputs of each kind, or on `count` of them.
@@ -44,12 +44,12 @@ class DerivativeChecks:
         for source, output in _spread(self._report.gradients, count):
             yield output, original.judge_gradient(self._seeds, source, actual[output])
         if self._report.derivatives:
-            probe = rewritten() if self._report.gradients else original
+            replay = rewritten() if self._report.gradients else original
             judge = {"jvp": self._jvp, "hvp": self._hvp}.get(self._kind, self._matrix)
             for name, output in _spread(self._report.derivatives, count):
-                yield output, judge(probe, name, actual[output])
+                yield output, judge(replay, name, actual[output])
 
-    def _jvp(self, probe: Probe, target: str, product: Array) -> Verdict:
+    def _jvp(self, replay: Replay, target: str, product: Array) -> Verdict:
         def shifted(tangent: Array, step: Array, x: Array) -> Array:
             return np.asarray(x + step * tangent, x.dtype)
 
@@ -58,20 +58,20 @@ class DerivativeChecks:
             return {x: partial(shifted, self.feeds[name], step) for x, name in tangents}
 
         weights = self._like(product, 1)
-        return probe.judge(
+        return replay.judge(
             {target: weights}, move, np.zeros(()), np.array(np.vdot(weights, product))
         )
 
-    def _hvp(self, probe: Probe, source: str, product: Array) -> Verdict:
+    def _hvp(self, replay: Replay, source: str, product: Array) -> Verdict:
         gradients, tangents = self._report.gradients, self._report.tangents
         weights = {gradients[x]: self.feeds[name] for x, name in tangents.items()}
-        return probe.judge_gradient(weights, source, product)
+        return replay.judge_gradient(weights, source, product)
 
-    def _matrix(self, probe: Probe, source: str, matrix: Array) -> Verdict:
+    def _matrix(self, replay: Replay, source: str, matrix: Array) -> Verdict:
         target = self._report.gradients.get(source) or next(iter(self._seeds))
-        weights = self._like(probe.known[target], 1)
+        weights = self._like(replay.known[target], 1)
         row = np.tensordot(weights, matrix, weights.ndim)
-        return probe.judge_gradient({target: weights}, source, row)
+        return replay.judge_gradient({target: weights}, source, row)
 
     def _like(self, x: Any, size: float) -> Any:
         if not isinstance(x, np.ndarray):

@@ -15,7 +15,7 @@ from acdc.passes.context import Context
 from acdc.passes.default_pipeline import default_pipeline
 from acdc.passes.gradients import gather_weights
 from acdc.passes.gradients.selection import Values
-from acdc.passes.pipeline import posing
+from acdc.passes.pipeline import semantic_passes
 from acdc.passes.report import Report
 from acdc.passes.training.losses import CrossEntropy, Loss
 from acdc.runtime.engine import Engine
@@ -29,7 +29,7 @@ class Original(Reference):
     ) -> None:
         model = made_repeatable(load.load(source))
         _strip(model, options)
-        posing(default_pipeline()).run(model, context := Context(options))
+        semantic_passes(default_pipeline()).run(model, context := Context(options))
         if options.gradient.grad:  # as in the result, all weights can then be fed by name
             gather_weights(model, options)
         opsets.harmonize(model)

@@ -22,7 +22,7 @@ from acdc.runtime.judge.tally import Tally, succeeded
 from acdc.runtime.verification.derivative_checks import DerivativeChecks
 from acdc.runtime.verification.mixed_precision import MixedStep
 from acdc.runtime.verification.original import Original
-from acdc.runtime.verification.probe import Probe
+from acdc.runtime.verification.replay import Replay
 
 _STEPS_WITH_STATE = 3
 _SPOT_CHECKS = 2
@@ -156,18 +156,18 @@ class _Verification:
         is_unsteady: bool,
     ) -> None:
         original, own = self._original, self._rewritten.by_nodes[0]
-        probe = partial(Probe, stops=original.options.gradient.stop_gradient)
+        replay = partial(Replay, stops=original.options.gradient.stop_gradient)
 
         @cache
-        def rewritten() -> Probe:
+        def rewritten() -> Replay:
             watched = {*original.watched, *self._report.gradients.values()}
-            return probe(own.interpreter, taken_by(own.model, fed), watched)
+            return replay(own.interpreter, taken_by(own.model, fed), watched)
 
         if is_unsteady:  # two runs that round differently part ways, so it is its own reference
             actual = self._rewritten.run_by_nodes(fed)
         if is_unsteady and rewritten().known.keys() >= set(original.options.gradient.grad):
             reference = rewritten()
         else:
-            reference = probe(original.interpreter, case.inputs, original.watched)
+            reference = replay(original.interpreter, case.inputs, original.watched)
         found = derivatives.run(actual, reference, rewritten, count)
         self._tally.add(case.label, dict(found))

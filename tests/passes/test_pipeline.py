@@ -1,9 +1,9 @@
 import gc
 from pathlib import Path
 
+import effect_ops
 import kit
 import onnx_ir as ir
-import probes
 import pytest
 from onnx_ir.passes import common
 
@@ -151,7 +151,7 @@ def test_registered_effects_apply(monkeypatch):
     monkeypatch.setattr(declarations, "_REGISTERED", {})
     acdc.register_effects("ai.onnx.contrib::Mystery", pure=True)
     text = "g (float[2] x) => (float[2] y) { a = ai.onnx.contrib.Mystery(x)  y = Neg(x) }"
-    result = acdc.rewrite(kit.parse(text), config=probes.CONFIG)
+    result = acdc.rewrite(kit.parse(text), config=effect_ops.CONFIG)
     assert (kit.op_types(result), result.report.undeclared_ops) == (["Mystery", "Neg"], [])
     with pytest.raises(acdc.Error, match="already registered"):
         acdc.register_effects("ai.onnx.contrib::Mystery", writes=["a"])

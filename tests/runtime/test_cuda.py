@@ -2,13 +2,13 @@
 
 import os
 
+import effect_ops
 import gpu_report
 import kit
 import language
 import node_cases
 import numpy as np
 import onnxruntime as ort
-import probes
 import pytest
 import steps
 from cuda_traffic import traffic
@@ -127,7 +127,7 @@ def test_a_language_models_efficient_forms_add_no_wait(tmp_path, monkeypatch):
 @pytest.mark.parametrize("seed", range(40))
 def test_programs_with_effects_and_state_run(seed):
     """Without its Asserts, which see the numbers that the stand-ins do not compute."""
-    result = acdc.rewrite(Program(seed).proto(), config=probes.CONFIG, strip="Assert")
+    result = acdc.rewrite(Program(seed).proto(), config=effect_ops.CONFIG, strip="Assert")
     session = acdc.Session(result, provider="cuda", custom_ops=[kit.EXTENSIONS])
     for _ in range(2):
         assert next(iter(session.run({"x": [2, 9]}).values())).shape == (2,)
@@ -158,7 +158,7 @@ def on_the_cpu(model):
         'RNN<hidden_size = 3, activations = ["Relu"]>(x, w1, r1)',
     ],
 )
-def test_a_recurrent_layer_that_cudnn_lacks_is_spelled_out(node):
+def test_a_recurrent_layer_that_cudnn_lacks_is_expanded(node):
     model = kit.parse(f"g (float[5, 1, 8] x) => (float[] y) {{ [layer] y = {node} }}")
     sizes = {f"{k}{n}": (1, 3 * n, 8 if k == "w" else 3) for k in "wr" for n in (1, 3, 4)}
     with_weights(model, p=(1, 9), **sizes)

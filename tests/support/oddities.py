@@ -230,7 +230,7 @@ def onnxruntime_ops_in_the_default_domain():
 
 
 @oddity
-def the_default_domain_spelled_out():
+def the_default_domain_expanded():
     proto = plain()
     proto.opset_import[0].domain = proto.graph.node[1].domain = "ai.onnx"
     return proto

@@ -9,7 +9,7 @@ from itertools import count
 
 import kit
 import numpy as np
-from probes import World
+from effect_ops import World
 
 CUSTOM = "ai.onnx.contrib"
 VARIABLES = {"u": [1, 2], "v": [3, 4], "w": [5, 6]}

@@ -11,7 +11,7 @@ from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr, Results
 from acdc.ir.build.idioms import INT64
 from acdc.ir.errors import Error
-from acdc.ir.opsets.form import Form
+from acdc.ir.opsets.draft import NodeDraft
 from acdc.ir.opsets.registry import Rule, around, around_each, down
 
 _DOUBLE = ir.DataType.DOUBLE
@@ -61,9 +61,9 @@ def in_one_type(op: Builder, x: Expr, exponent: Expr) -> Results:
 
 
 @down("Mod", at=28)
-def _lower_mod(form: Form) -> None:
-    dtype = form.inputs[0].dtype
-    if not form.get("fmod") and (dtype is None or not dtype.is_integer()):
+def _lower_mod(draft: NodeDraft) -> None:
+    dtype = draft.inputs[0].dtype
+    if not draft.get("fmod") and (dtype is None or not dtype.is_integer()):
         raise Error("the old op takes only integers with fmod=0")
 
 
@@ -77,8 +77,8 @@ def floored(op: Builder, a: Expr, b: Expr, *, fmod: int) -> Results:
 
 
 @down("BitShift", at=28)
-def _lower_bit_shift(form: Form) -> None:
-    amounts = form.inputs[1].constant
+def _lower_bit_shift(draft: NodeDraft) -> None:
+    amounts = draft.inputs[1].constant
     if amounts is None or (amounts >= 8 * amounts.itemsize).any():
         raise Error("it may shift by its type's width or more, which the old op leaves undefined")
 
@@ -96,47 +96,47 @@ def within_the_width(op: Builder, x: Expr, amounts: Expr, *, direction: str) -> 
 
 
 @down("Range", at=27)
-def _lower_range(form: Form) -> None:
-    form.drop("stash_type")  # it is for 16-bit floats, which the check of types refuses
+def _lower_range(draft: NodeDraft) -> None:
+    draft.drop("stash_type")  # it is for 16-bit floats, which the check of types refuses
 
 
 @down("Cast", "CastLike", "QuantizeLinear", at=19)
-def _lower_saturate(form: Form) -> None:
-    form.drop("saturate")  # it is for float8, which the check of types refuses
+def _lower_saturate(draft: NodeDraft) -> None:
+    draft.drop("saturate")  # it is for float8, which the check of types refuses
 
 
 @down("Cast", "CastLike", at=24)
-def _lower_float8_casts(form: Form) -> None:
+def _lower_float8_casts(draft: NodeDraft) -> None:
     unsigned_zero = (ir.DataType.FLOAT8E4M3FNUZ, ir.DataType.FLOAT8E5M2FNUZ)
-    if form.get("saturate") and form.output().dtype in unsigned_zero:
+    if draft.get("saturate") and draft.output().dtype in unsigned_zero:
         raise Error("it saturates infinity, which the old op makes NaN")
-    form.drop("round_mode")  # it is for float8e8m0, which the check of types refuses
+    draft.drop("round_mode")  # it is for float8e8m0, which the check of types refuses
 
 
 @down("QuantizeLinear", "DequantizeLinear", at=13)
-def _lower_per_axis_scale(form: Form) -> None:
-    if form.sizes(1) not in ((), (1,)):
+def _lower_per_axis_scale(draft: NodeDraft) -> None:
+    if draft.sizes(1) not in ((), (1,)):
         raise Error("it has a scale for each channel")
-    form.drop("axis")
+    draft.drop("axis")
 
 
 @down("QuantizeLinear", at=21)
-def _lower_quantized_type(form: Form) -> None:
+def _lower_quantized_type(draft: NodeDraft) -> None:
     """The old op has its type from the zero point."""
-    shape = form.inputs[1].static_shape
-    if form.get("output_dtype") and 2 not in form.inputs:
+    shape = draft.inputs[1].static_shape
+    if draft.get("output_dtype") and 2 not in draft.inputs:
         if shape is None:
             return
-        form.constants[2] = np.zeros(shape, ir.DataType(form.get("output_dtype")).numpy())
-    form.drop("output_dtype")
+        draft.constants[2] = np.zeros(shape, ir.DataType(draft.get("output_dtype")).numpy())
+    draft.drop("output_dtype")
 
 
 @down("QuantizeLinear", "DequantizeLinear", at=23)
-def _lower_scale_type(form: Form) -> None:
+def _lower_scale_type(draft: NodeDraft) -> None:
     """The old ops compute in the type of the scale."""
-    name = "precision" if form.node.op_type == "QuantizeLinear" else "output_dtype"
-    if form.get(name) == form.inputs[1].dtype:
-        form.drop(name)
+    name = "precision" if draft.node.op_type == "QuantizeLinear" else "output_dtype"
+    if draft.get(name) == draft.inputs[1].dtype:
+        draft.drop(name)
 
 
 def _is_integer(x: Expr) -> bool:

@@ -8,7 +8,7 @@ from acdc.ir.build.doubling import doubling, shifted
 from acdc.ir.build.expr import Expr, Results
 from acdc.ir.build.idioms import INT64, Extent
 from acdc.ir.errors import Error
-from acdc.ir.opsets.form import Form
+from acdc.ir.opsets.draft import NodeDraft
 from acdc.ir.opsets.registry import around, down, up
 
 _COMBINERS = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
@@ -25,13 +25,13 @@ def _raise_scatter(op: Builder, node: ir.Node) -> None:
 
 
 @down("ScatterElements", "ScatterND", at=18)
-def _lower_scattered_extremes(form: Form) -> None:
-    form.refuse_values("reduction", ("max", "min"))
+def _lower_scattered_extremes(draft: NodeDraft) -> None:
+    draft.refuse_values("reduction", ("max", "min"))
 
 
 @down("ScatterElements", "ScatterND", at=29)
-def _lower_scattered_mean(form: Form) -> None:
-    form.refuse_values("reduction", ("mean",))
+def _lower_scattered_mean(draft: NodeDraft) -> None:
+    draft.refuse_values("reduction", ("mean",))
 
 
 @around("ScatterND")

@@ -9,7 +9,7 @@ from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr, Results
 from acdc.ir.errors import Error
-from acdc.ir.opsets.form import Form
+from acdc.ir.opsets.draft import NodeDraft
 from acdc.ir.opsets.registry import around, down, refuse_to_raise, up
 from acdc.ir.shapes import Fact
 
@@ -66,8 +66,8 @@ def _raise_group_norm(op: Builder, node: ir.Node) -> None:
 
 @down("GroupNormalization")
 @down("CausalConvWithState", "LinearAttention", "MeanVarianceNormalization", at=29)
-def _lower_redefined(form: Form) -> None:
-    raise Error(f"the op was defined anew in opset {form.schema.since}")
+def _lower_redefined(draft: NodeDraft) -> None:
+    raise Error(f"the op was defined anew in opset {draft.schema.since}")
 
 
 @up("Dropout", at=10)
@@ -78,13 +78,13 @@ def _raise_dropout(op: Builder, node: ir.Node) -> None:
 
 
 @down("Dropout", at=12)
-def _lower_dropout(form: Form) -> None:
-    if 2 in form.inputs and form.take_constant(2).any():
+def _lower_dropout(draft: NodeDraft) -> None:
+    if 2 in draft.inputs and draft.take_constant(2).any():
         raise Error("it is in training mode")
-    if any(map(walk.is_used, form.node.outputs[1:])):
+    if any(map(walk.is_used, draft.node.outputs[1:])):
         raise Error("its mask is used, which the old op leaves undefined")
-    form.inputs.pop(1, None)
-    form.drop("seed")
+    draft.inputs.pop(1, None)
+    draft.drop("seed")
 
 
 @around("Dropout")
@@ -97,11 +97,11 @@ def inference_dropout(
 
 
 @down("Gemm", at=29)
-def _lower_gemm(form: Form) -> None:
-    if len(form.sizes()) != 2:
+def _lower_gemm(draft: NodeDraft) -> None:
+    if len(draft.sizes()) != 2:
         raise Error("its first input is no matrix")
-    if form.get("beta") == 0:
-        form.inputs.pop(2, None)  # or its infinities would count
+    if draft.get("beta") == 0:
+        draft.inputs.pop(2, None)  # or its infinities would count
 
 
 @around("Gemm")
@@ -112,6 +112,6 @@ def on_rows(op: Builder, a: Expr, b: Expr, c: Expr | None = None, **settings: An
 
 
 @down("Attention", at=24)
-def _lower_short_mask(form: Form) -> None:
-    if 3 in form.inputs and (4 in form.inputs or form.sizes(3)[-1] != form.sizes(1)[-2]):
+def _lower_short_mask(draft: NodeDraft) -> None:
+    if 3 in draft.inputs and (4 in draft.inputs or draft.sizes(3)[-1] != draft.sizes(1)[-2]):
         raise Error("its mask may be shorter than its keys")

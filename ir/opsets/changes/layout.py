@@ -12,15 +12,15 @@ from acdc.ir.build.expr import Expr, Results
 from acdc.ir.build.idioms import INT64, Extent
 from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error
-from acdc.ir.opsets.form import Form
+from acdc.ir.opsets.draft import NodeDraft
 from acdc.ir.opsets.registry import around, down, up
 
 
 @down("Constant", at=12)
-def _lower_constant(form: Form) -> None:
-    tensor = stored_tensor(form.node.outputs[0])
-    form.attributes.clear()
-    form.set("value", tensor)
+def _lower_constant(draft: NodeDraft) -> None:
+    tensor = stored_tensor(draft.node.outputs[0])
+    draft.attributes.clear()
+    draft.set("value", tensor)
 
 
 @around("Identity")
@@ -34,11 +34,11 @@ def sliced_shape(op: Builder, x: Expr, *, start: int, end: int | None) -> Result
 
 
 @down("Reshape", at=14)
-def _lower_reshape(form: Form) -> None:
+def _lower_reshape(draft: NodeDraft) -> None:
     """In the old op, a size of 0 stands for the input's size on that axis."""
-    x, wanted = form.inputs[0], form.inputs[1].contents
+    x, wanted = draft.inputs[0], draft.inputs[1].contents
     if x.static_shape is not None and 0 not in x.static_shape:
-        form.drop("allowzero")
+        draft.drop("allowzero")
     elif wanted is not None:
         sizes, own = list(wanted.flat), dict(enumerate(x.shape or ()))
         is_safe = all(
@@ -46,7 +46,7 @@ def _lower_reshape(form: Form) -> None:
             for axis, size in enumerate(sizes)
         )
         if is_safe or -1 in sizes:  # the standard forbids a 0 beside a -1
-            form.drop("allowzero")
+            draft.drop("allowzero")
 
 
 @around("Reshape")
@@ -72,12 +72,12 @@ def _raise_split(op: Builder, node: ir.Node) -> None:
 
 
 @down("Split", at=18)
-def _lower_split(form: Form) -> None:
+def _lower_split(draft: NodeDraft) -> None:
     """The old op makes equal parts only."""
-    if "num_outputs" in form.attributes and (shape := form.inputs[0].shape) is not None:
-        size = shape[form.get("axis")]
-        if isinstance(size, int) and size % form.get("num_outputs") == 0:
-            form.drop("num_outputs")
+    if "num_outputs" in draft.attributes and (shape := draft.inputs[0].shape) is not None:
+        size = shape[draft.get("axis")]
+        if isinstance(size, int) and size % draft.get("num_outputs") == 0:
+            draft.drop("num_outputs")
 
 
 @around("Split")
@@ -99,8 +99,8 @@ def explicit_parts(
 
 
 @down("Pad", at=19)
-def _lower_pad(form: Form) -> None:
-    form.refuse_values("mode", ("wrap",))
+def _lower_pad(draft: NodeDraft) -> None:
+    draft.refuse_values("mode", ("wrap",))
 
 
 @around("Pad")

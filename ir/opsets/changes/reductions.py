@@ -9,7 +9,7 @@ from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr, Results
 from acdc.ir.errors import Error
-from acdc.ir.opsets.form import Form
+from acdc.ir.opsets.draft import NodeDraft
 from acdc.ir.opsets.registry import Rule, around, around_each, down, up
 
 _REDUCTIONS = tuple(
@@ -33,13 +33,13 @@ def _raise_softmax(op: Builder, node: ir.Node) -> None:
 
 
 @down("Softmax", "LogSoftmax", "Hardmax")
-def _lower_softmax(form: Form) -> None:
+def _lower_softmax(draft: NodeDraft) -> None:
     """The old op works on all axes from `axis` on."""
-    axis = form.get("axis")
-    if axis != -1 and axis != len(form.sizes()) - 1:
+    axis = draft.get("axis")
+    if axis != -1 and axis != len(draft.sizes()) - 1:
         raise Error("its axis is not the last")
-    shape = form.inputs[0].shape
-    form.set("axis", len(shape) - 1 if shape else -1)
+    shape = draft.inputs[0].shape
+    draft.set("axis", len(shape) - 1 if shape else -1)
 
 
 @around_each("Softmax", "LogSoftmax", "Hardmax")
@@ -66,11 +66,11 @@ def _last_index(op_type: str) -> Rule:
 
 @down("ReduceSum", at=13)
 @down(*_REDUCTIONS, at=18)
-def _lower_reduction(form: Form) -> None:
-    if 1 in form.inputs and form.inputs[1].shape == (0,):
-        del form.inputs[1]
-    if 1 in form.inputs:
-        form.drop("noop_with_empty_axes")
+def _lower_reduction(draft: NodeDraft) -> None:
+    if 1 in draft.inputs and draft.inputs[1].shape == (0,):
+        del draft.inputs[1]
+    if 1 in draft.inputs:
+        draft.drop("noop_with_empty_axes")
 
 
 @around_each("ReduceSum", *_REDUCTIONS)

@@ -11,7 +11,7 @@ from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr, Results
 from acdc.ir.errors import Error
-from acdc.ir.opsets.form import Form
+from acdc.ir.opsets.draft import NodeDraft
 from acdc.ir.opsets.registry import around, down, refuse_to_raise, up
 
 _OLD_HAMMING = {"alpha": 25 / 46, "beta": 21 / 46}
@@ -42,22 +42,22 @@ def _raise_resize_inputs(op: Builder, node: ir.Node) -> None:
 
 
 @down("Resize")
-def _lower_resize_inputs(form: Form) -> None:
-    form.constants |= {i: np.zeros(0, np.float32) for i in (1, 2) if i not in form.inputs}
+def _lower_resize_inputs(draft: NodeDraft) -> None:
+    draft.constants |= {i: np.zeros(0, np.float32) for i in (1, 2) if i not in draft.inputs}
 
 
 @down("Resize", at=18)
-def _lower_resize_options(form: Form) -> None:
-    if form.get("mode") == "nearest":
-        form.drop("antialias")
-    if 3 not in form.inputs:
-        form.drop("keep_aspect_ratio_policy")
-    form.refuse_values("keep_aspect_ratio_policy", ("not_larger", "not_smaller"))
+def _lower_resize_options(draft: NodeDraft) -> None:
+    if draft.get("mode") == "nearest":
+        draft.drop("antialias")
+    if 3 not in draft.inputs:
+        draft.drop("keep_aspect_ratio_policy")
+    draft.refuse_values("keep_aspect_ratio_policy", ("not_larger", "not_smaller"))
 
 
 @down("Resize", at=19)
-def _lower_symmetric_resize(form: Form) -> None:
-    form.refuse_values("coordinate_transformation_mode", ("half_pixel_symmetric",))
+def _lower_symmetric_resize(draft: NodeDraft) -> None:
+    draft.refuse_values("coordinate_transformation_mode", ("half_pixel_symmetric",))
 
 
 @around("Resize")
@@ -92,9 +92,9 @@ def _raise_roi_align(op: Builder, node: ir.Node) -> None:
 
 
 @down("RoiAlign")
-def _lower_roi_align(form: Form) -> None:
-    form.refuse_values("coordinate_transformation_mode", ("half_pixel",))
-    form.drop("coordinate_transformation_mode")
+def _lower_roi_align(draft: NodeDraft) -> None:
+    draft.refuse_values("coordinate_transformation_mode", ("half_pixel",))
+    draft.drop("coordinate_transformation_mode")
 
 
 @up("GridSample")
@@ -104,35 +104,35 @@ def _raise_grid_sample(op: Builder, node: ir.Node) -> None:
 
 
 @down("GridSample")
-def _lower_grid_sample(form: Form) -> None:
-    if len(form.sizes()) != 4:
+def _lower_grid_sample(draft: NodeDraft) -> None:
+    if len(draft.sizes()) != 4:
         raise Error("it does not sample an image of two dimensions")
-    mode = form.get("mode")
-    form.set("mode", mode if mode == "nearest" else f"bi{mode}")
+    mode = draft.get("mode")
+    draft.set("mode", mode if mode == "nearest" else f"bi{mode}")
 
 
 @down("LpPool", at=18)
 @down("AveragePool", at=19)
-def _lower_dilations(form: Form) -> None:
-    if set(form.get("dilations") or ()) <= {1}:
-        form.drop("dilations")
+def _lower_dilations(draft: NodeDraft) -> None:
+    if set(draft.get("dilations") or ()) <= {1}:
+        draft.drop("dilations")
 
 
 @down("AveragePool", at=19)
-def _lower_negative_padding(form: Form) -> None:
-    steps = zip(form.get("strides") or (), form.get("kernel_shape"), strict=False)
-    if form.get("auto_pad").startswith("SAME") and any(stride > size for stride, size in steps):
+def _lower_negative_padding(draft: NodeDraft) -> None:
+    steps = zip(draft.get("strides") or (), draft.get("kernel_shape"), strict=False)
+    if draft.get("auto_pad").startswith("SAME") and any(stride > size for stride, size in steps):
         raise Error("its padding may be negative, on which onnxruntime's older kernel fails")
 
 
 @down("AveragePool", "MaxPool", at=22)
-def _lower_last_window(form: Form) -> None:
+def _lower_last_window(draft: NodeDraft) -> None:
     """With `ceil_mode`, the old op keeps a last window that starts past the input."""
-    if not form.get("ceil_mode") or form.get("auto_pad").startswith("SAME"):
+    if not draft.get("ceil_mode") or draft.get("auto_pad").startswith("SAME"):
         return
-    kernel, shape = form.get("kernel_shape"), form.inputs[0].shape
-    ones, pads = [1] * len(kernel), form.get("pads") or [0] * 2 * len(kernel)
-    strides, dilations = form.get("strides") or ones, form.get("dilations") or ones
+    kernel, shape = draft.get("kernel_shape"), draft.inputs[0].shape
+    ones, pads = [1] * len(kernel), draft.get("pads") or [0] * 2 * len(kernel)
+    strides, dilations = draft.get("strides") or ones, draft.get("dilations") or ones
     differs, rounds_up = False, False
     for axis, stride in enumerate(strides):
         reach, after = (kernel[axis] - 1) * dilations[axis] + 1, pads[len(kernel) + axis]
@@ -146,7 +146,7 @@ def _lower_last_window(form: Form) -> None:
     if differs and rounds_up:
         raise Error("its last window may start in the padding, where the old op keeps it")
     if differs:
-        form.drop("ceil_mode")
+        draft.drop("ceil_mode")
 
 
 @up("DFT")
@@ -155,9 +155,9 @@ def _raise_dft(op: Builder, node: ir.Node) -> None:
 
 
 @down("DFT")
-def _lower_dft(form: Form) -> None:
-    axis = int(form.take_constant(2).item()) if 2 in form.inputs else -2
-    form.set("axis", axis if axis >= 0 else axis + len(form.sizes()))
+def _lower_dft(draft: NodeDraft) -> None:
+    axis = int(draft.take_constant(2).item()) if 2 in draft.inputs else -2
+    draft.set("axis", axis if axis >= 0 else axis + len(draft.sizes()))
 
 
 @up("HammingWindow", at=29)
@@ -167,7 +167,7 @@ def _raise_hamming_window(op: Builder, node: ir.Node) -> None:
 
 
 @down("HammingWindow", at=29)
-def _lower_hamming_window(form: Form) -> None:
-    if any(np.float32(form.get(name)) != np.float32(old) for name, old in _OLD_HAMMING.items()):
+def _lower_hamming_window(draft: NodeDraft) -> None:
+    if any(np.float32(draft.get(name)) != np.float32(old) for name, old in _OLD_HAMMING.items()):
         raise Error("the old op has other coefficients")
-    form.drop(*_OLD_HAMMING)
+    draft.drop(*_OLD_HAMMING)

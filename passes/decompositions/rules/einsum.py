@@ -24,10 +24,10 @@ class Term(NamedTuple):
 
 @decomposition("Einsum")
 def einsum_by_matmul(op: Builder, *operands: Expr, equation: str) -> Results:
-    spelled, result = einsum.spell_out(equation, [x.rank for x in operands])
+    expanded, result = einsum.expand_equation(equation, [x.rank for x in operands])
     terms = [
         _diagonals(op, Term(idioms.widened(op, x), letters))
-        for x, letters in zip(operands, spelled, strict=True)
+        for x, letters in zip(operands, expanded, strict=True)
     ]
     while len(terms) > 1:
         pair = min(combinations(range(len(terms)), 2), key=lambda p: _cost(terms, p, result))

@@ -115,12 +115,12 @@ def hiding(op: Builder, hidden: Expr, like: Expr, fill: float = -math.inf) -> Ex
 def write_rows(op: Builder, cache: Expr, update: Expr, rows: Expr, axis: int) -> Expr:
     """`cache` with `update` at the positions `rows[b]` along an axis, for each batch entry b."""
     sizes, count = idioms.extents(op, cache), idioms.extent(op, update, axis)
-    lanes, rest = idioms.volume(sizes[:axis]), sizes[axis + 1 :]
-    starts = idioms.positions(op, lanes) * sizes[axis]
+    leading, rest = idioms.volume(sizes[:axis]), sizes[axis + 1 :]
+    starts = idioms.positions(op, leading) * sizes[axis]
     by_batch = idioms.reshape(op, starts, [sizes[0], idioms.volume(sizes[1:axis]), 1])
-    at = idioms.reshape(op, by_batch + op.Unsqueeze(rows, [1]), [lanes * count, 1])
-    table = idioms.reshape(op, cache, [lanes * sizes[axis], *rest])
-    written = op.ScatterND(table, at, idioms.reshape(op, update, [lanes * count, *rest]))
+    at = idioms.reshape(op, by_batch + op.Unsqueeze(rows, [1]), [leading * count, 1])
+    table = idioms.reshape(op, cache, [leading * sizes[axis], *rest])
+    written = op.ScatterND(table, at, idioms.reshape(op, update, [leading * count, *rest]))
     return idioms.reshape(op, written, sizes)
 
 

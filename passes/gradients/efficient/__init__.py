@@ -25,11 +25,11 @@ _EMITTED = """
     Sqrt Squeeze Sub Sum Transpose Unsqueeze Where
 """
 DEMANDS = Demands(_EMITTED.split(), providers=["cpu", "cuda"], is_dynamic=True)
-_SPELLINGS = {
-    schemas.NORMALIZE: norms.spelled,
-    schemas.SILU: launches.spelled_silu,
-    schemas.ATTEND: attention.spelled,
-    schemas.ROW_LOSSES: scores.spelled,
+_EXPANSIONS = {
+    schemas.NORMALIZE: norms.expanded,
+    schemas.SILU: launches.expanded_silu,
+    schemas.ATTEND: attention.expanded,
+    schemas.ROW_LOSSES: scores.expanded,
 }
 
 
@@ -53,7 +53,7 @@ def fuse(op: Builder, path: Path, pinned: Container[ir.Value]) -> bool:
             op.take(())
         elif ops.key_of(node) == ("", "Mul") and node.graph and is_on_gpu:
             op.scope = scope_of(node)
-            changed |= launches.respell_rotation(op, node, pinned)
+            changed |= launches.rewrite_rotation(op, node, pinned)
     rewriter = Rewriter(op, lambda node: node.outputs[0] in pinned or edges.has_edges(node))
     patterns = [*norms.PATTERNS, *[launches.SILU] * is_on_gpu]
     changed |= rewriter.apply(patterns, [node for node in nodes if node.graph]) > 0
@@ -62,10 +62,10 @@ def fuse(op: Builder, path: Path, pinned: Container[ir.Value]) -> bool:
     return changed
 
 
-def spell_out(op: Builder) -> None:
-    for node in [node for node in op.model.graph if ops.key_of(node) in _SPELLINGS]:
+def expand_fused_ops(op: Builder) -> None:
+    for node in [node for node in op.model.graph if ops.key_of(node) in _EXPANSIONS]:
         op.scope = scope_of(node)
         layer = walk.inputs(node)[1].producer() if ops.key_of(node) == schemas.ROW_LOSSES else None
-        op.replace(node, *_SPELLINGS[ops.key_of(node)](op, node))
+        op.replace(node, *_EXPANSIONS[ops.key_of(node)](op, node))
         if layer is not None:
             scores.spare_transposed_copy(op, layer)

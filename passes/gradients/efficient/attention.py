@@ -166,7 +166,7 @@ def _transposed(op: Builder, chain: Chain, keys: Expr) -> Expr:
 
 
 def _before_repeating(op: Builder, chain: Chain, x: Expr) -> Expr:
-    """Exporters spell out that each head of the keys serves several of the queries."""
+    """Exporters make explicit that each head of the keys serves several of the queries."""
     spread = chain.before(x, "Reshape")
     wide = chain.before(spread, "Expand")
     own = chain.before(wide, "Unsqueeze")
@@ -233,7 +233,7 @@ class _Block(_Whole):
         return self._op.Slice(x, [0], self.length, [POSITIONS])
 
 
-def spelled(op: Builder, node: ir.Node) -> list[Expr]:
+def expanded(op: Builder, node: ir.Node) -> list[Expr]:
     q, k, v, bias, reach = map(op, walk.inputs(node))
 
     def step(number: Expr, done: Expr) -> list[Expr]:

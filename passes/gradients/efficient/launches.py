@@ -1,4 +1,4 @@
-"""Respells a rotary embedding and a SiLU in fewer kernels, since on a GPU each costs a launch."""
+"""Rewrites a rotary embedding and a SiLU in fewer kernels, since on a GPU each costs a launch."""
 
 from collections.abc import Container
 
@@ -15,7 +15,7 @@ from acdc.passes.gradients.registry import register_gradient as vjp
 from acdc.passes.optimize.patterns import Pattern
 
 
-def respell_rotation(op: Builder, product: ir.Node, pinned: Container[ir.Value]) -> bool:
+def rewrite_rotation(op: Builder, product: ir.Node, pinned: Container[ir.Value]) -> bool:
     """`Concat(-second half, first half) * sines` swaps the halves, and gives the sines the sign."""
     chain, (turned, sines) = Chain(op, pinned), map(op, walk.inputs(product))
     if len(parts := chain.maker(turned, "Concat")) != 2 or not turned.fact.shape:
@@ -50,7 +50,7 @@ def _half_of(chain: Chain, part: Expr, start: int, width: int) -> Expr | None:
 SILU = Pattern(lambda op, x: x * op.Sigmoid(x), lambda op, x: op["acdc::SiLU"](x, outputs=2)[0])
 
 
-def spelled_silu(op: Builder, node: ir.Node) -> list[Expr]:
+def expanded_silu(op: Builder, node: ir.Node) -> list[Expr]:
     gate = op.Sigmoid(x := op(node.inputs[0]))
     return [x * gate, gate]
 

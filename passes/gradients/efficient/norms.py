@@ -36,7 +36,7 @@ PATTERNS = [
 ]
 
 
-def spelled(op: Builder, node: ir.Node) -> list[Expr]:
+def expanded(op: Builder, node: ir.Node) -> list[Expr]:
     x, epsilon = map(op, walk.inputs(node))
     root = op.Sqrt(op.ReduceMean(x * x, [-1]) + epsilon)
     return [x / root, root]

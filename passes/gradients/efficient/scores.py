@@ -27,7 +27,7 @@ _PACKED = ("com.microsoft", "MatMulNBits")
 
 
 def fuse(op: Builder, logs: ir.Node, path: Path, pinned: Container[ir.Value]) -> bool:
-    """The loss spells `Where(is_ignored, 0, -GatherElements(LogSoftmax(x @ w), classes))`."""
+    """The loss computes `Where(is_ignored, 0, -GatherElements(LogSoftmax(x @ w), classes))`."""
     chain, y = Chain(op, pinned), op(logs.inputs[0])
     layer, shape = y.value.producer(), y.fact.shape or (0,)
     if layer is None or key_of(layer) not in (("", "MatMul"), _PACKED) or y.value in pinned:
@@ -66,7 +66,7 @@ class _Matrix(NamedTuple):
     has_row_for_each_class: bool
 
 
-def spelled(op: Builder, node: ir.Node) -> list[Expr]:
+def expanded(op: Builder, node: ir.Node) -> list[Expr]:
     x, y, classes, is_ignored = map(op, walk.inputs(node))
     layer = y.value.producer()
     assert layer is not None

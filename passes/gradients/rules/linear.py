@@ -89,7 +89,7 @@ def gemm(
 def einsum_(op: Builder, g: Expr, y: Expr, *operands: Expr, equation: str) -> Gradients:
     """An operand's gradient is the same sum, with that operand and the result swapped."""
     ranks = [None if x.fact.shape is None else x.rank for x in operands]
-    terms, result = einsum.spell_out(equation, ranks)
+    terms, result = einsum.expand_equation(equation, ranks)
     batch = einsum.ELLIPSIS if einsum.ELLIPSIS in result else ""
 
     def gradient(index: int, x: Expr) -> Expr:

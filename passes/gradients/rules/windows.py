@@ -36,7 +36,7 @@ class Window:
     ) -> Self:
         """With the pads that the node spells out. What auto_pad means depends on the op."""
         rank = len(kernel)
-        spelled = settings["pads"] if settings["auto_pad"] == "NOTSET" else None
+        explicit = settings["pads"] if settings["auto_pad"] == "NOTSET" else None
         return cls(
             op,
             kernel,
@@ -44,7 +44,7 @@ class Window:
             settings["dilations"] or [1] * rank,
             [idioms.extent(op, wide, axis) for axis in range(2, 2 + rank)],
             [idioms.extent(op, narrow, axis) for axis in range(2, 2 + rank)],
-            spelled or [0] * 2 * rank,
+            explicit or [0] * 2 * rank,
         )
 
     def padded_by(self, totals: Sequence[Extent], auto_pad: str) -> Self:

@@ -82,7 +82,7 @@ def test_the_commands_take_it_under_any_file_name(name, tmp_path):
         assert finished.exit_code == 0, finished.output
 
 
-def spelled(model):
+def serialized(model):
     """A field that is empty means the same as one that is left out."""
     return [line for line in str(model).splitlines() if not line.endswith(': ""')]
 
@@ -91,7 +91,7 @@ def test_notes_and_metadata_stay_wherever_they_stand():
     for model in (oddities.notes_everywhere(), oddities.notes_that_are_not_utf8()):
         result = acdc.rewrite(model).to_proto()
         del result.graph.value_info[0]  # onnx-ir declares the initializer's type
-        assert spelled(result) == spelled(model)
+        assert serialized(result) == serialized(model)
 
 
 def test_sparse_weights_stay_sparse_until_a_caller_may_feed_them():

@@ -18,7 +18,7 @@ from acdc.ir.files.scratch import Exited, Workspace
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
-PATIENCE = 60
+TIMEOUT = 60
 ENDINGS = [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL]
 STUCK_RUNTIME = """
 import os, subprocess, sys, tempfile, time
@@ -69,7 +69,7 @@ def temporary(tmp_path, monkeypatch):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.02)
     return condition()

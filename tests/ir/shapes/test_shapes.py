@@ -58,7 +58,7 @@ def test_proven_shape(inputs, body, expected):
     assert proven(inputs, body) == expected
 
 
-def test_twins_share_what_is_proven_but_no_size_that_is_not():
+def test_equal_nodes_share_what_is_proven_but_no_size_that_is_not():
     model = kit.loaded("""g (float[n] x, float[n] z) => (a, b, c, d) {
         a = NonZero(x)  b = NonZero(z)  c = Neg(x)  d = Neg(x) }""")
     with remembering(model):

@@ -2,10 +2,10 @@
 
 import json
 
+import effect_ops
 import kit
 import numpy as np
 import onnx
-import probes
 import pytest
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
@@ -139,12 +139,12 @@ def test_a_side_path_that_acdc_cannot_follow_is_refused_not_dropped():
     model = model_of("""p = ai.onnx.contrib.Put<resource = "a">(x)
         d = ai.onnx.contrib.Get<resource = "a">()  y = Add(x, d)""")
     with pytest.raises(acdc.Error, match="cannot follow it"):
-        gradients(model, config=probes.CONFIG)
+        gradients(model, config=effect_ops.CONFIG)
 
 
 def test_a_registered_rule_is_used_and_verified(scratch_rules):
     model = model_of("h = ai.onnx.contrib.Cube(x)  y = Mul(h, x)")
-    options = {"verify": True, "custom_ops": [kit.EXTENSIONS], "config": probes.CONFIG}
+    options = {"verify": True, "custom_ops": [kit.EXTENSIONS], "config": effect_ops.CONFIG}
     acdc.register_gradient("ai.onnx.contrib::Cube")(lambda op, g, y, x: g * 3 * x * x)
     assert gradients(model, **options) == {"x": [32, 108]}
     with pytest.raises(acdc.Error, match="has a gradient rule already"):

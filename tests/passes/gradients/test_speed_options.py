@@ -148,7 +148,7 @@ def test_a_shape_that_does_not_fit_is_refused(shape, message):
         ("p = Pow(x, three)  c = Mul(cubic, p)  a = Add(x, c)  s = Mul(a, k)  b = Tanh(s)", "tanh"),
     ],
 )
-def test_a_spelled_out_gelu_is_fused_and_a_lookalike_is_not(bend, form):
+def test_a_expanded_gelu_is_fused_and_a_lookalike_is_not(bend, form):
     numbers = {"root": 2**0.5, "one": 1, "half": 0.5, "three": 3, "cubic": 0.044715, "k": 0.7978846}
 
     def reference(x):

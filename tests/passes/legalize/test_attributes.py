@@ -1,4 +1,4 @@
-"""Limits on attributes are met by respelling the op, on random calls."""
+"""Limits on attributes are met by rewriting the op, on random calls."""
 
 import random
 

@@ -1,7 +1,7 @@
+import effect_ops
 import kit
 import numpy as np
 import onnx
-import probes
 import pytest
 
 import acdc
@@ -50,7 +50,7 @@ def test_a_decomposition_keeps_an_old_opset_where_it_can():
 def test_the_policy_holds_for_ops_that_gradients_and_lowering_add():
     result = acdc.rewrite(unary("y = Cos(x)"), grad="y", wrt="x", deny="Neg", verify=True)
     assert "Neg" not in kit.op_types(result)
-    with pytest.raises(acdc.PolicyError, match="control edges and Assert are spelled with it"):
+    with pytest.raises(acdc.PolicyError, match="control edges and Assert are lowered to it"):
         acdc.rewrite(unary("a = my.Log(x) y = my.Log(x)"), deny="Unsqueeze")
 
 
@@ -87,9 +87,9 @@ def test_strip_keeps_the_order_that_held_through_a_stripped_op():
     model = unary("""a = ai.onnx.contrib.Log(x)  b = ai.onnx.contrib.Mystery(x)
         n = Neg(x)  y = ai.onnx.contrib.Log(n)""")
     result = acdc.rewrite(acdc.rewrite(model).to_proto(), strip="Mystery")
-    probes.world.reset()
+    effect_ops.world.reset()
     kit.run(result, x=X)
-    assert probes.world.log == [[-1, 2], [1, -2]]
+    assert effect_ops.world.log == [[-1, 2], [1, -2]]
 
 
 def test_a_stripped_dropout_masks_nothing():

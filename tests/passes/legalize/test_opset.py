@@ -72,7 +72,7 @@ def test_each_changed_default_is_a_listed_change():
                 assert new.since in dict(DOWN[op_type]), op_type
 
 
-def test_a_version_that_is_not_audited_is_not_respelled(monkeypatch):
+def test_a_version_that_is_not_audited_is_not_rewritten(monkeypatch):
     monkeypatch.setattr(older, "AUDITED", 21)
     with pytest.raises(acdc.Error, match="does not know how the op changed in opset 22"):
         acdc.rewrite(model_of("y = Sin(x)", 22), opset=21)

@@ -1,7 +1,7 @@
+import effect_ops
 import kit
 import numpy as np
 import onnx
-import probes
 import pytest
 
 import acdc
@@ -12,9 +12,9 @@ LOGS = """g (float[2] x) => (float[2] y) {
 
 
 def logged(model):
-    probes.world.reset()
+    effect_ops.world.reset()
     kit.run(model, x=X)
-    return probes.world.log
+    return effect_ops.world.log
 
 
 def test_stock_onnxruntime_misorders_what_a_rewrite_orders():
@@ -38,7 +38,7 @@ def test_a_gate_after_a_reshape_is_not_fused_away():
 
 
 def test_further_passes_apply_on_top_of_lifted_edges():
-    once = acdc.rewrite(kit.parse(LOGS), config=probes.CONFIG).to_proto()
+    once = acdc.rewrite(kit.parse(LOGS), config=effect_ops.CONFIG).to_proto()
     twice = acdc.rewrite(once, grad="y", wrt="x", seed="ones")
     assert kit.names(twice.model.graph.outputs) == ["y", "x_grad", "acdc.done"]
     assert (twice.report.control_edges, twice.report.undeclared_ops) == (1, [])
@@ -107,7 +107,7 @@ def test_effects_in_a_loop_happen_once_per_iteration_and_before_what_follows(tri
 
 
 @pytest.mark.parametrize("optimize", [True, False])
-def test_bernoulli_twins_stay_distinct(optimize):
+def test_equal_bernoullis_stay_distinct(optimize):
     model = kit.parse("""g (float[N] p) => (float[N] y) {
         a = Bernoulli(p)  b = Bernoulli(p)  d = Sub(a, b)  y = Abs(d) }""")
     half = np.full(4000, 0.5, np.float32)

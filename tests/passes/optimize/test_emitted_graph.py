@@ -42,7 +42,7 @@ def setting(attribute):
     return (value.dtype, str(value.shape), value.tobytes()) if hasattr(value, "dtype") else value
 
 
-def test_no_node_has_a_twin_and_none_is_dead():
+def test_no_node_is_a_duplicate_and_none_is_dead():
     graph = acdc.rewrite(tower(), grad=f"h{LAYERS}", loss="mse", optimizer="adamw").model.graph
     calls = Counter(
         (node.op_type, *node.inputs, *map(setting, node.attributes.values()))

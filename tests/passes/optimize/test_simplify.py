@@ -179,7 +179,7 @@ def test_a_loop_carries_only_what_it_changes(body, carried):
     assert [len(node.input) - 2 for node in graph.node if node.op_type == "Loop"] == [carried]
 
 
-def test_an_embedding_has_one_spelling():
+def test_an_embedding_has_one_form():
     model = kit.parse("g (int64[2] i) => (float[] y) { y = Gather<axis = 0>(table, i) }")
     result = rewritten(with_weights(model, table=(9, 3)), simplify=True)
     assert not result.to_proto().graph.node[0].attribute

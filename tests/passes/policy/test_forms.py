@@ -117,7 +117,7 @@ def test_many_copies_take_few_small_concats():
         ("Tanh:after=Mul", "a = Tanh(x) b = Mul(a, c) y = Tanh(b)"),
     ],
 )
-def test_a_spelling_gives_way_to_a_plainer_one(form, nodes):
+def test_a_form_gives_way_to_a_plainer_one(form, nodes):
     stored = """int64[2] open = {-1, 2}, float[1, 3] row = {1, 2, 3}, float[1, 1] c = {3},
         int64[1] last = {-1}, int64[1] far = {-9}, int64[1] two = {2}"""
     model = kit.parse(f"g (float[2, 3] x) => (float[] y) <{stored}> {{ {nodes} }}", 17)

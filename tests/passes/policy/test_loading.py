@@ -113,7 +113,7 @@ def test_what_onnxruntime_refuses_is_a_finding_at_its_node(fault):
 
 @pytest.mark.parametrize(
     ("model", "cause"),
-    [(between("[twin] b = Abs(a) [twin] p = Exp(b)"), "same node name"), (TOO_LATE, "IR version")],
+    [(between("[same] b = Abs(a) [same] p = Exp(b)"), "same node name"), (TOO_LATE, "IR version")],
 )
 def test_a_fault_that_a_rewrite_mends_is_found_and_fixed(model, cause):
     (found,) = checked(model)

@@ -8,7 +8,7 @@ from equivalence import with_weights
 
 import acdc
 from acdc.cli.main import main
-from acdc.passes.batching import lanes
+from acdc.passes.batching import signatures
 
 RANDOM = np.random.default_rng(0)
 BRANCHES = """then_branch = a () => (float[1, 4, 6] p) { p = Neg(x) },
@@ -77,7 +77,9 @@ def test_each_row_draws_its_own_noise():
 
 
 def test_verify_does_not_trust_the_transform(monkeypatch):
-    monkeypatch.setitem(lanes.SIGNATURES, ("", "ReduceMean"), lambda op, x: lanes._first())
+    monkeypatch.setitem(
+        signatures.SIGNATURES, ("", "ReduceMean"), lambda op, x: signatures._first()
+    )
     with pytest.raises(acdc.VerificationError, match="each row alone"):
         acdc.rewrite(model_of(UNLOOPED["a mean of everything"]), shape="batch=3", verify=True)
 

@@ -2,9 +2,9 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import effect_ops
 import kit
 import numpy as np
-import probes
 import pytest
 
 import acdc
@@ -44,19 +44,19 @@ def edges(body, functions="", **options):
 
 def rewritten(body, inputs="float[2] x", **options):
     model = kit.parse(f"g ({inputs}) => (float[2] y) {{ {body} }}")
-    return acdc.rewrite(model, config=probes.CONFIG, **options)
+    return acdc.rewrite(model, config=effect_ops.CONFIG, **options)
 
 
-def test_an_unused_effect_runs_once_and_twins_stay_two():
+def test_an_unused_effect_runs_once_and_duplicates_stay_two():
     result = rewritten(
         "a = ai.onnx.contrib.Log(x) b = ai.onnx.contrib.Log(x) s = Shape(b) y = Mul(x, x)",
         grad="y",
         wrt="x",
         seed="ones",
     )
-    probes.world.reset()
+    effect_ops.world.reset()
     kit.run(result, x=kit.floats(1, 2))
-    assert probes.world.log == [[1, 2], [1, 2]]
+    assert effect_ops.world.log == [[1, 2], [1, 2]]
 
 
 def test_write_waits_for_read_but_not_for_another_variable():
@@ -129,9 +129,9 @@ def test_a_listed_op_still_runs():
     result = rewritten(
         "a = ai.onnx.contrib.Mystery(x) s = Shape(a) y = Neg(x)", unordered="Mystery"
     )
-    probes.world.reset()
+    effect_ops.world.reset()
     kit.run(result, x=kit.floats(1, 2))
-    assert len(probes.world.log) == 1
+    assert len(effect_ops.world.log) == 1
     assert not result.report.undeclared_ops
 
 
@@ -190,11 +190,11 @@ def test_all_that_must_run_is_gathered_in_one_last_output():
     result = rewritten(
         '= ai.onnx.contrib.Store<resource = "a">(x) b = ai.onnx.contrib.Log(x) y = Neg(x)'
     )
-    probes.world.reset()
+    effect_ops.world.reset()
     outputs = kit.run(result, x=kit.floats(1, 2))
     assert list(outputs) == ["y", "acdc.done"]
     assert (outputs["acdc.done"].dtype, outputs["acdc.done"].shape) == (np.int64, (0,))
-    assert (probes.world.store, probes.world.log) == ({"a": 4}, [[1, 2]])
+    assert (effect_ops.world.store, effect_ops.world.log) == ({"a": 4}, [[1, 2]])
 
 
 def test_an_effect_that_an_output_needs_changes_nothing():

@@ -6,8 +6,8 @@ ACDC_PROGRAMS=2000 runs the full set.
 import os
 from itertools import product
 
+import effect_ops
 import kit
-import probes
 import pytest
 from programs import VARIABLES, Program
 
@@ -23,14 +23,14 @@ MODES = list(product([True, False], [False, True]))
 def behaviour(result, optimize, parallel, init=None):
     opened, init = kit.session(result, optimize, parallel), init or result.init_proto()
     state = {} if init is None else kit.run(init)
-    probes.world.reset()
+    effect_ops.world.reset()
     totals = []
     for x in INPUTS:
         outputs = kit.outputs(opened, {"x": x} | state)
         state = {name: outputs[f"{name}.next"] for name in state}
         totals.append(next(iter(outputs.values())).tolist())
     variables = VARIABLES | {name: value.tolist() for name, value in state.items()}
-    return totals, variables, probes.world.store, probes.world.log
+    return totals, variables, effect_ops.world.store, effect_ops.world.log
 
 
 def expected(program):
@@ -41,11 +41,11 @@ def expected(program):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_program_runs_in_program_order_and_rewrites_to_itself(seed):
     program = Program(seed)
-    result = acdc.rewrite(program.proto(), config=probes.CONFIG)
+    result = acdc.rewrite(program.proto(), config=effect_ops.CONFIG)
     for optimize, parallel in MODES:
         assert behaviour(result, optimize, parallel) == expected(program), (optimize, parallel)
     once = result.to_proto()
-    config = None if once.metadata_props else probes.CONFIG  # a changed model remembers its own
+    config = None if once.metadata_props else effect_ops.CONFIG  # a changed model remembers its own
     again = acdc.rewrite(once, config=config).to_proto()
     assert again.SerializeToString() == once.SerializeToString()
 
@@ -53,9 +53,9 @@ def test_program_runs_in_program_order_and_rewrites_to_itself(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_optimizer_keeps_the_order_before_and_after_lowering(seed):
     program = Program(seed)
-    result = acdc.rewrite(program.proto(), config=probes.CONFIG, simplify=True)
-    lowered = acdc.rewrite(program.proto(), config=probes.CONFIG)
-    again = acdc.rewrite(lowered.to_proto(), config=probes.CONFIG, simplify=True)
+    result = acdc.rewrite(program.proto(), config=effect_ops.CONFIG, simplify=True)
+    lowered = acdc.rewrite(program.proto(), config=effect_ops.CONFIG)
+    again = acdc.rewrite(lowered.to_proto(), config=effect_ops.CONFIG, simplify=True)
     for optimize, parallel in MODES:
         assert behaviour(result, optimize, parallel) == expected(program), (optimize, parallel)
     assert behaviour(again, True, True, lowered.init_proto()) == expected(program)
@@ -69,7 +69,7 @@ def test_programs_fail_and_the_proof_objects_without_one_kind_of_edge(kind, monk
         return (hazard for hazard in hazards.hazards(graph, effects) if hazard.kind != kind)
 
     def is_misordered(program):
-        result = acdc.rewrite(program.proto(), config=probes.CONFIG)
+        result = acdc.rewrite(program.proto(), config=effect_ops.CONFIG)
         return behaviour(result, True, False) != expected(program)
 
     monkeypatch.setattr(control_dependencies, "hazards", fewer)
@@ -78,4 +78,4 @@ def test_programs_fail_and_the_proof_objects_without_one_kind_of_edge(kind, monk
         victim = next(filter(is_misordered, map(Program, range(120))), None)
     assert victim is not None
     with pytest.raises(acdc.Error, match="may run before"):
-        acdc.rewrite(victim.proto(), config=probes.CONFIG)
+        acdc.rewrite(victim.proto(), config=effect_ops.CONFIG)

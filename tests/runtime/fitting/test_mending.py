@@ -1,10 +1,10 @@
-"""Which remedies of phrases join a table."""
+"""Which remedies of patterns join a table."""
 
 from types import SimpleNamespace
 
 import pytest
 
-from acdc.runtime.fitting import phrases, specimens
+from acdc.runtime.fitting import op_tests, patterns
 from acdc.runtime.fitting.runners import REFUSES, Fault
 
 
@@ -17,20 +17,20 @@ def mended(remedy, refuses, avoid):
             Fault(REFUSES, "") if is_untyped or refuses([n.op_type for n in model.graph]) else None
         )
 
-    phrase = next(one for one in specimens.usual() if one.remedy == remedy)
+    pattern = next(one for one in op_tests.usual() if one.remedy == remedy)
     table = {"policy": {}, "runtime": {"name": "npu", "deny": [], "avoid": avoid}}
-    return phrases.mended_for(phrase, table, SimpleNamespace(fault=fault))["runtime"]["deny"]
+    return patterns.mended_for(pattern, table, SimpleNamespace(fault=fault))["runtime"]["deny"]
 
 
 @pytest.mark.parametrize("avoid", [[], ["com.microsoft::Gelu"]])
-def test_an_op_that_fails_in_a_phrase_is_denied_even_if_it_is_avoided(avoid):
+def test_an_op_that_fails_in_a_pattern_is_denied_even_if_it_is_avoided(avoid):
     remedy = "com.microsoft::Gelu"
     assert mended(remedy, lambda ops: "Gelu" in ops, avoid) == [remedy]
     assert mended(remedy, lambda _: False, avoid) == []
     assert mended(remedy, lambda _: True, avoid) == []
 
 
-def test_a_phrase_counts_that_comes_only_of_avoiding_a_form():
+def test_a_pattern_counts_that_comes_only_of_avoiding_a_form():
     remedy = "AveragePool:after=Pad:count_include_pad=0"
 
     def refuses(ops):

@@ -69,12 +69,12 @@ def test_probe_finds_what_the_shipped_table_says():
         assert "Equal:bool" in probing.probe(runner, ["Equal"]).document["runtime"]["deny"]
 
 
-def test_probe_finds_a_phrase_that_is_fused_into_an_approximation():
+def test_probe_finds_a_pattern_that_is_fused_into_an_approximation():
     with runners.chosen("mnn", None) as runner:
         assert probing.probe(runner, ["Erf"]).document["runtime"]["deny"] == ["Erf"]
 
 
-def test_probe_keeps_only_the_remedy_that_a_phrase_needs():
+def test_probe_keeps_only_the_remedy_that_a_pattern_needs():
     with runners.chosen("opencv", None) as runner:
         denied = probing.probe(runner, ["Tanh", "Mul"]).document["runtime"]["deny"]
     assert "Tanh:after=Mul" in denied and "Mul:leading-ones" not in denied

@@ -18,7 +18,7 @@ from equivalence import assert_same, with_weights
 import acdc
 from acdc.cli.main import main
 from acdc.runtime.adapters import ADAPTERS
-from acdc.runtime.fitting import patience
+from acdc.runtime.fitting import timeouts
 
 COMMAND = shlex.join([sys.executable, faulty_runtime.__file__])
 LAYERS = """g (float[1, 2, 9, 9] x) => (float[1, 2, 3, 3] y) {
@@ -57,8 +57,8 @@ def test_a_model_that_runs_stays_as_it_is():
 def test_the_op_to_blame_is_ruled_out(kind, plant, monkeypatch):
     plant(f"{kind}:Softplus")
     if kind == "hang":
-        monkeypatch.setattr(patience, "_OVERHEAD", 1)
-        monkeypatch.setattr(patience, "_LEAST", 1)
+        monkeypatch.setattr(timeouts, "_OVERHEAD", 1)
+        monkeypatch.setattr(timeouts, "_LEAST", 1)
     result = acdc.rewrite(MODEL, on="faulty")
     assert result.report.fit.policy == {"deny": ["Softplus"]}
     assert_same(MODEL, result)
@@ -149,8 +149,8 @@ def test_a_short_limit_makes_no_hang_of_a_slow_run(plant):
 
 
 def test_a_runtime_that_is_slow_on_everything_gets_more_time(plant, monkeypatch):
-    monkeypatch.setattr(patience, "_OVERHEAD", 0.05)
-    monkeypatch.setattr(patience, "_LEAST", 0.05)
+    monkeypatch.setattr(timeouts, "_OVERHEAD", 0.05)
+    monkeypatch.setattr(timeouts, "_LEAST", 0.05)
     plant("slow:Softplus slow:Relu")
     model = kit.parse("g (float[4] x) => (float[4] y) { y = Softplus(x) }")
     assert not acdc.rewrite(
@@ -260,7 +260,7 @@ def test_a_runtime_that_fails_on_a_random_op_does_not_pass(fault, message, plant
     assert caught.match("--cut noise")
 
 
-def test_a_random_op_that_the_runtime_lacks_is_spelled_with_another(plant):
+def test_a_random_op_that_the_runtime_lacks_is_emulated_with_another(plant):
     plant("refuse:Dropout")
     text = """g (float[4, 8] x) => (float[4, 8] y) <float ratio = {0.25}, bool on = {1}> {
         kept = Dropout(x, ratio, on) y = Tanh(kept) }"""

@@ -67,7 +67,7 @@ def calling(*arguments, content=None):
     return turn("assistant", content, tool_calls=[{"id": "1", "function": f} for f in functions])
 
 
-def spelled(tokenizer, ids, counts):
+def decoded(tokenizer, ids, counts):
     """With what is learnt in guillemets."""
     runs = groupby(zip(ids, counts, strict=True), lambda pair: pair[1])
     texts = ((counted, tokenizer.decode([token for token, _ in run])) for counted, run in runs)
@@ -79,7 +79,7 @@ def learnt(source, said, tools=None, added=(), stops=()):
     tokenizer.add_tokens(list(added))
     replies = Replies(Template(tokenizer), tokenizer.convert_tokens_to_ids(list(stops)))
     said, _ = chat_parts.shown(replies.template, chat.turns(said), tools)
-    return spelled(tokenizer, *replies.tokenized(said, tools, 0))
+    return decoded(tokenizer, *replies.tokenized(said, tools, 0))
 
 
 @pytest.mark.parametrize("added", [(), ("<user>", "<assistant>", "<end>", "<eot>", "<exit>")])
@@ -239,7 +239,7 @@ def read(llama, monkeypatch):
     """What `train` makes of a file's first row."""
 
     def add_predicted(tokens, ids, counts, row):
-        raise Read(spelled(tokens.tokenizer, ids, counts))
+        raise Read(decoded(tokens.tokenizer, ids, counts))
 
     def run(data, source=ENCODES, **flags):
         language.tokenizer(chat_template=source).save_pretrained("tokenizer")

@@ -108,8 +108,8 @@ def class_label(*names):
     return {"_type": "ClassLabel", "names": names}
 
 
-def labels_of(*spelled, declared=()):
-    labels = Labels.of(np.array(spelled))
+def labels_of(*written, declared=()):
+    labels = Labels.of(np.array(written))
     labels.declare(declared)
     return labels
 
@@ -312,7 +312,7 @@ def test_a_files_classes_that_are_not_the_models_are_refused(classes):
 
 
 @pytest.mark.parametrize(
-    ("spelled", "classes", "places"),
+    ("written", "classes", "places"),
     [
         (["1234", "01234", "99"], ["99", "01234", "1234"], [2, 1, 0]),
         ([str(10**18 + 1), str(10**18)], [str(10**18), str(10**18 + 1)], [1, 0]),
@@ -320,8 +320,8 @@ def test_a_files_classes_that_are_not_the_models_are_refused(classes):
         (["True", "half", "false"], ["false", "half", "True"], [2, 1, 0]),
     ],
 )
-def test_labels_are_one_class_only_if_they_mean_the_same(spelled, classes, places):
-    labels = labels_of(*spelled)
+def test_labels_are_one_class_only_if_they_mean_the_same(written, classes, places):
+    labels = labels_of(*written)
     assert (labels.classes(None), labels.numbered(classes, None).tolist()) == (classes, places)
 
 

@@ -1,7 +1,7 @@
+import effect_ops
 import kit
 import node_cases
 import numpy as np
-import probes
 import pytest
 from programs import Program
 
@@ -30,10 +30,10 @@ def test_the_interpreter_does_what_the_same_program_does_in_python(seed):
     program, inputs = Program(seed), [kit.floats(2, 9), kit.floats(4, 1)]
     totals, variables, world = program.reference(inputs)
     running = interpreter(program.proto())
-    probes.world.reset()
+    effect_ops.world.reset()
     assert [next(iter(running.run({"x": x}).values())).tolist() for x in inputs] == totals
     assert {name: running.state[name].tolist() for name in variables} == variables
-    assert (probes.world.store, probes.world.log) == (world.store, world.log)
+    assert (effect_ops.world.store, effect_ops.world.log) == (world.store, world.log)
 
 
 def test_the_interpreter_agrees_with_onnxruntime_on_control_flow():

@@ -146,20 +146,20 @@ def test_a_fully_masked_attention_row_has_a_zero_gradient():
     )
 
 
-SPELLED_OUT_NORM = """
+DECOMPOSED_NORM = """
     m = ReduceMean<axes = [AXIS]>(x)  c = Sub(x, m)  p = Pow(c, two)
     v = ReduceMean<axes = [AXIS]>(p)  e = Add(v, eps)  d = Sqrt(e)  u = Div(c, d)
     s = Mul(u, w)  y = Add(s, b)"""
 
 
 @pytest.mark.parametrize("axis", [-1, 1])
-def test_a_spelled_out_layer_norm_is_fused_only_over_the_last_axis(axis):
+def test_a_expanded_layer_norm_is_fused_only_over_the_last_axis(axis):
     def reference(x, w, b):
         centered = x - x.mean(axis, keepdim=True)
         return centered / (centered.square().mean(axis, keepdim=True) + 0.01).sqrt() * w + b
 
     body, stored = (
-        SPELLED_OUT_NORM.replace("AXIS", str(axis)),
+        DECOMPOSED_NORM.replace("AXIS", str(axis)),
         "float two = {2}, float eps = {0.01}",
     )
     arrays = {"x": normal(2, 3, 130), "w": normal(130), "b": normal(130) + 1}

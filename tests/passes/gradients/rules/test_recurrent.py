@@ -65,10 +65,10 @@ class Recurrence:
             inputs = inputs[:-4]
         outputs = ", ".join(f"o{i}" if i in used else '""' for i in range(max(used) + 1))
         settings = {"hidden_size": WIDTH, **self.attributes}
-        spelled = ", ".join(f"{name} = {json.dumps(value)}" for name, value in settings.items())
+        attributes = ", ".join(f"{name} = {json.dumps(value)}" for name, value in settings.items())
         flat = " ".join(f"f{i} = Flatten<axis = 0>(o{i})" for i in used)
         joined = f"y = Concat<axis = 1>({', '.join(f'f{i}' for i in used)})"
-        return f"{outputs} = {self.op_type}<{spelled}>({inputs}) {flat} {joined}"
+        return f"{outputs} = {self.op_type}<{attributes}>({inputs}) {flat} {joined}"
 
     def stored(self):
         listed = ", ".join(map(str, self.lengths or ()))

@@ -24,7 +24,7 @@ SAMPLERS = [
 ]
 
 
-def spelled(**attributes):
+def attribute_text(**attributes):
     return ", ".join(f"{name} = {value!r}".replace("'", '"') for name, value in attributes.items())
 
 
@@ -51,9 +51,8 @@ def test_grid_sample(rank, mode, padding, align):
     pick = random.Random(f"{rank} {mode} {padding} {align}")
     opset = pick.choice([16, 20]) if rank == 2 else 20
     name = f"bi{mode}" if opset == 16 and mode != "nearest" else mode
-    body = (
-        f"y = GridSample<{spelled(mode=name, padding_mode=padding, align_corners=align)}>(x, grid)"
-    )
+    attributes = attribute_text(mode=name, padding_mode=padding, align_corners=align)
+    body = f"y = GridSample<{attributes}>(x, grid)"
     x, grid = draw(2, 3, *between(pick, 2, 6, rank)), draw(2, *between(pick, 2, 4, rank), rank) * 2
     settings = {"order": 1, "opset": opset, "sizes": pick.choice(["open", "fixed"])}
     result = match(body, sampler(mode, padding, align), x=x, grid=grid, **settings)
@@ -63,7 +62,7 @@ def test_grid_sample(rank, mode, padding, align):
 @pytest.mark.parametrize("align", [0, 1])
 @pytest.mark.parametrize("padding", PADDINGS)
 def test_grid_sample_on_pixels_and_borders_follows_pytorch(padding, align):
-    body = f"y = GridSample<{spelled(padding_mode=padding, align_corners=align)}>(x, grid)"
+    body = f"y = GridSample<{attribute_text(padding_mode=padding, align_corners=align)}>(x, grid)"
     steps = np.arange(-14, 15) / 4
     grid = np.stack(np.meshgrid(steps, steps), -1)[None].repeat(2, 0)
     for shape in [(4 + align, 4 + align), (1, 4 + align)]:
@@ -138,8 +137,8 @@ def test_deform_conv(seed):
     feeds["offset"] = draw(2, offset_group * count * 2, *places)
     if seed % 3:
         feeds |= {"b": draw(outputs * group), "mask": draw(2, offset_group * count, *places)}
-    groups = spelled(group=group, offset_group=offset_group)
-    steps = spelled(strides=strides, dilations=dilations, pads=pads)
+    groups = attribute_text(group=group, offset_group=offset_group)
+    steps = attribute_text(strides=strides, dilations=dilations, pads=pads)
     body = f"y = DeformConv<{groups}, {steps}>({', '.join(feeds)})"
     result = match(body, reference, order=1, opset=19, sizes=["open", "fixed"][seed % 2], **feeds)
     assert_unchanged(body, result, 19, **feeds)
@@ -169,7 +168,7 @@ def test_causal_conv_with_state(seed):
     feeds = {"x": signal(length), "w": draw(6, 1, width)}
     if width > 1 and seed % 3:
         feeds |= {"b": draw(6), "past": signal((width - 1) * gap)}
-    settings = spelled(activation=activation, dilation=gap, channels_last=last)
+    settings = attribute_text(activation=activation, dilation=gap, channels_last=last)
     body = f"""out, state = com.microsoft.CausalConvWithState<{settings}>({", ".join(feeds)})
                y = Concat<axis = {2 - last}>(out, state)"""
     result = match(body, reference, order=1, sizes=["open", "fixed"][seed % 2], **feeds)
@@ -199,7 +198,7 @@ def test_causal_conv_with_a_window_of_states_is_refused():
     ],
 )
 def test_fused_conv(activation, function):
-    settings = spelled(group=2, strides=[2, 1], pads=[1, 0, 1, 0], **activation)
+    settings = attribute_text(group=2, strides=[2, 1], pads=[1, 0, 1, 0], **activation)
     body = f"y = com.microsoft.FusedConv<{settings}>(x, w, b, z)"
     feeds = {"x": draw(2, 4, 5, 4), "w": draw(6, 2, 3, 2), "b": draw(6), "z": draw(2, 6, 3, 3)}
 
@@ -241,7 +240,7 @@ def test_roi_align(seed):
         settings["coordinate_transformation_mode"] = "output_half_pixel"
     rois, images = boxes(seed, 5)
     feeds = {"x": draw(2, 3, 7, 9).astype("f"), "rois": rois.astype("f"), "images": images}
-    body = f"y = RoiAlign<{spelled(**settings)}>(x, rois, images)"
+    body = f"y = RoiAlign<{attribute_text(**settings)}>(x, rois, images)"
     model = model_of(body, feeds, opset, sizes=pick.choice(["open", "fixed"]))
     result = acdc.rewrite(model, grad="y", wrt=["x", "rois"])
     assert_unchanged(body, result, opset, **feeds)
@@ -258,7 +257,7 @@ def test_max_roi_pool(seed):
     rois = np.column_stack([images, rois.round()])  # scaled, some corners are halves
     x = np.random.default_rng(seed).permutation(2 * 3 * 7 * 9).reshape(2, 3, 7, 9) / 4 - 60.1
     feeds = {"x": x.astype("f"), "rois": rois.astype("f")}
-    settings = spelled(pooled_shape=shape, spatial_scale=[0.5, 1.0][seed % 2])
+    settings = attribute_text(pooled_shape=shape, spatial_scale=[0.5, 1.0][seed % 2])
     body = f"y = MaxRoiPool<{settings}>(x, rois)"
     model, weights = model_of(body, feeds), draw(6, 3, *shape).astype("f")
     outputs = kit.run(acdc.rewrite(model, grad="y", wrt=list(feeds)), y_grad=weights, **feeds)
@@ -296,7 +295,7 @@ def test_no_boxes_give_a_gradient_of_zeros(body):
         ("DeformConv", 19, {"x": draw(1, 1, 3, 3), "w": draw(2, 1, 2, 2), "o": draw(1, 8, 2, 2)}),
     ],
 )
-def test_denied_samplers_are_spelled_out(op_type, opset, feeds):
+def test_denied_samplers_are_expanded(op_type, opset, feeds):
     feeds = {n: x.astype("f") if x.dtype.kind == "f" else x for n, x in feeds.items()}
     body = f"y = {op_type}({', '.join(feeds)})"
     result = acdc.rewrite(model_of(body, feeds, opset), deny=[op_type])

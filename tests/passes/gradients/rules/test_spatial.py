@@ -116,8 +116,8 @@ def test_conv(seed):
 def test_conv_with_dilations_and_auto_pad_follows_the_standard(open_sizes):
     arrays = {"x": normal(1, 2, 9), "w": normal(3, 2, 4)}
     model, feeds = one_node("Conv", arrays, open_sizes, auto_pad="SAME_LOWER", dilations=[3])
-    spelled, _ = one_node("Conv", arrays, open_sizes, pads=[5, 4], dilations=[3])
-    seed, expected = backward(spelled, feeds, "xw")
+    explicit, _ = one_node("Conv", arrays, open_sizes, pads=[5, 4], dilations=[3])
+    seed, expected = backward(explicit, feeds, "xw")
     result = acdc.rewrite(model, grad="y", wrt=["x", "w"]).to_proto()
     found = ReferenceEvaluator(result).run(["x_grad", "w_grad"], feeds | {"y_grad": seed})
     for actual, wanted in zip(found, expected.values(), strict=True):

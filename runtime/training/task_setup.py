@@ -1,4 +1,4 @@
-"""From a model and the flags to an objective's brief, and from the objective back to the graph."""
+"""From a model and the flags to an objective's spec, and from the objective back to the graph."""
 
 from collections.abc import Callable
 
@@ -20,16 +20,16 @@ from acdc.passes.training.caches import accept_empty_caches
 from acdc.runtime.folders.description import Description
 from acdc.runtime.folders.export import Export
 from acdc.runtime.folders.sentences import Sentences
-from acdc.runtime.objectives.brief import Brief
 from acdc.runtime.objectives.objective import Objective
+from acdc.runtime.objectives.task_spec import TaskSpec
 from acdc.runtime.training.settings import Goal
 
 _OPSET = 13
 
 
-def brief(
+def task_spec(
     export: Export, goal: Goal, teacher: Description | None = None, has_own_targets: bool = False
-) -> Brief:
+) -> TaskSpec:
     """For arrays, a model has its own loss unless the flags add one."""
     has_own_loss = has_own_targets and not (goal.loss.loss or goal.head or teacher)
     with in_file(export.path):
@@ -37,12 +37,12 @@ def brief(
     folder = export.folder
     sentences = Sentences.of(folder.root) if folder and goal.heeds_sentences else None
     model = Description(export.model, output, folder, sentences)
-    return Brief(model, goal.reading, goal.loss, goal.head, goal.pooling, teacher)
+    return TaskSpec(model, goal.reading, goal.loss, goal.head, goal.pooling, teacher)
 
 
 def options_for(objective: Objective, options: Options) -> Options:
     """With its loss and its head."""
-    flags = {"grad": (objective.brief.model.output,), "loss": objective.loss}
+    flags = {"grad": (objective.spec.model.output,), "loss": objective.loss}
     if objective.head is None:
         return options.with_flags(**flags)
     size, classes, pooling = objective.head
@@ -51,7 +51,7 @@ def options_for(objective: Objective, options: Options) -> Options:
 
 def judged_output(prepared: ir.Model, objective: Objective, goal: Goal) -> str:
     if objective.head is None:
-        return objective.brief.model.output
+        return objective.spec.model.output
     if goal.output not in (None, scores := walk.name(prepared.graph.outputs[0])):
         raise Error("with --head, the loss judges the head. Leave --grad out.")
     return scores

@@ -8,22 +8,22 @@ from acdc.ir import edits, walk
 from acdc.ir.constants import CONTENTS_LIMIT
 
 
-def merge_twins(graph: ir.Graph, is_pinned: Callable[[ir.Node], bool]) -> bool:
+def merge_common_subexpressions(graph: ir.Graph, is_pinned: Callable[[ir.Node], bool]) -> bool:
     first: dict[Hashable, ir.Node] = {}
-    twins = []
+    duplicates = []
     for node in graph:
-        key = None if is_pinned(node) or walk.bodies(node) else _twin_key(node)
+        key = None if is_pinned(node) or walk.bodies(node) else _expression_key(node)
         if key is None or any(map(ir.Value.is_graph_output, node.outputs)):
             continue
         if (original := first.setdefault(key, node)) is not node:
             for copy, value in zip(node.outputs, original.outputs, strict=True):
                 copy.replace_all_uses_with(value)
-            twins.append(node)
-    edits.remove(twins)
-    return bool(twins)
+            duplicates.append(node)
+    edits.remove(duplicates)
+    return bool(duplicates)
 
 
-def _twin_key(node: ir.Node) -> Hashable | None:
+def _expression_key(node: ir.Node) -> Hashable | None:
     settings: list[Hashable] = []
     for name, attribute in sorted(node.attributes.data.items()):
         if attribute.type == ir.AttributeType.TENSOR:

@@ -1,4 +1,4 @@
-"""Respells whole phrases for a runtime, where no replacement of one node would do."""
+"""Respells whole patterns for a runtime, where no replacement of one node would do."""
 
 import math
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ _FLOAT = ir.DataType.FLOAT
 _WITH_ROUNDED_BIAS = "dynamic quantization with a rounded bias"
 
 
-def respell_phrases(model: ir.Model, context: Context) -> bool:
+def rewrite_patterns(model: ir.Model, context: Context) -> bool:
     options, found = context.options, 0
     for name, patterns, is_judged in _suitable(options):
         op, effects = Builder(model), context.effects(model)

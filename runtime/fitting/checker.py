@@ -41,7 +41,7 @@ _NOTABLE = 2e-2
 """An error that is worth a note in any precision."""
 
 
-class Examiner:
+class RuntimeChecker:
     def __init__(
         self,
         source: load.Source,
@@ -158,7 +158,7 @@ class Examiner:
         if result.report.control_edges or DONE in map(walk.name, result.model.graph.outputs):
             warnings.append(
                 f"Only outputs were compared. {self.name} may drop or reorder effects, such as an "
-                "Assert, which are spelled for onnxruntime."
+                "Assert, which are lowered for onnxruntime."
             )
         if (own := trials.precision or FAST_FLOAT32) > self._allowed(result):
             bits = round(-math.log2(own.roundoff))

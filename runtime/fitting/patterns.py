@@ -14,8 +14,8 @@ from acdc.passes.config.layers import options_for
 from acdc.passes.config.runtime import Runtime
 from acdc.passes.default_pipeline import default_pipeline
 from acdc.passes.result import compile_model
+from acdc.runtime.fitting.op_tests import OpTest
 from acdc.runtime.fitting.parts import case_of, declare_outputs
-from acdc.runtime.fitting.specimens import Specimen
 from acdc.runtime.fitting.trials import Trials
 from acdc.runtime.judge.precision import FLOAT32
 
@@ -25,30 +25,30 @@ Document = dict[str, Any]
 _PERMITTED = {"approximate": True, "break_qdq": True}
 
 
-def mended_for(phrase: Specimen, table: Document, trials: Trials) -> Document:
-    """With the phrase's remedy, if the phrase is wrong by this table, and right with that."""
+def mended_for(pattern: OpTest, table: Document, trials: Trials) -> Document:
+    """With the pattern's remedy, if the pattern is wrong by this table, and right with that."""
     mended = copy.deepcopy(table)
-    if phrase.remedy in KEYS:
-        mended["policy"][phrase.remedy] = True
+    if pattern.remedy in KEYS:
+        mended["policy"][pattern.remedy] = True
     else:
-        mended["runtime"]["deny"] = sorted({*table["runtime"]["deny"], phrase.remedy})
-    # What is only avoided stays in some models, and in others gives way to such a phrase.
+        mended["runtime"]["deny"] = sorted({*table["runtime"]["deny"], pattern.remedy})
+    # What is only avoided stays in some models, and in others gives way to such a pattern.
     plain = table | {"runtime": table["runtime"] | {"avoid": []}}
     tables = (table, plain) if table["runtime"].get("avoid") else (table,)
-    is_wrong = any(_is_right(phrase, one, trials) is False for one in tables)
-    return mended if is_wrong and _is_right(phrase, mended, trials) else table
+    is_wrong = any(_is_right(pattern, one, trials) is False for one in tables)
+    return mended if is_wrong and _is_right(pattern, mended, trials) else table
 
 
-def _is_right(phrase: Specimen, table: Document, trials: Trials) -> bool | None:
+def _is_right(pattern: OpTest, table: Document, trials: Trials) -> bool | None:
     """None if the table cannot be met."""
     runtime = Runtime.read(table["runtime"] | {"allow": []}, Path())  # --op measures only some
     config = Config(policy=read_policy(table["policy"], "[policy]"), runtime=runtime)
-    proto = onnx.shape_inference.infer_shapes(phrase.model())
+    proto = onnx.shape_inference.infer_shapes(pattern.model())
     try:
         result = compile_model(proto, options_for(config, None, _PERMITTED), default_pipeline())
     except Error:
         return None
-    case = case_of(ir.from_proto(proto), {name: phrase.arrays[name] for name in phrase.fed})
+    case = case_of(ir.from_proto(proto), {name: pattern.arrays[name] for name in pattern.fed})
     declare_outputs(result.model, case)
-    # A converter may put an approximation in a phrase's place, whose error adds up over layers.
+    # A converter may put an approximation in a pattern's place, whose error adds up over layers.
     return trials.fault(result.model, [case], FLOAT32) is None

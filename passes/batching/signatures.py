@@ -14,7 +14,7 @@ from acdc.ir.schemas import OpKey
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Lane(NamedTuple):
+class ParallelAxis(NamedTuple):
     inputs: Mapping[int, int]
     """The axis of each input that has it, by that input's place."""
     outputs: int | Sequence[int]
@@ -31,10 +31,10 @@ class Lift(NamedTuple):
 
 
 class Signature(NamedTuple):
-    lanes: Sequence[Lane]
+    parallel_axes: Sequence[ParallelAxis]
     lift: Lift | None = None
     broadcasts: bool = False
-    """Then an input may lack a lane, or have the size 1 there."""
+    """Then an input may lack a parallel axis, or have the size 1 there."""
     is_led: bool = False
     """Whether the others only broadcast to the first input."""
 
@@ -66,8 +66,10 @@ def _beside(
     """An op that works along some axes, and `keeps` them in its results or not."""
     taken = {axis % x.rank for axis in busy}
     free = [axis for axis in range(x.rank) if axis not in taken]
-    lanes = [Lane(dict.fromkeys(inputs, a), a if keeps else n) for n, a in enumerate(free)]
-    return Signature(lanes, Lift(inputs, settings))
+    parallel = [
+        ParallelAxis(dict.fromkeys(inputs, a), a if keeps else n) for n, a in enumerate(free)
+    ]
+    return Signature(parallel, Lift(inputs, settings))
 
 
 def _later(x: Expr, axes: Iterable[int]) -> list[int]:
@@ -78,11 +80,13 @@ def _broadcast(inputs: Mapping[int, Expr | None], skipped: int = 0, **more: bool
     """Along all axes but the last few."""
     given = {index: x for index, x in inputs.items() if x is not None}
     axes = range(-max(x.rank for x in given.values()), -skipped)
-    return Signature([Lane(dict.fromkeys(given, a), a) for a in axes], Lift(given), True, **more)
+    return Signature(
+        [ParallelAxis(dict.fromkeys(given, a), a) for a in axes], Lift(given), True, **more
+    )
 
 
 def _first(*inputs: int) -> Signature:
-    return Signature([Lane(dict.fromkeys(inputs or (0,), 0), 0)])
+    return Signature([ParallelAxis(dict.fromkeys(inputs or (0,), 0), 0)])
 
 
 @signature(
@@ -220,8 +224,8 @@ def determinant(op: Builder, x: Expr) -> Signature:
 @signature("Transpose")
 def transpose(op: Builder, x: Expr, *, perm: Sequence[int] | None) -> Signature:
     order = list(perm or reversed(range(x.rank)))
-    lanes = [Lane({0: axis}, place) for place, axis in enumerate(order)]
-    return Signature(lanes, Lift([0], {"perm": [0, *_later(x, order)]}))
+    parallel = [ParallelAxis({0: axis}, place) for place, axis in enumerate(order)]
+    return Signature(parallel, Lift([0], {"perm": [0, *_later(x, order)]}))
 
 
 @signature("Squeeze")
@@ -237,8 +241,8 @@ def unsqueeze(op: Builder, x: Expr, axes: Expr) -> Signature:
     named = idioms.integers(axes, "axes")
     new = [axis % (x.rank + len(named)) for axis in named]
     old = [axis for axis in range(x.rank + len(new)) if axis not in new]
-    lanes = [Lane({0: axis}, place) for axis, place in enumerate(old)]
-    return Signature(lanes, Lift([0], {"axes": [axis + 1 for axis in new]}))
+    parallel = [ParallelAxis({0: axis}, place) for axis, place in enumerate(old)]
+    return Signature(parallel, Lift([0], {"axes": [axis + 1 for axis in new]}))
 
 
 @signature("Slice")
@@ -284,21 +288,21 @@ def resize(op: Builder, x: Expr, *inputs: Expr | None, **attributes: Any) -> Sig
     are_sizes, first = given[-1].dtype == idioms.INT64, given[-1].fact.contents[0]
     if first != (x.shape[0] if are_sizes else 1):
         raise Error("it may resize its first axis")
-    return Signature([Lane({0: 0}, 0, sizes=3 if are_sizes else None)])
+    return Signature([ParallelAxis({0: 0}, 0, sizes=3 if are_sizes else None)])
 
 
 @signature("Gather")
 def gather(op: Builder, x: Expr, indices: Expr, *, axis: int) -> Signature:
     axis %= x.rank
     around = [a for a in range(x.rank) if a != axis]
-    lanes = [Lane({0: a}, a if a < axis else a + indices.rank - 1) for a in around]
-    lanes += [Lane({1: a}, axis + a) for a in range(indices.rank)]
-    return Signature(lanes, Lift([0], {"axis": axis + 1}))
+    parallel = [ParallelAxis({0: a}, a if a < axis else a + indices.rank - 1) for a in around]
+    parallel += [ParallelAxis({1: a}, axis + a) for a in range(indices.rank)]
+    return Signature(parallel, Lift([0], {"axis": axis + 1}))
 
 
 @signature(*_contrib("GatherBlockQuantized"))
 def gather_blocks(op: Builder, x: Expr, indices: Expr, *more: Any, gather_axis: int) -> Signature:
-    return Signature([Lane({1: a}, gather_axis % x.rank + a) for a in range(indices.rank)])
+    return Signature([ParallelAxis({1: a}, gather_axis % x.rank + a) for a in range(indices.rank)])
 
 
 @signature("GatherElements", "ScatterElements", "Scatter")
@@ -311,19 +315,21 @@ def by_elements(op: Builder, x: Expr, indices: Expr, *updates: Expr, axis: int) 
 def gather_nd(op: Builder, x: Expr, indices: Expr, *, batch_dims: int) -> Signature:
     if not isinstance(depth := indices.shape[-1], int):
         raise Error("the length of its indices is not known")
-    lanes = [Lane({0: a, 1: a}, a) for a in range(batch_dims) if x.shape[a] == indices.shape[a]]
-    lanes += [Lane({1: a}, a) for a in range(batch_dims, indices.rank - 1)]
-    lanes += [Lane({0: a}, a - x.rank) for a in range(batch_dims + depth, x.rank)]
+    parallel = [
+        ParallelAxis({0: a, 1: a}, a) for a in range(batch_dims) if x.shape[a] == indices.shape[a]
+    ]
+    parallel += [ParallelAxis({1: a}, a) for a in range(batch_dims, indices.rank - 1)]
+    parallel += [ParallelAxis({0: a}, a - x.rank) for a in range(batch_dims + depth, x.rank)]
     return Signature(
-        lanes, Lift([0, 1], {"batch_dims": batch_dims + 1}) if op.opset >= 12 else None
+        parallel, Lift([0, 1], {"batch_dims": batch_dims + 1}) if op.opset >= 12 else None
     )
 
 
 @signature("OneHot")
 def one_hot(op: Builder, indices: Expr, *settings: Expr, axis: int) -> Signature:
     axis %= indices.rank + 1
-    lanes = [Lane({0: a}, a + (a >= axis)) for a in range(indices.rank)]
-    return Signature(lanes, Lift([0], {"axis": axis + 1}))
+    parallel = [ParallelAxis({0: a}, a + (a >= axis)) for a in range(indices.rank)]
+    return Signature(parallel, Lift([0], {"axis": axis + 1}))
 
 
 @signature("MatMul")
@@ -333,7 +339,9 @@ def matmul(op: Builder, a: Expr, b: Expr) -> Signature:
     if a.rank == 1:
         raise Error("it multiplies a vector with several matrices")
     stacks = _broadcast({0: a, 1: b}, skipped=2)
-    return stacks._replace(lanes=[*stacks.lanes, Lane({0: -2}, -2), Lane({1: -1}, -1)])
+    return stacks._replace(
+        parallel_axes=[*stacks.parallel_axes, ParallelAxis({0: -2}, -2), ParallelAxis({1: -1}, -1)]
+    )
 
 
 @signature("MatMulInteger", "QLinearMatMul", *_contrib("MatMulIntegerToFloat"))
@@ -348,14 +356,14 @@ def integer_matmul(op: Builder, a: Expr, *others: Expr | None) -> Signature:
 @signature("Gemm", *_contrib("FusedGemm"))
 def gemm(op: Builder, a: Expr, b: Expr, c: Expr | None = None, *, transA: int) -> Signature:
     inputs = {0: -1 if transA else -2} | ({} if c is None else {2: -2})
-    return Signature([Lane(inputs, 0)], broadcasts=True, is_led=True)
+    return Signature([ParallelAxis(inputs, 0)], broadcasts=True, is_led=True)
 
 
 @signature(*_contrib("QGemm"))
 def quantized_gemm(op: Builder, a: Expr, *others: Expr | None, transA: int) -> Signature:
     if len(others) > 5 and others[5] is not None and others[5].rank > 1:
         raise Error("it has a bias for each row")
-    return Signature([Lane({0: int(bool(transA))}, 0)])
+    return Signature([ParallelAxis({0: int(bool(transA))}, 0)])
 
 
 @signature("Einsum")
@@ -370,17 +378,19 @@ def einsum(op: Builder, *inputs: Expr, equation: str) -> Signature:
         before, _, after = term.partition(letter)
         return -1 - len(after) if "..." in before else len(before)
 
-    lanes = [
-        Lane(
+    parallel = [
+        ParallelAxis(
             {n: place(t, letter) for n, t in enumerate(terms) if letter in t}, place(right, letter)
         )
         for letter in right
         if letter.isalpha() and all(term.count(letter) < 2 for term in terms)
     ]
-    lanes = [one for one in lanes if len({inputs[n].shape[a] for n, a in one.inputs.items()}) == 1]
+    parallel = [
+        one for one in parallel if len({inputs[n].shape[a] for n, a in one.inputs.items()}) == 1
+    ]
     new = next(letter for letter in string.ascii_lowercase if letter not in equation)
     lifted = f"{','.join(new + term for term in terms)}->{new}{right}"
-    return Signature(lanes, Lift(range(len(inputs)), {"equation": lifted}))
+    return Signature(parallel, Lift(range(len(inputs)), {"equation": lifted}))
 
 
 @signature(
@@ -434,7 +444,7 @@ def dft(op: Builder, x: Expr, *settings: Expr | None, **attributes: Any) -> Sign
 def recurrent(op: Builder, *inputs: Expr | None, layout: int | None) -> Signature:
     if layout:
         return _first(0, 4, 5, 6)
-    return Signature([Lane({0: 1, 4: 0, 5: 1, 6: 1}, [2, 1, 1])])
+    return Signature([ParallelAxis({0: 1, 4: 0, 5: 1, 6: 1}, [2, 1, 1])])
 
 
 @signature("RotaryEmbedding")

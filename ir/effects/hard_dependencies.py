@@ -2,7 +2,7 @@
 
 It folds a Shape whose answer it knows, and then deletes the nodes above it, effects included. It
 inlines an If whose condition is constant, and drops a Dropout whose mask is unused. A dependency
-that none of this can remove is *firm*.
+that none of this can remove is *hard*.
 """
 
 from collections import deque
@@ -17,7 +17,7 @@ from acdc.ir.effects.table import Effects, is_random
 from acdc.ir.ops import key_of
 
 # The inputs of which an op needs only the type or shape, or that an optimizer can work out.
-_LOOSE_INPUTS: dict[str, Container[int]] = {
+_SOFT_INPUTS: dict[str, Container[int]] = {
     "CastLike": {1},
     "Expand": {1},
     "EyeLike": {0},
@@ -27,17 +27,17 @@ _LOOSE_INPUTS: dict[str, Container[int]] = {
 }
 
 
-def firm_inputs(node: ir.Node) -> list[ir.Value]:
+def hard_inputs(node: ir.Node) -> list[ir.Value]:
     if marks.role(node) == marks.Role.WRAPPER:  # it stands for the node inside
         return walk.operands(node)
-    loose = () if node.domain else _LOOSE_INPUTS.get(node.op_type, ())
+    soft = () if node.domain else _SOFT_INPUTS.get(node.op_type, ())
     if node.op_type in ("Squeeze", "Unsqueeze") and any(v.shape is not None for v in node.outputs):
-        loose = {1}  # with a declared shape it can be fused into a Reshape before it
-    return [v for index, v in enumerate(node.inputs) if v is not None and index not in loose]
+        soft = {1}  # with a declared shape it can be fused into a Reshape before it
+    return [v for index, v in enumerate(node.inputs) if v is not None and index not in soft]
 
 
 class Paths:
-    """Proves that one node of a graph runs before another, by a path of firm inputs."""
+    """Proves that one node of a graph runs before another, by a path of hard inputs."""
 
     def __init__(self, graph: ir.Graph) -> None:
         self.position = {node: index for index, node in enumerate(graph)}
@@ -48,7 +48,7 @@ class Paths:
         horizon = min((self.position[node] for node in earlier), default=0)
         frontier, seen = deque([later]), {later}
         while frontier and missing:  # breadth first, since a gate's path is short
-            for value in firm_inputs(frontier.popleft()):
+            for value in hard_inputs(frontier.popleft()):
                 node = value.producer()
                 if node is not None and node not in seen and self.position.get(node, -1) >= horizon:
                     seen.add(node)
@@ -66,7 +66,7 @@ def run_time_values(model: ir.Model) -> set[ir.Value]:
         if (
             is_custom
             or key_of(node) == ("", "RandomUniform")
-            or (not _is_call(node, model) and not found.isdisjoint(firm_inputs(node)))
+            or (not _is_call(node, model) and not found.isdisjoint(hard_inputs(node)))
         ):
             found.update(node.outputs)
     return found
@@ -89,24 +89,24 @@ def witness(node: ir.Node, waits: bool = False) -> int | None:
 
 
 def unanchored(graph: ir.Graph, effects: Effects, edges: Edges) -> list[ir.Node]:
-    """The last of the nodes that must run, and that no output of the graph firmly needs."""
-    firm, used = set(graph.outputs), set(graph.outputs)
+    """The last of the nodes that must run, and that no output of the graph needs by hard inputs."""
+    hard, used = set(graph.outputs), set(graph.outputs)
     awaited: set[ir.Node] = set()
     found = []
     for node in reversed(graph):
-        is_firm = node in awaited or not firm.isdisjoint(node.outputs)
-        is_used = is_firm or not used.isdisjoint(node.outputs)
+        is_hard = node in awaited or not hard.isdisjoint(node.outputs)
+        is_used = is_hard or not used.isdisjoint(node.outputs)
         if effects.must_run(node) and node not in awaited:
             index = witness(node, bool(edges.before(node)))
             if index is not None:
-                kept = not firm.isdisjoint(node.outputs[index : index + 1])
+                kept = not hard.isdisjoint(node.outputs[index : index + 1])
             else:
-                kept = is_used if effects.only_draws(node) else is_firm
+                kept = is_used if effects.only_draws(node) else is_hard
             if not kept:
                 found.append(node)
-                is_firm = is_used = True
-        if is_firm:
-            firm.update(firm_inputs(node))
+                is_hard = is_used = True
+        if is_hard:
+            hard.update(hard_inputs(node))
             awaited.update(edges.before(node))
         if is_used:
             used.update(walk.operands(node))

@@ -28,7 +28,7 @@ class Verdict(NamedTuple):
     """Names the part of the outputs whose error that is. It is the largest."""
 
 
-class Yardstick:
+class ErrorMetric:
     def __init__(self, model: ir.Model, batches: Sequence[Batch], engine: Engine) -> None:
         self._engine = engine
         found = outputs.parts(model)

@@ -1,4 +1,4 @@
-"""Respells the nodes to which onnxruntime's shape inference gives other sizes than its kernels.
+"""Rewrites the nodes to which onnxruntime's shape inference gives other sizes than its kernels.
 
 It believes its inference: it folds a Shape with it, and lays out memory by it. So a model that ran
 while its sizes were open goes wrong once they are fixed, or once a gradient measures such a result.
@@ -29,22 +29,22 @@ from acdc.passes.policy import Unwanted
 _SIZES_SINCE = 11  # the opset from which Resize takes them
 
 
-def settle_disputes(model: ir.Model, context: Context) -> None:
+def replace_misinferred(model: ir.Model, context: Context) -> None:
     """By another form of the same op where that is exact, or else by its decomposition."""
-    if not (disputed := _disputed(Shapes(model))):
+    if not (misinferred := _misinferred(Shapes(model))):
         return
-    if any(node.op_type in ("Resize", "Upsample") for node in disputed):
+    if any(node.op_type in ("Resize", "Upsample") for node in misinferred):
         opsets.require(model, _SIZES_SINCE)
     op = Builder(model)
     is_denied = Unwanted(context.options, op.shapes)
 
     def is_unwanted(node: ir.Node) -> bool:
-        return is_denied(node) or _is_disputed(op.shapes, node)
+        return is_denied(node) or _is_misinferred(op.shapes, node)
 
-    for node in _disputed(op.shapes):
+    for node in _misinferred(op.shapes):
         op.scope = scope_of(node)
         spared = sparing_constants(op, node, is_unwanted, Unpacking.of(context.options))
-        if (new := _respelled(op, node)) is not None and not any(map(spared, op.needed_for([new]))):
+        if (new := _rewritten(op, node)) is not None and not any(map(spared, op.needed_for([new]))):
             op.replace(node, new)
             continue
         op.take(())
@@ -64,19 +64,19 @@ def settle_disputes(model: ir.Model, context: Context) -> None:
         optimize(model, context)
 
 
-def _disputed(shapes: Shapes) -> list[ir.Node]:
-    return list(filter(partial(_is_disputed, shapes), walk.nodes(shapes.model.graph)))
+def _misinferred(shapes: Shapes) -> list[ir.Node]:
+    return list(filter(partial(_is_misinferred, shapes), walk.nodes(shapes.model.graph)))
 
 
-def _is_disputed(shapes: Shapes, node: ir.Node) -> bool:
-    return not node.domain and node.op_type in _SUSPECTS and shapes.is_disputed(node)
+def _is_misinferred(shapes: Shapes, node: ir.Node) -> bool:
+    return not node.domain and node.op_type in _SUSPECTS and shapes.is_misinferred(node)
 
 
-def _respelled(op: Builder, node: ir.Node) -> Expr | None:
-    respell, old = _SUSPECTS[node.op_type], op(node.outputs[0])
-    if respell is None or any(map(walk.is_used, node.outputs[1:])):
+def _rewritten(op: Builder, node: ir.Node) -> Expr | None:
+    rule, old = _SUSPECTS[node.op_type], op(node.outputs[0])
+    if rule is None or any(map(walk.is_used, node.outputs[1:])):
         return None
-    new: Expr | None = calls.call_rule(respell, op, node, old)
+    new: Expr | None = calls.call_rule(rule, op, node, old)
     return new if new is not None and new.fact.declared_shape == old.fact.declared_shape else None
 
 
@@ -131,7 +131,7 @@ def _einsum_without_stretching(op: Builder, y: Expr, *operands: Expr, equation: 
     """The inference takes a letter's first size, even a 1. Such an axis can be summed instead."""
     if any(x.fact.shape is None for x in operands):
         return None
-    terms, result = einsum.spell_out(equation, [x.rank for x in operands])
+    terms, result = einsum.expand_equation(equation, [x.rank for x in operands])
     sizes = [dict(zip(term, x.shape, strict=True)) for term, x in zip(terms, operands, strict=True)]
     long = {letter for each in sizes for letter, size in each.items() if size != 1}
     spare = [letter for letter in ascii_letters if letter not in "".join(terms)]

@@ -19,7 +19,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Brief:
+class TaskSpec:
     model: Description
     reading: Reading
     loss: Asked = field(default_factory=Asked)

@@ -11,7 +11,7 @@ from acdc.ir.errors import Error
 from acdc.ir.shapes import Fact, Shapes, Size
 
 
-class Form:
+class NodeDraft:
     def __init__(self, node: ir.Node, schema: schemas.Schema, shapes: Shapes) -> None:
         self.node, self.schema, self._shapes = node, schema, shapes
         self.attributes = dict(node.attributes)

@@ -10,14 +10,14 @@ from pathlib import Path
 from acdc.ir.errors import Error, in_file
 from acdc.ir.files import atomic, ownership, texts
 from acdc.ir.files.ownership import Owners
-from acdc.runtime.folders import belongings, lineage, names, record
+from acdc.runtime.folders import lineage, model_files, names, record
 from acdc.runtime.folders.contents import Contents
 
 _DATA_FILE = re.compile(r"\.onnx[._]data")
 _KEYS_OF_A_MODEL = {"model_type", "architectures", "id2label", "problem_type"}
 
 
-class Occupants:
+class ExistingFiles:
     """`spared` has the real paths of the files that the run reads, or writes for other flags.
 
     `unrecorded` finds the files of an earlier result that no record lists.
@@ -118,7 +118,7 @@ class Occupants:
         return {
             data
             for model in self._leaving
-            for data in belongings.data_files(model)
+            for data in model_files.data_files(model)
             if data.is_file() and ownership.entry(data) not in self._spared
             if self._owners(model.parent).is_own(data)
         }

@@ -1,4 +1,4 @@
-"""The forms that a layer can take, and which of them a target runs well."""
+"""The schemes that a layer can take, and which of them a target runs well."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -25,7 +25,7 @@ class Arithmetic(Enum):
     """Each row of the input has a range of its own."""
 
 
-class Form(NamedTuple):
+class Scheme(NamedTuple):
     arithmetic: Arithmetic
     codes: Format | None = None
     is_stored_in_float16: bool = False
@@ -49,15 +49,15 @@ class Form(NamedTuple):
         return f"int8 {'weights only' if is_stored else self.arithmetic.value}"
 
 
-FLOAT32 = Form(Arithmetic.FLOAT32)
-FLOAT16 = Form(Arithmetic.FLOAT16, is_stored_in_float16=True)
-STORED_FLOAT16 = Form(Arithmetic.FLOAT32, is_stored_in_float16=True)
-STORED_BYTES = Form(Arithmetic.FLOAT32, BYTES)
-STATIC = Form(Arithmetic.STATIC, PAIRED_BYTES)
-DYNAMIC = Form(Arithmetic.DYNAMIC, PAIRED_BYTES)
-BY_ROWS = Form(Arithmetic.BY_ROWS, PAIRED_BYTES)
+FLOAT32 = Scheme(Arithmetic.FLOAT32)
+FLOAT16 = Scheme(Arithmetic.FLOAT16, is_stored_in_float16=True)
+STORED_FLOAT16 = Scheme(Arithmetic.FLOAT32, is_stored_in_float16=True)
+STORED_BYTES = Scheme(Arithmetic.FLOAT32, BYTES)
+STATIC = Scheme(Arithmetic.STATIC, PAIRED_BYTES)
+DYNAMIC = Scheme(Arithmetic.DYNAMIC, PAIRED_BYTES)
+BY_ROWS = Scheme(Arithmetic.BY_ROWS, PAIRED_BYTES)
 IN_BLOCKS = tuple(
-    Form(Arithmetic.FLOAT32, Format(0, high, block))
+    Scheme(Arithmetic.FLOAT32, Format(0, high, block))
     for high, block in ((15, 128), (15, 64), (15, 32), (15, 16), (255, 64))
 )
 

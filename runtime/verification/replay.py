@@ -23,7 +23,7 @@ class _Enough(Exception):
     """Ends a run once every target is known."""
 
 
-class Probe:
+class Replay:
     """`outputs` has the step's outputs, and `known` its inputs and the `watched` values."""
 
     def __init__(

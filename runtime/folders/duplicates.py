@@ -15,7 +15,7 @@ from acdc.passes.weights.stores import stores
 T = TypeVar("T")
 
 
-class Contents(Generic[T]):
+class TensorIndex(Generic[T]):
     """Tensors, to be found by their values."""
 
     def __init__(self) -> None:
@@ -34,29 +34,29 @@ class Contents(Generic[T]):
         return []
 
 
-class Twin(NamedTuple):
+class Duplicate(NamedTuple):
     name: str
     is_transposed: bool
 
 
-def twins(model: ir.Model, other: ir.Model, wanted: Container[str]) -> dict[str, Twin]:
+def duplicates(model: ir.Model, other: ir.Model, wanted: Container[str]) -> dict[str, Duplicate]:
     """For each store of `other`, its equal in `model`. For the `wanted` there must be no doubt."""
-    contents, found = Contents[str](), {}
+    contents, found = TensorIndex[str](), {}
     for store in stores(model):
         if not store.tensor.dtype.is_string():
             contents.add(store.name, store.tensor)
     for store in stores(other):
         if store.tensor.dtype.is_string():
             continue
-        equal = [Twin(*match) for match in contents.find(store.tensor)]
-        named = [twin for twin in equal if twin.name == store.name] or [
-            twin for twin in equal if store.name.startswith(twin.name)
+        equal = [Duplicate(*match) for match in contents.find(store.tensor)]
+        named = [duplicate for duplicate in equal if duplicate.name == store.name] or [
+            duplicate for duplicate in equal if store.name.startswith(duplicate.name)
         ]
         # A plain number, such as a 1 in the code, is no copy of a weight that equals it.
         candidates = named or (equal if store.tensor.size > 1 else [])
-        if len(candidates) > 1 and any(twin.name in wanted for twin in candidates):
+        if len(candidates) > 1 and any(duplicate.name in wanted for duplicate in candidates):
             raise Error(
-                f"{store.name!r} could be each of {some(twin.name for twin in candidates)}, which "
+                f"{store.name!r} could be each of {some(one.name for one in candidates)}, which "
                 "are equal. Remove this file from the folder, or leave them out of --wrt."
             )
         if candidates:

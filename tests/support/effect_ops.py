@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from onnxruntime_extensions import PyCustomOpDef, onnx_op
 
-CONFIG = Path(__file__).with_name("probes.toml")
+CONFIG = Path(__file__).with_name("effect_ops.toml")
 
 FLOAT, INT, TEXT = PyCustomOpDef.dt_float, PyCustomOpDef.dt_int64, PyCustomOpDef.dt_string
 

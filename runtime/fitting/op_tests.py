@@ -18,20 +18,20 @@ _CODES = {"uint8": (0, 200), "int8": (-60, 60), "uint4": (0, 16), "int4": (-8, 8
 _RETYPED = (np.int64, np.int32, np.bool_)
 
 
-class Specimen(NamedTuple):
+class OpTest(NamedTuple):
     node: onnx.NodeProto
     opset: int
     arrays: dict[str, Any]
     fed: tuple[str, ...]
     """The other arrays are stored."""
-    phrase: tuple[onnx.NodeProto, ...] = ()
+    pattern: tuple[onnx.NodeProto, ...] = ()
     """All the nodes, if it has others around it. Without a remedy, they are a group."""
     remedy: str = ""
-    """For a phrase: a form to deny, or a key of [policy] to set."""
+    """For a pattern: a form to deny, or a key of [policy] to set."""
 
     @property
     def op(self) -> str:
-        return ops.spell((self.node.domain, self.node.op_type))
+        return ops.display_name((self.node.domain, self.node.op_type))
 
     def model(self) -> onnx.ModelProto:
         inputs = [
@@ -42,15 +42,15 @@ class Specimen(NamedTuple):
         stored = [
             numpy_helper.from_array(x, n) for n, x in self.arrays.items() if n not in self.fed
         ]
-        nodes = self.phrase or (self.node,)
+        nodes = self.pattern or (self.node,)
         outputs = [helper.make_empty_tensor_value_info(name) for name in nodes[-1].output if name]
-        graph = helper.make_graph(nodes, "specimen", inputs, outputs, stored)
+        graph = helper.make_graph(nodes, "op_test", inputs, outputs, stored)
         versions = {self.node.domain: 1, "": self.opset}
         imports = [helper.make_opsetid(*pair) for pair in versions.items()]
         return helper.make_model(graph, opset_imports=imports, ir_version=8)
 
 
-def usual() -> Iterator[Specimen]:
+def usual() -> Iterator[OpTest]:
     """From `forms.txt`."""
     for line in files(__package__).joinpath("forms.txt").read_text(encoding="utf-8").splitlines():
         if line and not line.startswith("#"):
@@ -66,11 +66,11 @@ def usual() -> Iterator[Specimen]:
             ordered = {name: arrays[name] for name in (*graph.node[0].input, *arrays) if name}
             fed = tuple(name for name in ordered if name.startswith("x"))
             own = next(node for node in graph.node if "y" in node.output)
-            phrase = tuple(graph.node) if len(graph.node) > 1 else ()
+            pattern = tuple(graph.node) if len(graph.node) > 1 else ()
             is_late = any(x.dtype not in _DTYPES for x in arrays.values())
             first = min((s.since for s in schemas.history(("", own.op_type))), default=0)
             opset = max(_OF_NARROW_CODES if is_late else USUAL_OPSET, 0 if own.domain else first)
-            yield Specimen(own, opset, ordered, fed, phrase, *remedy)
+            yield OpTest(own, opset, ordered, fed, pattern, *remedy)
 
 
 def _drawn(info: onnx.ValueInfoProto, random: np.random.Generator) -> Any:
@@ -84,7 +84,7 @@ def _drawn(info: onnx.ValueInfoProto, random: np.random.Generator) -> Any:
     return np.asarray(random.uniform(0.1 if info.name.endswith("p") else -2, 2, shape), dtype)
 
 
-def standard() -> Iterator[Specimen]:
+def standard() -> Iterator[OpTest]:
     """With the first input fed, and with all but the integers."""
     from onnx.backend.test.case.node import collect_testcases
 
@@ -107,16 +107,16 @@ def standard() -> Iterator[Specimen]:
             if arrays[n].dtype.kind != "i" or arrays[first].dtype == arrays[n].dtype
         )
         for fed in dict.fromkeys([(first,), (first, *data)]):
-            yield Specimen(graph.node[0], opset, arrays, fed)
+            yield OpTest(graph.node[0], opset, arrays, fed)
 
 
-def in_other_types(specimen: Specimen) -> Iterator[Specimen]:
-    for dtype in _RETYPED if any(x.dtype == np.float32 for x in specimen.arrays.values()) else ():
+def in_other_types(test: OpTest) -> Iterator[OpTest]:
+    for dtype in _RETYPED if any(x.dtype == np.float32 for x in test.arrays.values()) else ():
         arrays = {
             name: _whole(x, dtype) if x.dtype == np.float32 else x
-            for name, x in specimen.arrays.items()
+            for name, x in test.arrays.items()
         }
-        yield specimen._replace(arrays=arrays)
+        yield test._replace(arrays=arrays)
 
 
 def _whole(x: Any, dtype: Any) -> Any:

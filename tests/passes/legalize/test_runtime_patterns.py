@@ -15,7 +15,7 @@ STORED = {"two": 2, "tiny": 1e-6, "big": 400, "step": 0.01, "lowest": -3.4e38, "
 STORED = {name: np.array(x, np.float32) for name, x in STORED.items()}
 STORED |= {"last": np.array([-1]), "scale": (64,), "none": np.array(0, np.int8)}
 STORED |= {"codes": RANDOM.integers(0, 60, (64, 3), np.int8)}
-PHRASES = {
+PATTERNS = {
     "squares": """h = Mul(x, big) p = Pow(h, two) m = ReduceMean(p, last) a = Add(m, tiny)
         s = Sqrt(a) r = Reciprocal(s) n = Mul(h, r) y = Mul(scale, n)""",
     "sums of codes": """p = Abs(x) q, s, z = DynamicQuantizeLinear(p)
@@ -39,10 +39,10 @@ def in_float16(result):
     return Reference(result.model, Engine()).run({"x": X}, rounded, rounded)["y"]
 
 
-@pytest.mark.parametrize("name", PHRASES)
-def test_what_would_overflow_is_respelled(name, tmp_path):
+@pytest.mark.parametrize("name", PATTERNS)
+def test_what_would_overflow_is_rewritten(name, tmp_path):
     (target := tmp_path / "npu.toml").write_text("[runtime]\nname = 'npu'\nfloat16 = true")
-    wanted = kit.run(model := model_of(PHRASES[name]), x=X)["y"]
+    wanted = kit.run(model := model_of(PATTERNS[name]), x=X)["y"]
     assert not np.allclose(in_float16(acdc.rewrite(model)), wanted, 0.5)
     result = acdc.rewrite(model, target=target)
     np.testing.assert_allclose(kit.run(result, optimize=False, x=X)["y"], wanted, 1e-4, 1e-6)
@@ -72,9 +72,9 @@ def test_tensorrt_gets_no_uint8_between_casts(source):
 
 
 @pytest.mark.parametrize("zeros", [(), (384,)])
-def test_weights_that_come_out_of_a_phrase_get_the_form_that_the_target_takes(zeros):
+def test_weights_that_come_out_of_a_pattern_get_the_form_that_the_target_takes(zeros):
     stored = {"codes": np.resize(STORED["codes"], (64, 384)), "none": np.zeros(zeros, np.int8)}
-    model = model_of(PHRASES["sums of codes"], step=np.full(384, 0.01, np.float32), **stored)
+    model = model_of(PATTERNS["sums of codes"], step=np.full(384, 0.01, np.float32), **stored)
     result = acdc.rewrite(model, target="rknn")
     assert "DequantizeLinear" in kit.op_types(result)
     found, wanted = (kit.run(one, optimize=False, x=X)["y"] for one in (result, model))

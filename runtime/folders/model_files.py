@@ -18,7 +18,7 @@ _OF_A_TRANSFORMER = (*names.SETTINGS, *names.TOKENIZER, *names.PROCESSOR)
 
 
 @dataclass(frozen=True)
-class Belongings:
+class ModelFiles:
     """Apart from the models that are trained. A folder without settings has none."""
 
     folder: Folder

@@ -11,7 +11,7 @@ def work_of(nodes: int, size: int) -> float:
     return _OVERHEAD + nodes / 10 + size / 2**20
 
 
-class Patience:
+class AdaptiveTimeout:
     def __init__(self) -> None:
         self._pace = self._most_work = 0.0
 
