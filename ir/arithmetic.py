@@ -1,4 +1,4 @@
-"""About how many multiplications and other operations a node takes."""
+"""Estimates how many multiplications and other operations a node takes."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,15 +10,15 @@ from acdc.ir.control_flow import is_if
 from acdc.ir.shapes import Shapes
 
 _OPEN_SIZE = 16
-"""What a size counts as that is not known."""
+"""The size that is assumed for an axis of unknown length."""
 _MOST_TURNS = 1024
-"""A Loop that ends by its condition often has the largest integer as its count."""
+"""Caps a Loop's trip count, which is often the largest integer if a condition ends it."""
 _FILTERS_AT = {"Conv": 1, "ConvInteger": 1, "ConvTranspose": 1, "FusedConv": 1, "QLinearConv": 3}
 _RECURRENT = ("GRU", "LSTM", "RNN")
 
 
 def operations(node: ir.Node, shapes: Shapes, seen: Mapping[str, Sequence[int]] = {}) -> int:
-    """`seen` has the shapes that some values had in a run."""
+    """Estimates a node's operations. `seen` has the shapes that some values had in a run."""
 
     def sizes(value: ir.Value | None) -> list[int]:
         shape = value and (seen.get(walk.name(value)) or shapes[value].shape)

@@ -1,4 +1,4 @@
-"""The forms of ops that acdc's rules were written for.
+"""The attributes and inputs of each op that acdc's rules were written for.
 
 A later onnx or onnxruntime may give an op a new attribute or input, which a rule would ignore.
 """
@@ -98,7 +98,7 @@ _CONTRIBUTED: dict[str, tuple[int | None, str]] = {
 
 
 def novelty(node: ir.Node) -> str | None:
-    """An attribute or an input of the node that the rules do not know, for a message."""
+    """Names an attribute or input of the node that the rules do not know, if it has one."""
     if (form := _form((node.domain, node.op_type))) is None:
         return None
     inputs, attributes = form
@@ -116,7 +116,7 @@ def novelty(node: ir.Node) -> str | None:
 
 @cache
 def _form(key: schemas.OpKey) -> tuple[int | None, set[str]] | None:
-    """No number of inputs stands for any."""
+    """An op's audited number of inputs, or None if any will do, and its audited attributes."""
     history = schemas.history(key)
     if history and history[0].standard is None:
         inputs, attributes = _CONTRIBUTED.get(key[1], (None, None))
@@ -130,6 +130,6 @@ def _form(key: schemas.OpKey) -> tuple[int | None, set[str]] | None:
 
 
 def _is_default(node: ir.Node, attribute: ir.Attr) -> bool:
-    """A new attribute's default is what the op did before."""
+    """Whether an attribute has its default, which for a new one is what the op did before."""
     declared = schemas.history((node.domain, node.op_type))[-1].attributes.get(attribute.name)
     return declared is not None and declared.default == attribute.value

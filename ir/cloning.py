@@ -7,13 +7,13 @@ import onnx_ir as ir
 from acdc.ir import edges, names, origins, walk
 
 Substitution = dict[ir.Value, ir.Value | None]
-"""What stands for each value. None leaves an optional input out; a value not listed stays."""
+"""Maps values to their replacements. None omits an optional input; an unlisted value stays."""
 
 
 def clone(
     node: ir.Node, values: Substitution, scope: str, settings: Mapping[str, ir.Attr]
 ) -> ir.Node:
-    """`values` gains the node's outputs. `settings` fills a function's attribute references."""
+    """Copies a node, and maps its outputs in `values`. `settings` fills attribute references."""
     copy = _Cloner(values, scope, settings).node(node)
     edges.erase(copy)
     return copy

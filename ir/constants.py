@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from acdc.ir.errors import Error
 
 CONTENTS_LIMIT = 64
-"""Contents are followed for shapes, axes and scalars only, so that weights are never decoded."""
+"""The most elements whose values are tracked: enough for shapes, and too few for weights."""
 
 _LITERAL_TYPES = {
     "value_float": np.float32,
@@ -61,7 +61,7 @@ def recast(
     shape: Sequence[int],
     convert: Callable[[NDArray[Any]], NDArray[Any]],
 ) -> ir.TensorProtocol:
-    """A tensor made from another. That of one which was not read is not read either."""
+    """Converts a tensor to another type and shape. An `Unread` one stays unread."""
     if isinstance(tensor, Unread):
         return Unread("", None, None, dtype, shape=ir.Shape(shape), name=tensor.name or "")
     return ir.Tensor(np.asarray(convert(tensor.numpy()), dtype.numpy()).reshape(shape))

@@ -103,7 +103,7 @@ def drop_last_carried(node: ir.Node) -> ir.Node:
 
 
 def drop_carried(node: ir.Node, index: int) -> ir.Node:
-    """Nothing may use that output, or the body's input. Returns the node that replaces this."""
+    """Removes an unused carried value from a node and its bodies. Returns the new node."""
     inputs = list(node.inputs)
     if is_if(node):
         for branch in walk.bodies(node):

@@ -2,7 +2,7 @@
 
 An edge is stored in its nodes' metadata: the earlier node bears a label, and the later one lists
 the labels that it waits for. So edges survive cloning, saving and inlining, and a node is replaced
-by handing its metadata on. Only lowering knows how an edge is spelled in plain ONNX.
+by handing its metadata on. Only lowering knows how an edge is expressed in plain ONNX.
 """
 
 from collections import defaultdict

@@ -70,7 +70,7 @@ def needs_copy(old: ir.Value, new: ir.Value) -> bool:
 
 
 def as_output(graph: ir.Graph, value: ir.Value, before: ir.Node | None = None) -> ir.Value:
-    """`value`, or a copy where it cannot be renamed into a new output of `graph`."""
+    """Returns `value`, or an Identity of it if it cannot be renamed into an output of `graph`."""
     node = value.producer()
     if node is not None and node.graph is graph and not value.is_graph_output():
         return value
@@ -111,7 +111,10 @@ def hoist_all(main: ir.Graph) -> None:
 def copy_node(
     node: ir.Node, inputs: Sequence[ir.Value | None], outputs: Sequence[ir.Value]
 ) -> ir.Node:
-    """The same op on other inputs, in no graph yet. It shares the node's subgraphs."""
+    """Copies a node onto other inputs and outputs.
+
+    The copy is in no graph, and shares subgraphs.
+    """
     made = ir.Node(
         node.domain,
         node.op_type,
@@ -157,7 +160,7 @@ def rebuild(
 
 
 def output(node: ir.Node, index: int) -> ir.Value:
-    """A node's output, switched on if it is an optional one that the node left out."""
+    """Returns a node's output, first adding it if it is an optional one that was left out."""
     known = len(node.outputs)
     if index >= known:
         node.resize_outputs(index + 1)

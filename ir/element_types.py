@@ -14,7 +14,7 @@ _DIGITS = {_T.BFLOAT16: 8, _T.FLOAT16: 11, _T.FLOAT: 24, _T.DOUBLE: 53}
 
 
 def holds_all(wide: ir.DataType, narrow: ir.DataType) -> bool:
-    """Whether a cast from `narrow` to `wide` loses nothing."""
+    """Whether a cast from `narrow` to `wide` is lossless."""
     if narrow == _T.BOOL:
         return wide == narrow or wide in _DIGITS or (wide.is_integer() and wide.bitwidth >= 8)
     if narrow.is_integer() and wide.is_integer():
@@ -27,7 +27,7 @@ def holds_all(wide: ir.DataType, narrow: ir.DataType) -> bool:
 
 
 def rounding(dtype: ir.DataType) -> float:
-    """The largest share of itself by which a normal number changes when it is cast to a float."""
+    """The unit roundoff of a float type: the largest relative error of a cast to it."""
     return 2.0 ** -_DIGITS[dtype]
 
 
@@ -36,7 +36,7 @@ def least_positive(dtype: ir.DataType) -> float:
 
 
 def idle_signs(op: tuple[str, str], index: int) -> tuple[int, ...]:
-    """The signs with which an input only limits others, so that all that is beyond them will do."""
+    """The signs of overflow at which an input may saturate, since it is only a bound."""
     match op:
         case "", "Slice" if index:
             return -1, 1
@@ -48,7 +48,7 @@ def idle_signs(op: tuple[str, str], index: int) -> tuple[int, ...]:
 
 
 def narrowed(array: NDArray[Any], dtype: ir.DataType, idle: tuple[int, ...] = ()) -> NDArray[Any]:
-    """A constant in another type. What does not fit is refused, unless its sign is `idle`."""
+    """Casts a constant. An element that does not fit saturates if its sign is `idle`, or raises."""
     if holds_all(dtype, ir.DataType.from_numpy(array.dtype)) or not array.size:
         return array.astype(dtype.numpy())
     if dtype.is_integer():

@@ -74,7 +74,7 @@ class RunError(Error):
 
 
 def exit_code(error: BaseException) -> int:
-    """1 for a policy violation or a failed verification, and 2 for every other error."""
+    """The exit code: 1 for a policy violation or a failed verification, and 2 for other errors."""
     if isinstance(error, KeyboardInterrupt):
         return 128 + signal.SIGINT  # click would exit with 1, which means a violation
     return 1 if isinstance(error, PolicyError | VerificationError) else 2
@@ -115,5 +115,5 @@ def some(names: Iterable[str], limit: int = 6) -> str:
 
 
 def printable(text: str) -> str:
-    """Names come from users' files, and must not be able to steer the terminal."""
+    """Escapes control characters, so that a name from a user's file cannot steer the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

@@ -29,7 +29,7 @@ def is_foreign(dtype: ir.DataType | None) -> bool:
 def fetching_all(
     model: onnx.ModelProto, open: Callable[[onnx.ModelProto], ort.InferenceSession]
 ) -> Callable[[Mapping[str, Any]], list[Any]]:
-    """A function that runs the model. Results of foreign types come by way of float32."""
+    """Returns a function that runs the model, fetching types that NumPy lacks through float32."""
     session = open(model)
     types = [_TYPES.get(output.type) for output in session.get_outputs()]
     foreign = {index: dtype for index, dtype in enumerate(types) if dtype and is_foreign(dtype)}
@@ -50,7 +50,7 @@ def fetching_all(
 def evaluate(
     node: ir.Node, schema: schemas.Schema, inputs: Sequence[Array | None]
 ) -> list[Array | None] | None:
-    """The tensors that a node without subgraphs gives, or None if it cannot be run."""
+    """Runs a node without subgraphs, and returns its outputs, or None if it cannot be run."""
     arrays = {f"in{index}": x for index, x in enumerate(inputs) if x is not None}
     if _traps(node, inputs) or any(x.dtype.kind in "OSU" for x in arrays.values()):
         return None
@@ -85,7 +85,7 @@ def evaluate(
 
 
 def _traps(node: ir.Node, inputs: Sequence[Array | None]) -> bool:
-    """An integer division can end the process, though its branch might never have run."""
+    """Whether an integer division would end the process, by a zero divisor or by overflow."""
     if node.op_type not in ("Div", "Mod") or len(inputs) != 2:
         return False
     a, b = inputs

@@ -23,9 +23,9 @@ SOUNDS = ("input_features", "input_values")
 ENCODER, DECODER = HALVES = ("encoder", "decoder")
 """The two modules of a model such as T5, which transformers keeps side by side."""
 PARENT_MODULE = "acdc.parent_module"
-"""The metadata of a node that was exported with a part of a model: PyTorch's name for that part."""
+"""The metadata key for PyTorch's name of the submodule with which a node was exported."""
 LENGTH_KEYS = ("max_position_embeddings", "n_positions")
-"""Where `config.json` tells how many tokens a model takes."""
+"""The keys of `config.json` that tell how many tokens a model takes."""
 
 _ANONYMOUS_SIZES = {None, "", "?", "-1", "None", "unk", "unknown", "dynamic"}
 _CACHE = re.compile("past|cache", re.IGNORECASE)
@@ -76,7 +76,7 @@ def names_features(name: str) -> bool:
 
 
 def first_position(config: Mapping[str, Any]) -> int:
-    """RoBERTa and its kin give the padding's id as a position to the padding, and count on."""
+    """The position of the first token: 0, or one past the padding's id in RoBERTa and its kin."""
     is_offset = _COUNTS_FROM_PADDING.fullmatch(str(config.get("model_type")))
     return int(config.get("pad_token_id", 1)) + 1 if is_offset else 0
 
@@ -151,9 +151,10 @@ def modules_of(node: ir.Node) -> list[str]:
 
 
 def own_modules_of(node: ir.Node) -> list[str]:
-    """PyTorch's name for the layer, which one exporter keeps in metadata and one in node names.
+    """PyTorch's names for a node's layer, from the metadata or else from the node's name.
 
-    The second writes `layer1/layer1.0` for `layer1.0`. That spelling follows the true one.
+    In node names, the exporter writes `layer1/layer1.0` for `layer1.0`. Both readings are returned,
+    the true one first.
     """
     scopes = node.metadata_props.get("pkg.torch.onnx.name_scopes", "").split("'")[1::2]
     if len(scopes) > 1:
@@ -164,5 +165,5 @@ def own_modules_of(node: ir.Node) -> list[str]:
 
 
 def is_from_genai(model: ir.Model) -> bool:
-    """Its builder gives the layers names of its own."""
+    """Whether onnxruntime-genai's builder, which names layers in its own way, wrote the model."""
     return model.producer_name == "onnxruntime-genai"

@@ -8,7 +8,7 @@ from acdc.ir import cloning, names, ops, walk
 
 
 def taken_by(nodes: Sequence[ir.Node], first: Iterable[ir.Value] = ()) -> list[ir.Value]:
-    """The values that `nodes` use and do not make, after those of `first` that they do not."""
+    """The values that `nodes` use and do not make, starting with any such values in `first`."""
     own = set(nodes)
     used = (value for node in nodes for value in walk.operands(node))
     return [value for value in dict.fromkeys([*first, *used]) if value.producer() not in own]
@@ -25,7 +25,7 @@ def extract(
     taken: Sequence[ir.Value],
     outputs: Iterable[ir.Value],
 ) -> ir.Model:
-    """Of `taken`, constants and initializers come along. The rest are inputs, and need a type."""
+    """Copies `nodes` into a model. Of `taken`, constants come along and the rest become inputs."""
     graph = ir.Graph([], [], nodes=[], name=name, opset_imports=dict(model.opset_imports))
     copies: cloning.Substitution = {}
     constants = []

@@ -1,7 +1,7 @@
 """Standard ops that behave alike towards shapes and types."""
 
 VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-"""They keep the elements in their order."""
+"""The ops that change only the shape, and keep the elements in their order."""
 
 MOVING = frozenset(
     {
@@ -11,17 +11,17 @@ MOVING = frozenset(
         *("Split", "Tile", "Transpose", "Trilu"),
     }
 )
-"""They copy elements, and compute none."""
+"""The ops that copy elements, and compute none."""
 
 MEASURING = frozenset({"Shape", "Size"})
-"""They read no element."""
+"""The ops that read only the shape of their input."""
 
 COMPARING = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 
 CHOOSING = frozenset(
     {"ArgMax", "ArgMin", "Clip", "Max", "MaxPool", "Min", "ReduceMax", "ReduceMin", "TopK", "Where"}
 )
-"""They pick elements by their order, or by a condition."""
+"""The ops that pick elements by their order, or by a condition."""
 
 ELEMENTWISE = COMPARING | {
     *("Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cast", "Ceil", "Celu", "Cos"),
@@ -32,7 +32,7 @@ ELEMENTWISE = COMPARING | {
     *("Add", "And", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Clip", "Div", "Max"),
     *("Mean", "Min", "Mod", "Mul", "Or", "PRelu", "Pow", "Sub", "Sum", "Where", "Xor"),
 }
-"""Their inputs broadcast."""
+"""The ops that work element by element, and whose inputs broadcast."""
 
 SIZING = {
     **{f"{kind}Window": (0,) for kind in ("Blackman", "Hamming", "Hann")},
@@ -56,4 +56,4 @@ SIZING = {
     "TopK": (1,),
     "Upsample": (1,),
 }
-"""The operands that decide how large a result is."""
+"""For each op, the indices of the inputs whose values decide the size of its result."""

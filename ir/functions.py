@@ -58,7 +58,7 @@ def inline(
 
 
 def _number_calls(model: ir.Model, chosen: set[ir.OperatorIdentifier]) -> dict[str, origins.Origin]:
-    """The outermost ones. The inliner hands a call's metadata to each node that comes of it."""
+    """Numbers the outermost calls in their metadata, which the inliner hands to each new node."""
     callers = [model.graph, *(f.graph for key, f in model.functions.items() if key not in chosen)]
     calls: dict[str, origins.Origin] = {}
     for node in (node for graph in callers for node in walk.nodes(graph)):

@@ -30,7 +30,7 @@ _OVERRIDABLE_SINCE = 4  # the IR version from which a caller can feed an initial
 
 
 class Interface:
-    """Adds inputs and outputs after the present ones. A name that one has gets `_2`, `_3`."""
+    """Appends inputs and outputs to a model. A name that is taken gets `_2`, `_3`."""
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model
@@ -83,7 +83,7 @@ def require_ir_version(model: ir.Model, version: int) -> None:
 
 
 def read_table(metadata: Mapping[str, str], table: str) -> dict[str, Any]:
-    """One of the JSON objects `acdc.state`, `acdc.gradients`, `acdc.seeds`, `acdc.effects`."""
+    """Reads a JSON object from the metadata, such as `acdc.state` or `acdc.gradients`."""
     if (found := metadata.get(_FORMAT_KEY, FORMAT)) != FORMAT:
         raise Error(f"a later acdc wrote this model, in format {found!r}. Upgrade acdc.")
     try:

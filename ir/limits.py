@@ -1,4 +1,4 @@
-"""What no real model reaches. A file beyond these is refused before it costs time or memory."""
+"""Limits that no real model reaches. A file beyond them is refused before it costs much."""
 
 import math
 import re
@@ -11,22 +11,22 @@ from acdc.ir import functions, walk
 from acdc.ir.errors import Error
 
 FILE_BYTES = 2**31 - 1
-"""Protobuf's own limit."""
+"""The largest model file, which is protobuf's own limit."""
 NODES = 1_000_000
-"""In the file, and again with every function inlined."""
+"""The most nodes, both in the file and with every function inlined."""
 SUBGRAPH_DEPTH = 30
-"""Protobuf reads 100 levels of messages: three for each subgraph, and some for a type."""
+"""The deepest nesting of subgraphs. Protobuf reads 100 levels, and each takes three."""
 LOOP_DEPTH = 6
-"""For gradients, and for proofs about carried shapes. Each level doubles the work."""
+"""The deepest nesting of loops for gradients and shape proofs. Each level doubles the work."""
 CALL_DEPTH = 100
 BRACKET_DEPTH = 100
-"""Of a text model. ONNX's parser recurses, and would overflow the stack."""
+"""The deepest nesting of brackets in a text model, lest ONNX's parser overflow the stack."""
 RANK = 64
-"""NumPy's own limit."""
+"""The most axes of a tensor, which is NumPy's own limit."""
 ELEMENTS = 2**40
-"""Of a stored tensor, not counting axes of length 0."""
+"""The most elements of a stored tensor, not counting axes of length 0."""
 MADE_BYTES = 2**31
-"""Of a tensor whose size a file only declares, and that acdc must then fill in."""
+"""The most bytes of a tensor whose size a file only declares, and that acdc must fill in."""
 
 _BRACKETS = re.compile(r'"(?:[^"\\]|\\.)*+"|#.*|([({<])|=>|([)}>])')
 
@@ -72,7 +72,7 @@ class _Inlined(NamedTuple):
 
 
 def check_inlined(model: ir.Model) -> None:
-    """Functions that each call the next twice make a small file a huge graph."""
+    """Raises if inlining would exceed a limit, as it does if each function calls the next twice."""
     known: dict[ir.OperatorIdentifier, _Inlined] = {}
     for function in functions.callees_first(model):
         known[function.identifier()] = _inlined([function.graph], known)

@@ -13,7 +13,7 @@ class Role(StrEnum):
     SCAFFOLD = "scaffold"
     """Any other node that computes nothing of the program's own."""
     GATE = "gate"
-    """Yields its first input, once the token in its second exists."""
+    """A node that yields its first input, once the token in its second exists."""
     WRAPPER = "wrapper"
     """An If around a node that has no input to gate or no output to tap."""
     CARRIER = "carrier"

@@ -49,7 +49,7 @@ def matches_any(patterns: Iterable[str], key: OpKey) -> bool:
 
 
 def describe(node: ir.Node) -> str:
-    """Point at a node in a message, also when it has no name."""
+    """Names a node for a message, by its output or input if it has no name."""
     if node.name:
         return f"{name_of(node)} node {node.name!r}"
     if made := next((value.name for value in node.outputs if value.name), None):

@@ -15,7 +15,7 @@ from acdc.ir import ops, walk
 _KEY = "acdc.node_origin"
 
 NodePath = tuple[str, ...]
-"""From the main graph or a function, through each holder and its attribute, to a node."""
+"""The labels from the main graph or a function, through each enclosing body, to a node."""
 
 
 class Given(NamedTuple):
@@ -29,16 +29,16 @@ class Given(NamedTuple):
 @dataclass(slots=True, eq=False)
 class Origin:
     sources: tuple["Origin", ...] = ()
-    """What it replaces or was built for. Of several, one of its own op comes first."""
+    """The nodes that it replaces or was built for. One of its own op comes first."""
     is_gradient: bool = False
-    """It computes a part of a gradient: of its source's, if it has one."""
+    """Whether it computes a part of a gradient: of its source's, if it has one."""
     copied: "Origin | None" = None
     made_by: str | None = None
-    """The pass, once that has ended."""
+    """The name of the pass that made it, which is set when that pass ends."""
     given: Given | None = None
 
     def lineage(self) -> Iterator["Origin"]:
-        """Itself, and each step back to the user's node, or to one that a pass simply added."""
+        """Yields this origin and each step back, to the user's node or one that a pass added."""
         step: Origin | None = self
         while step is not None:
             yield step
@@ -54,7 +54,7 @@ def of(node: ir.Node) -> Origin:
 
 
 def adopt(model: ir.Model) -> None:
-    """The nodes that the model has now are the user's own, whatever made them."""
+    """Records the model's present nodes as the user's own, whatever made them."""
     for node, path in node_paths(model).items():
         node.meta.data[_KEY] = Origin(given=Given(ops.describe(node), path, node.op_type))
 
@@ -66,7 +66,7 @@ def credit(nodes: Iterable[ir.Node], pass_name: str) -> None:
 
 
 def note_built_for(nodes: Iterable[ir.Node], *sources: ir.Node) -> None:
-    """For new nodes and those in their bodies. What is known of one already stays."""
+    """Records `sources` as the origin of new nodes and of those in their bodies."""
     for node in walk.nodes(nodes):
         origin = of(node)
         if not (origin.sources or origin.is_gradient or origin.made_by or origin.given):
@@ -80,7 +80,7 @@ def note_gradient(node: ir.Node, forward: tuple[Origin, ...]) -> None:
 
 
 def note_copy(copy: ir.Node, original: ir.Node) -> None:
-    """A node of a schema's body has no record, so its copies stand for the op alone."""
+    """Records that a node is a copy of another, unless that is from a schema's body."""
     copy.meta.data[_KEY] = Origin(copied=original.meta.data.get(_KEY))
 
 
@@ -89,7 +89,7 @@ def is_gradient(node: ir.Node) -> bool:
 
 
 def given_path(node: ir.Node) -> NodePath | None:
-    """That of the user's node which this one is, or is a copy of."""
+    """The path of the user's node that this one is, or is a copy of."""
     origin = of(node)
     while origin.copied is not None:
         origin = origin.copied
@@ -97,25 +97,25 @@ def given_path(node: ir.Node) -> NodePath | None:
 
 
 def given_op(node: ir.Node) -> str | None:
-    """That of the user's node which this one is, or was built for."""
+    """The op type of the user's node that this one is, or was built for."""
     *_, root = of(node).lineage()
     return root.given and root.given.op_type
 
 
 def given_label(node: ir.Node) -> str:
-    """That of the user's node in the main graph which this one is, stands for, or lies in."""
+    """The label of the user's node in the main graph that this one is, stands for, or lies in."""
     *_, root = of(node).lineage()
     return root.given.path[0] if root.given else label(node)
 
 
 def blame(node: ir.Node) -> str:
-    """Point at a node in a message, and at the user's own node if a pass made it."""
+    """Names a node for a message, and the user's own node too if a pass made it."""
     given = of(node).given
     return given.title if given else ops.describe(node) + remark(node)
 
 
 def remark(node: ir.Node) -> str:
-    """What follows a node's name in a message. Nothing, where the user knows it by that name."""
+    """Says where a node came from, to follow its name in a message. Empty for the user's own."""
     if (origin := of(node)).given is not None:
         return "" if origin.given.title == ops.describe(node) else f" (from {origin.given.title})"
     steps = list(origin.lineage())
@@ -132,7 +132,7 @@ def remark(node: ir.Node) -> str:
 
 
 def label(node: ir.Node) -> str:
-    """A node without a name goes by its first output, else by its first input."""
+    """A node's name, or else its op with its first output or input."""
     if node.name:
         return node.name
     values = (*node.outputs, *walk.inputs(node))
@@ -140,7 +140,7 @@ def label(node: ir.Node) -> str:
 
 
 def node_paths(model: ir.Model) -> dict[ir.Node, NodePath]:
-    """For every node, in program order, and then for those of the functions."""
+    """The path of every node, in program order, followed by those of the functions' nodes."""
 
     def within(graph: ir.Graph, outer: NodePath) -> Iterator[tuple[ir.Node, NodePath]]:
         for node in graph:

@@ -17,9 +17,9 @@ from acdc.ir.effects.table import Effects
 
 _BARE = re.compile(r"[\w./:-]+")
 _SHOWN_FLOATS, _SHOWN_INTEGERS = 8, 32
-"""Of a tensor. Integers are shapes, axes and pads, which say what a node does."""
+"""The most elements shown. Integers are shapes, axes and pads, which say what a node does."""
 _ROOM = 200
-"""Characters, for a list or a string."""
+"""The most characters that are shown of a list or a string."""
 
 
 def quoted(name: str | None) -> str:
@@ -53,7 +53,7 @@ def _declarations(values: Iterable[ir.Value]) -> str:
 
 
 def contents_text(tensor: ir.TensorProtocol) -> str | None:
-    """None for a tensor that is too large to read."""
+    """A tensor's elements as text, or None if there are too many to read."""
     most = _SHOWN_INTEGERS if tensor.dtype.is_integer() else _SHOWN_FLOATS
     # An empty tensor may still be a million empty lists.
     is_small = math.prod(max(size, 1) for size in tensor.shape.numpy()) <= most
@@ -61,7 +61,7 @@ def contents_text(tensor: ir.TensorProtocol) -> str | None:
 
 
 def _literal(value: Any) -> str:
-    """What is too long ends after a whole element, and says how much there is."""
+    """A value as text. A long one is cut after a whole element, and says how long it is."""
     if isinstance(value, str | bytes) and len(value) > _ROOM:
         return f"{value[:_ROOM]!r}... ({len(value):,} in all)"
     if hasattr(value, "dtype"):  # a tensor, which `isinstance` is slow to tell
@@ -80,7 +80,7 @@ def _literal(value: Any) -> str:
 
 
 def attribute_texts(node: ir.Node) -> Iterator[str]:
-    """All but its subgraphs."""
+    """Yields `name=value` for each attribute of a node that is no subgraph."""
     for name, attribute in node.attributes.items():
         if attribute.is_ref():
             yield f"{name} = @{attribute.ref_attr_name}"
@@ -128,7 +128,7 @@ def _node(node: ir.Node) -> str:
 
 
 def waits(graph: ir.Graph, effects: Effects) -> dict[ir.Node, dict[ir.Node, list[str]]]:
-    """For each node, those that it must follow, why, and what holds it there."""
+    """For each node, those that it must follow, with the reasons and what enforces the order."""
     found: dict[ir.Node, dict[ir.Node, list[str]]] = defaultdict(dict)
     for hazard in hazards(graph, effects):
         found[hazard.later].setdefault(hazard.earlier, []).append(hazard.reason)

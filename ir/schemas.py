@@ -17,7 +17,7 @@ OpKey = tuple[str, str]
 """An op's domain and type."""
 
 _ADOPTED = {("", "LayerNormalization"): 17}
-"""When the standard took in an op that onnxruntime runs, and writes, in any opset."""
+"""The opset that adopted each op which onnxruntime runs, and writes, in any opset."""
 
 MEANING_CHANGED = {
     "DFT": 20,
@@ -30,31 +30,40 @@ MEANING_CHANGED = {
     "Scan": 9,
     "Softmax": 13,
 }
-"""The opsets before which the same call means something else."""
+"""For some ops, the opset before which the same call means something else."""
 
 ALL_REDUCE = (ACDC, "AllReduce")
 """The sum of a tensor over all replicas. The host carries it out, between two stages of a step."""
 
 GRADIENT = (ACDC, "Gradient")
-"""Takes targets, a seed or nothing for each, and sources. Only a trace holds it."""
+"""A gradient in a trace. It takes targets, a seed or nothing for each, and sources."""
 CUSTOM_GRADIENT = (ACDC, "CustomGradient")
-"""Takes a call's arguments and results, and passes the results on. It lives between two passes."""
+"""Attaches a custom gradient between two passes.
+
+It takes a call's arguments and results, and passes the results on.
+"""
 ATTEND = (ACDC, "Attend")
-"""Takes queries, keys, values, a bias, and how many keys each query needs. One pass has it."""
+"""Fused attention, within the gradients' pass.
+
+It takes queries, keys, values, a bias, and how many keys each query needs.
+"""
 ROW_LOSSES = (ACDC, "RowLosses")
-"""Takes an output layer's input, its scores, each row's class, and whether it is ignored.
-Gives the cross-entropy of each row, and its slope for that input. It is as short-lived."""
+"""Fused cross-entropy, within the gradients' pass.
+
+It takes an output layer's input, its scores, each row's class, and whether it is ignored. It gives
+each row's loss, and its slope for that input.
+"""
 NORMALIZE = (ACDC, "Normalize")
-"""Takes vectors and an epsilon. Gives them divided by their root mean square, and that root."""
+"""Fused RMS normalization of vectors with an epsilon. It gives their root mean square too."""
 SILU = (ACDC, "SiLU")
-"""Gives its input times its sigmoid, and that sigmoid. Neither op outlives the gradients' pass."""
+"""Fused `x * sigmoid(x)`, which gives the sigmoid too. It ends with the gradients' pass."""
 
 
 @dataclass(frozen=True)
 class Parameter:
     name: str
     type_variable: str = ""
-    """Parameters that share one have the same type. Empty where types may differ."""
+    """Parameters with the same type variable have one type. It is empty where types may differ."""
     types: frozenset[str] = frozenset()
     """The types allowed, as in "tensor(float)". Empty allows all."""
     variadic: bool = False

@@ -8,7 +8,7 @@ from acdc.ir import walk
 
 
 def advice(condition: ir.Value) -> str:
-    """A clause for a message, if inputs of a single number alone decide a condition."""
+    """A clause that advises `--pin`, if one-element inputs alone decide a condition."""
     found, seen, pending = [], {condition}, [condition]
     for value in pending:
         if (node := value.producer()) is not None:

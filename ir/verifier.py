@@ -14,14 +14,14 @@ from acdc.ir.shapes import Shapes
 
 
 def verify(model: ir.Model) -> None:
-    """Every value is defined before its use, and every node fits its schema."""
+    """Checks that every value is defined before its use, and that every node fits its schema."""
     _verify_graph(model.graph, set(), model.opset_imports)
     for function in model.functions.values():
         _verify_graph(function.graph, set(), function.opset_imports)
 
 
 def verify_types(model: ir.Model) -> None:
-    """Every standard node accepts the element types that it is given. This needs inference."""
+    """Checks that every standard node accepts its inputs' element types. This needs inference."""
     shapes = Shapes(model)
     for node in walk.nodes(model.graph):
         verify_node_types(node, shapes)
@@ -180,7 +180,7 @@ def _verify_node(node: ir.Node, opsets: dict[str, int]) -> None:
 
 
 def verify_bodies(model: ir.Model) -> None:
-    """Each If, Loop and Scan has as many inputs and outputs as its subgraphs."""
+    """Checks that each If, Loop and Scan has as many inputs and outputs as its subgraphs."""
     for node in (node for graph in walk.every_graph(model) for node in graph):
         if node.domain or node.op_type not in ("If", "Loop", "Scan"):
             continue

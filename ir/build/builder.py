@@ -18,7 +18,7 @@ from acdc.ir.shapes import Fact, Shapes
 
 _DEFAULT_TYPES = {"b": ir.DataType.BOOL, "i": ir.DataType.INT64, "f": ir.DataType.FLOAT}
 _OLDEST_OPSET = 7
-"""Before it, arithmetic did not broadcast."""
+"""The first opset in which arithmetic broadcasts."""
 
 
 class _Op(Protocol):
@@ -40,9 +40,9 @@ class Builder:
     def __init__(self, model: ir.Model, shapes: Shapes | None = None) -> None:
         self.shapes = shapes or Shapes(model)
         self.scope = "acdc"
-        """What the names of new nodes and values start with."""
+        """The prefix of the names of new nodes and values."""
         self.differentiates: tuple[origins.Origin, ...] | None = None
-        """While it builds a gradient: the node whose gradient that is, if there is one."""
+        """While a gradient is built, the origin of the forward node, if there is one."""
         self.model = model
         self._pending: list[ir.Node] = []
         self._replaced: list[ir.Node] | None = None
@@ -105,7 +105,7 @@ class Builder:
     def replay(
         self, nodes: Iterable[ir.Node], values: Substitution, settings: Mapping[str, ir.Attr] = {}
     ) -> None:
-        """Build copies of nodes on other values. `values` gains what stands for their outputs."""
+        """Builds copies of nodes on other values, and maps their outputs in `values`."""
         copies = [clone(node, values, self.scope, settings) for node in nodes]
         if self.differentiates is not None:
             for copy in walk.nodes(copies):
@@ -113,7 +113,7 @@ class Builder:
         self._pending += copies
 
     def insert_before(self, node: ir.Node, *results: Expr) -> list[ir.Node]:
-        """Place what `results` need, and what has effects, before the `node` that they serve."""
+        """Inserts the pending nodes that `results` need, or that have effects, before `node`."""
         placed = self.take(results)
         origins.note_built_for(placed, node)
         walk.graph_of(node).insert_before(node, placed)
@@ -186,7 +186,7 @@ class Builder:
         return taken
 
     def needed_for(self, results: Iterable[Expr]) -> list[ir.Node]:
-        """What `take` would hand over."""
+        """The pending nodes that `results` need, or that have effects. They stay pending."""
         needed = {result.value for result in results}
         taken = []
         for node in reversed(self._pending):
@@ -271,7 +271,7 @@ class Builder:
 
 @contextmanager
 def replacing_many(op: Builder) -> Iterator[None]:
-    """Replaced nodes leave at the end, since onnx-ir goes over all outputs for each removal."""
+    """Defers the removal of replaced nodes, since onnx-ir scans all outputs for each one."""
     op._replaced = []
     try:
         yield
@@ -281,7 +281,7 @@ def replacing_many(op: Builder) -> Iterator[None]:
 
 
 def scope_of(node: ir.Node) -> str:
-    """A start for the names of what is built for `node`, so that a profile shows their source."""
+    """The name prefix for nodes built for `node`, so that a profile shows their source."""
     return names.stem(node) or next((v.name for v in node.outputs if v.name), node.op_type)
 
 
@@ -292,7 +292,7 @@ def _may_have_effects(node: ir.Node) -> bool:
 
 
 def _tensor(array: NDArray[Any]) -> ir.TensorProtocol:
-    """`ir.tensor` checks against protocols, which takes longer than all else about a constant."""
+    """Wraps an array, avoiding `ir.tensor` where possible: its protocol checks are slow."""
     if array.dtype.kind == "U":
         return ir.tensor(array.tolist())  # which encodes them
     return ir.Tensor(array) if array.dtype.kind in "biuf" else ir.tensor(array)

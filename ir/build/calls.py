@@ -36,14 +36,14 @@ def arguments(op: Builder, node: ir.Node) -> tuple[list[Expr | None], dict[str, 
 
 
 def call_rule(rule: Callable[..., Any], op: Builder, node: ir.Node, *leading: Any) -> Any:
-    """`rule(op, *leading, *inputs, **attributes)`, with the attributes that the rule names."""
+    """Calls `rule(op, *leading, *inputs, **attributes)` with the attributes that it names."""
     refuse_novelty(rule, node)
     inputs, attributes = arguments(op, node)
     return rule(op, *leading, *inputs, **keywords(rule, attributes, len(node.outputs)))
 
 
 def refuse_novelty(rule: Callable[..., Any], node: ir.Node) -> None:
-    """What a plugin's rule leaves unread is its author's choice."""
+    """Raises if the node has an attribute or input that a built-in rule would ignore."""
     is_own = getattr(rule, "__module__", "").startswith("acdc.")
     if is_own and (novelty := audited.novelty(node)):
         raise Error(
@@ -52,7 +52,7 @@ def refuse_novelty(rule: Callable[..., Any], node: ir.Node) -> None:
 
 
 def keywords(rule: Callable[..., Any], attributes: dict[str, Any], outputs: int) -> dict[str, Any]:
-    """A rule that names `outputs` gets their number, as a call of the builder gives it."""
+    """Selects the attributes that a rule names. One that names `outputs` gets their number."""
     named, required, takes_any = _parameters(rule)
     given = {name: value for name, value in attributes.items() if takes_any or name in named}
     if "outputs" in named:
@@ -71,7 +71,7 @@ def _parameters(rule: Callable[..., Any]) -> tuple[set[str], list[str], bool]:
 
 
 def as_results(returned: Any) -> list[Any]:
-    """A rule may return one result bare."""
+    """A rule's results as a list, since it may return a single one bare."""
     return list(returned) if isinstance(returned, tuple | list) else [returned]
 
 

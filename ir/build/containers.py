@@ -13,7 +13,7 @@ from acdc.ir.shapes import Fact
 
 
 def empty(op: Builder, like: Fact) -> Expr:
-    """A value of some type and rank that holds as little as it can."""
+    """The smallest value of the type and rank of `like`, as a placeholder."""
     if isinstance(like.type, ir.SequenceType):
         return op.SequenceEmpty(dtype=like.type.dtype)
     if isinstance(like.type, ir.OptionalType):
@@ -29,7 +29,7 @@ def optional(op: Builder, is_present: Expr, element: Expr, type: ir.TypeProtocol
 
 
 def mapped(op: Builder, function: Callable[..., Expr], first: Expr, *others: Expr) -> Expr:
-    """The sequence of `function`'s results, of the first one's type, for the items of sequences."""
+    """Maps `function` over the items of sequences. The result has the first one's type."""
 
     def step(index: Expr, done: Expr) -> list[Expr]:
         items = (op.SequenceAt(sequence, index) for sequence in (first, *others))
@@ -40,7 +40,7 @@ def mapped(op: Builder, function: Callable[..., Expr], first: Expr, *others: Exp
 
 
 def pack(op: Builder, x: Expr) -> list[Expr]:
-    """A value as tensors alone, since no sequence can hold a sequence or an optional."""
+    """Encodes a value as plain tensors, since no sequence can hold a sequence or an optional."""
     if isinstance(held := x.fact.type, ir.OptionalType):
         is_present = op.OptionalHasElement(x)
         nothing = Fact(held.elem_type)

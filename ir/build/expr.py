@@ -1,4 +1,4 @@
-"""A value in the hands of a builder, with arithmetic and what is proven about it."""
+"""Wraps a graph value for the builder, with operators and what is proven about it."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Expr:
 
     @property
     def shape(self) -> tuple[Size, ...]:
-        """Each size is an int, or a symbol that equals only what is proven equal."""
+        """The proven sizes: each an int, or a symbol that equals only what is proven equal."""
         shape = self.fact.shape
         if shape is None:
             why = why_no_rank(self._op.shapes, self.value)
@@ -98,4 +98,4 @@ class Expr:
 
 
 Results = Expr | tuple[Expr | None, ...]
-"""One for each output, in order. None, or nothing, for one that cannot be computed."""
+"""What a rule returns: a value for each output, or None for one that it cannot compute."""

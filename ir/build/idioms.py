@@ -26,7 +26,7 @@ def shape_of(op: Builder, x: Expr) -> Expr:
 
 
 def as_extent(op: Builder, number: Expr) -> Extent:
-    """An input that holds one integer, such as an axis or a length."""
+    """Converts an input that holds one integer, such as an axis or a length, to an extent."""
     known = number.fact.integers
     return op.Reshape(cast(op, number, INT64), [1]) if known is None else known[0]
 
@@ -51,7 +51,7 @@ def volume(sizes: Iterable[Extent]) -> Extent:
 
 
 def divided(size: Extent, divisor: Extent) -> Extent:
-    """Rounded towards zero, as Div does."""
+    """Divides a size, rounding towards zero as Div does."""
     quotient = size / divisor
     return quotient if isinstance(quotient, Expr) else int(quotient)
 
@@ -69,7 +69,7 @@ def same_shape(a: Expr, b: Expr) -> bool:
 
 
 def reshape(op: Builder, x: Expr, shape: Expr | Sequence[Extent]) -> Expr:
-    """Reshape to sizes that may be zero. Only one that is known to be asks for opset 14."""
+    """Reshapes to sizes that may be zero. Only a size known to be zero requires opset 14."""
     known = [] if isinstance(shape, Expr) else [n for n in shape if isinstance(n, int)]
     inferred = any(n < 0 for n in known)
     return op.Reshape(x, shape, allowzero=(op.opset >= 14 or 0 in known) and not inferred)
@@ -93,7 +93,7 @@ def cast(op: Builder, x: Expr, like: Expr | ir.DataType) -> Expr:
 
 
 def widened(op: Builder, x: Expr) -> Expr:
-    """`x` in float32 at least: sums need the range, and some kernels the type."""
+    """Casts a 16-bit float to float32: sums need the range, and some kernels the type."""
     narrow = x.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
     return cast(op, x, ir.DataType.FLOAT) if narrow else x
 
@@ -136,7 +136,7 @@ def flip(op: Builder, x: Expr, axis: int) -> Expr:
 
 
 def positions(op: Builder, count: Extent) -> Expr:
-    """0, 1, ... up to `count`."""
+    """The vector 0, 1, ..., `count` - 1."""
     limit = op(count) if isinstance(count, int) else op.Squeeze(count, [0])
     return op.Range(0, limit, 1)
 
@@ -164,7 +164,7 @@ def pad_axis(
 
 
 def tuned_for(op: Builder) -> str | None:
-    """The provider of onnxruntime whose kernels may call for a longer form that is faster."""
+    """The onnxruntime provider for whose kernels rules may emit longer but faster code."""
     provider: str | None = op.model.meta.get(TUNED_FOR, "cpu")
     return provider
 
@@ -204,7 +204,7 @@ def _sum_to_unknown_rank(op: Builder, g: Expr, x: Expr) -> Expr:
 
 
 def add_at(op: Builder, base: Expr, indices: Expr, updates: Expr, axis: int) -> Expr:
-    """ScatterElements that sums. It runs on one thread, so repeated indices are safe."""
+    """Adds `updates` to `base` by ScatterElements, whose one thread makes repeated indices safe."""
     wide = op.ScatterElements(
         widened(op, base), indices, widened(op, updates), axis=axis, reduction="add"
     )
@@ -212,7 +212,10 @@ def add_at(op: Builder, base: Expr, indices: Expr, updates: Expr, axis: int) -> 
 
 
 def as_matrix(op: Builder, x: Expr, row_rank: int) -> Expr:
-    """A row for each slice over the last axes. Unlike Reshape before opset 14, it may be empty."""
+    """Flattens `x` into rows of its last `row_rank` axes.
+
+    Unlike an old Reshape, it may be empty.
+    """
     return op.Flatten(x, axis=-row_rank) if row_rank else op.Reshape(x, [-1, 1])
 
 
@@ -244,7 +247,7 @@ def per_channel(op: Builder, parameter: Expr, x: Expr) -> Expr:
 
 
 def with_entries(op: Builder, base: Expr, places: Expr, entries: Expr) -> Expr:
-    """A vector with some entries replaced: a constant if it can be, as accelerators want it."""
+    """Replaces some entries of a vector. The result is a constant if possible, for accelerators."""
     known, at, given = base.constant, places.constant, entries.constant
     if known is None or at is None or given is None:
         return op.ScatterElements(base, places, entries)

@@ -1,4 +1,4 @@
-"""The value of a tensor that depends on no input, also where it is too large to be a fact."""
+"""Computes the value of a tensor that depends on no input, even if it is too large for a Fact."""
 
 import math
 

@@ -84,19 +84,19 @@ class Match:
     found: Mapping[str, Any] = field(default_factory=dict)
     """What each parameter of the formula stands for."""
     others: Mapping[str, Any] = field(default_factory=dict)
-    """The attributes that went to its `**` parameter."""
+    """The attributes that the formula's `**` parameter captured."""
     nodes: tuple[ir.Node, ...] = ()
-    """The first makes the result."""
+    """The matched nodes, starting with the one that makes the result."""
 
 
 class _Divisor(NamedTuple):
-    """In a product, a division by a constant stands for a factor."""
+    """A constant divisor, which matches a factor of a product by its reciprocal."""
 
     value: ir.Value
 
 
 class Formula:
-    """`write(op, *values, **attributes)` spells it. `tolerance` is relative."""
+    """The expression that `write(op, *values, **attributes)` builds. `tolerance` is relative."""
 
     def __init__(self, write: Callable[..., Any], tolerance: float) -> None:
         parameters = list(inspect.signature(write).parameters.values())[1:]
@@ -118,7 +118,7 @@ class Formula:
     def matches(
         self, op: Builder, node: ir.Node, is_fixed: Callable[[ir.Node], bool]
     ) -> Iterator[Match]:
-        """Each way in which the formula makes the node's first output, without a fixed node."""
+        """Yields each match of the formula at the node's first output that has no fixed node."""
         return _Search(op, is_fixed, self._tolerance).term(self._root, node.outputs[0], Match())
 
 
@@ -230,7 +230,10 @@ class _Search:
     def _with_attributes(
         self, call: _Call, node: ir.Node, attributes: Mapping[str, Any], match: Match
     ) -> Match | None:
-        """One that the formula leaves out must have its default."""
+        """Extends the match by the node's attributes.
+
+        Any that the formula omits must be defaults.
+        """
         history = schemas.history(call.key)
         known = history[-1].attributes if history else {}
         found, others = dict(match.found), dict(match.others)
@@ -252,7 +255,7 @@ class _Search:
     def _as_written(
         self, call: _Call, node: ir.Node, term: Any, values: Sequence[ir.Value | None], index: int
     ) -> Any:
-        """Axes as the node has them, if they are the same ones."""
+        """A term of the call, or the node's own axes if the term names the same ones."""
         schema = schemas.history(call.key)[-1:]
         parameter = schema[0].input(index) if schema else None
         value = values[index] if index < len(values) else None
@@ -270,7 +273,7 @@ class _Search:
         return axis + len(shape) if shape and isinstance(axis, int) and axis < 0 else axis
 
     def _adds_axes(self, constant: ir.Value | _Divisor, nodes: Sequence[ir.Node]) -> bool:
-        """A number also stands for a tensor of one element, unless that raises the rank."""
+        """Whether a one-element constant raises the rank, and so matches no plain number."""
         value = constant.value if isinstance(constant, _Divisor) else constant
         rank = len(self.op.shapes[value].shape or ())
         users = [walk.inputs(node) for node in nodes if value in node.inputs] if rank else []

@@ -17,7 +17,7 @@ Block = Callable[..., Sequence[Expr]]
 
 
 def branch(op: Builder, condition: Expr, then: Block, otherwise: Block) -> tuple[Expr, ...]:
-    """The results of one of two blocks, which take no arguments."""
+    """Builds an If from two blocks, which take no arguments, and returns its results."""
     yes, no = op.body(then), op.body(otherwise)
     return op.If(condition, then_branch=yes, else_branch=no, outputs=len(yes.outputs))
 

@@ -25,7 +25,7 @@ _TIE = 1e-6
 
 
 class Reading(NamedTuple):
-    """Along one axis. The matrices have a row for each element of the result."""
+    """The taps along one axis. Each matrix has a row for each element of the result."""
 
     axis: int
     places: Expr
@@ -36,7 +36,7 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True)
 class _Axis:
-    """One axis of a Resize. All are floats, and all but the first have one element."""
+    """One axis of a Resize, in floats. Each field but the first has one element."""
 
     outputs: Expr
     """A column of 0, 1, ... up to the new size."""
@@ -44,7 +44,7 @@ class _Axis:
     new: Expr
     scale: Expr
     crop: tuple[Expr, ...] | None
-    """Where it starts and ends, as fractions of the axis."""
+    """The start and end of the crop, as fractions of the axis."""
 
 
 def readings(
@@ -55,7 +55,10 @@ def readings(
     inputs: Sequence[Expr | None],
     settings: Settings,
 ) -> Iterator[Reading]:
-    """`result` are the new sizes. `inputs` are the roi, and either the scales or the sizes."""
+    """Yields the taps of each of `axes`.
+
+    `result` has the new sizes, and `inputs` the roi, scales and sizes.
+    """
     roi, scales, sizes = inputs
     listed = listed_axes(x, settings)
     old, new = (op.Cast(t, to=_FLOAT) for t in (idioms.shape_of(op, x), op(result)))
@@ -79,7 +82,7 @@ def listed_axes(x: Expr, settings: Settings) -> list[int]:
 def changed_axes(
     x: Expr, is_kept: Sequence[bool], scales: Expr | None, settings: Settings
 ) -> list[int]:
-    """All but those whose scale is proven to be 1. That a size `is_kept` is not always enough."""
+    """The axes whose scale is not proven to be 1. An unchanged size does not always prove that."""
     listed = listed_axes(x, settings)
     if scales is None:
         stretches = settings["keep_aspect_ratio_policy"] == "stretch"

@@ -12,14 +12,14 @@ _CUBIC_SLOPE = -0.75
 
 
 class Taps(NamedTuple):
-    """The pixels that some points read along one axis. Both have the shape [batch, tap, point]."""
+    """The pixels that points read along one axis, and their weights, as [batch, tap, point]."""
 
     places: Expr
     weights: Expr
 
 
 def taps(op: Builder, at: Expr, mode: str) -> Taps:
-    """For the coordinates `at`, of shape [batch, 1, point]. On a pixel, the slope is rightwards."""
+    """The taps for coordinates of shape [batch, 1, point]. On a pixel, the slope is rightwards."""
     if mode == "nearest":
         return Taps(op.Round(at), idioms.filled(op, idioms.shape_of(op, at), 1, at))
     below = op.Floor(at)
@@ -31,17 +31,20 @@ def taps(op: Builder, at: Expr, mode: str) -> Taps:
 
 
 def clamped(op: Builder, at: Expr, low: Expr | float, high: Expr) -> Expr:
-    """Unlike Clip it has no slope on the bounds, and gives no NaN, which would be a bad index."""
+    """Clamps coordinates. Unlike Clip, it has no slope on the bounds and never gives NaN."""
     return op.Where(at > low, op.Where(at < high, at, high), low)
 
 
 def length(op: Builder, size: Extent, like: Expr) -> Expr:
-    """A size, to compute with coordinates."""
+    """Converts a size to the float type of the coordinates `like`."""
     return op(size, like) if isinstance(size, int) else idioms.cast(op, size, like)
 
 
 def sample(op: Builder, x: Expr, axes: Sequence[Taps], zeros_outside: bool) -> Expr:
-    """[batch, channel, point], from taps for each spatial axis. Else the border goes on outside."""
+    """Interpolates `x` at each axis's taps, giving [batch, channel, point].
+
+    Outside the image it reads zeros if `zeros_outside`, and otherwise the border.
+    """
     if zeros_outside:  # a frame of zeros: a weight of zero would not silence an infinite pixel
         x = op.Pad(x, [0, 0, *[1] * len(axes)] * 2)
         axes = [Taps(places + 1, weights) for places, weights in axes]

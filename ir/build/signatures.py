@@ -17,7 +17,7 @@ _FORMER_ATTRIBUTE = {"K": "k", "constant_value": "value"}
 
 
 def former_attribute(parameter: schemas.Parameter) -> str:
-    """What an input was called while it was an attribute."""
+    """The name that an input had while it was still an attribute."""
     return _FORMER_ATTRIBUTE.get(parameter.name, parameter.name)
 
 
@@ -29,11 +29,11 @@ class Call(NamedTuple):
 
 _PLAIN = {int, bool, str, ir.DataType}
 _FITTED: dict[Hashable, Call] = {}
-"""By op, opset, attributes and the types of the inputs, which it does not hold."""
+"""Caches fitted calls, without their inputs, by op, opset, attributes and input types."""
 
 
 def fit(key: OpKey, opset: int, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Call:
-    """The call in the first version of the op, from `opset` on, that can express it."""
+    """Fits a call to the first version of the op, from `opset` on, that can express it."""
     kinds = [_kind(x) for x in inputs]
     is_plain = all([type(x) in _PLAIN for x in attributes.values()])  # noqa: C419
     question = (key, opset, *kinds, *attributes.items()) if is_plain else None
@@ -72,13 +72,13 @@ def _kind(argument: Any) -> object:
 def bind(
     key: OpKey, inputs: Sequence[Any], keywords: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
-    """A call's inputs in order, and its attributes."""
+    """Splits a call's arguments into its inputs, in order, and its attributes."""
     history = schemas.history(key)
     return _bind(key, history[-1], inputs, keywords) if history else (list(inputs), dict(keywords))
 
 
 def spread(key: OpKey, inputs: Sequence[Any], rank: Callable[[Any], int | None]) -> Sequence[Any]:
-    """`Max([a, b])` means `Max(a, b)`. For an op of fixed inputs, such a list is one vector.
+    """Turns `Max([a, b])` into `Max(a, b)`. For an op of fixed inputs, the list is one vector.
 
     `rank` gives None for what is no tensor. Scalars cannot be concatenated, so they make a vector.
     """

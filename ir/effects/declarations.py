@@ -11,7 +11,7 @@ from acdc.ir.schemas import OpKey
 
 @dataclass(frozen=True)
 class Declaration:
-    """A resource is `input:N` (the handle in that input), `attribute:NAME`, or a fixed name."""
+    """An op's declared effects. A resource is `input:N` (a handle), `attribute:NAME`, or a name."""
 
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
@@ -91,7 +91,7 @@ class Declarations:
 
     configured: Mapping[str, Declaration]
     remembered: Mapping[str, Declaration]
-    """From an earlier rewrite of this model."""
+    """The declarations that an earlier rewrite stored in this model."""
     unordered: tuple[str, ...] = ()
 
     def of(self, key: OpKey) -> Declaration | None:

@@ -77,7 +77,7 @@ def _is_call(node: ir.Node, model: ir.Model) -> bool:
 
 
 def witness(node: ir.Node, waits: bool = False) -> int | None:
-    """The output that must be used for all of a node to be kept, where not any will do."""
+    """The index of the output whose use keeps all of a node alive, or None if any will do."""
     if marks.role(node) == marks.Role.CARRIER:
         return last_carried(node)
     if key_of(node) == ("", "Dropout") and is_random(node):
@@ -89,7 +89,7 @@ def witness(node: ir.Node, waits: bool = False) -> int | None:
 
 
 def unanchored(graph: ir.Graph, effects: Effects, edges: Edges) -> list[ir.Node]:
-    """The last of the nodes that must run, and that no output of the graph needs by hard inputs."""
+    """The nodes that need an anchor: they must run, but no output has a hard dependency on them."""
     hard, used = set(graph.outputs), set(graph.outputs)
     awaited: set[ir.Node] = set()
     found = []

@@ -29,15 +29,18 @@ class Hazard(NamedTuple):
 class _History:
     write: ir.Node | None = None
     reads: list[ir.Node] = field(default_factory=list)
-    """Those since that write."""
+    """The nodes that have read the resource since its last write."""
 
     def frontier(self) -> list[ir.Node]:
-        """What a write must wait for. The reads already wait for the last write."""
+        """The nodes that the next write must wait for.
+
+        The reads already wait for the last write.
+        """
         return self.reads or ([] if self.write is None else [self.write])
 
 
 def hazards(graph: ir.Graph, effects: Effects) -> Iterator[Hazard]:
-    """The pairs whose order implies every other order. There are at most two for each effect."""
+    """Yields the pairs of nodes whose order implies all others: at most two for each effect."""
     histories: dict[Resource, _History] = {}
     barrier: ir.Node | None = None  # the last node that may touch any resource
     for node in graph:
@@ -63,9 +66,9 @@ def hazards(graph: ir.Graph, effects: Effects) -> Iterator[Hazard]:
 
 class Uses(NamedTuple):
     first: list[ir.Node]
-    """Whatever must precede all uses of the resource need precede only these."""
+    """The first uses. Whatever must precede all uses need only precede these."""
     last: list[ir.Node]
-    """Whatever must follow all uses need follow only these."""
+    """The last uses. Whatever must follow all uses need only follow these."""
 
 
 def resource_uses(graph: ir.Graph, effects: Effects) -> dict[Resource, Uses]:

@@ -19,12 +19,12 @@ class Resource:
 
 
 ANYTHING = Resource("anything", "any resource")
-"""It may be any other resource."""
+"""A resource that may alias any other."""
 SHARED = Resource("shared", "the shared chain")
-"""What orders the effects that name no resource."""
+"""The resource that orders the effects that name none."""
 RANDOM = Resource("random", "random numbers")
 BERNOULLI = Resource("bernoulli", "the Bernoulli chain")
-"""onnxruntime merges equal Bernoulli nodes, unless one waits for the other."""
+"""Chains Bernoulli nodes, since onnxruntime merges equal ones unless one waits for the other."""
 
 Resolver = Callable[[ir.Value], ir.Value | str | None]
 _RESOLVERS: list[Resolver] = []

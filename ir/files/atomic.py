@@ -30,7 +30,7 @@ def check_writable(path: Path) -> None:
 
 @contextmanager
 def staging(path: Path) -> Iterator[Path]:
-    """A folder to write `path` and its companions in. They move into place when all are whole."""
+    """Yields a folder for `path` and its companions, which move into place once all are whole."""
     check_writable(path)
     with _temporary(path, path.parent) as folder:
         yield folder
@@ -39,7 +39,7 @@ def staging(path: Path) -> Iterator[Path]:
 
 
 def check_folder(path: Path) -> None:
-    """Whether files can be written in it, once it is there."""
+    """Raises unless files can be written in this folder, which need not exist yet."""
     if path.exists() and not path.is_dir():
         with in_file(path):
             raise Error("it is a file. Name a folder to write.")
@@ -50,7 +50,7 @@ def check_folder(path: Path) -> None:
 def staging_folder(
     path: Path, stale: Collection[Path] = (), modes: Mapping[Path, int] = {}
 ) -> Iterator[Path]:
-    """A folder whose files then join those of `path`, or which becomes `path`.
+    """Yields a folder whose files then move into `path`, or which becomes `path`.
 
     The `stale` files of `path` go in the same instant. `modes` has the most that a file may allow,
     by its path within the folder, and is read at the end.
@@ -123,14 +123,17 @@ def _put_in_place(
 
 
 def remove_leftovers(path: Path) -> None:
-    """The staging folders of processes that were killed while they wrote `path`."""
+    """Removes the staging folders of processes that were killed while they wrote `path`."""
     for parent in (path.parent, path):
         for folder in parent.glob(f"{_prefix(path)}*"):
             shutil.rmtree(folder, ignore_errors=True)
 
 
 def _unused_name(parent: Path, path: Path) -> Path:
-    """On Windows, `tempfile` takes a denied access for a name in use, and tries for hours."""
+    """A random name for a staging folder.
+
+    On Windows, `tempfile` retries a denied access for hours.
+    """
     return parent / f"{_prefix(path)}{secrets.token_hex(8)}"
 
 
@@ -139,7 +142,7 @@ def _prefix(path: Path) -> str:
 
 
 def _move_all(moves: dict[Path, Path], stale: Collection[Path], aside: Path) -> None:
-    """The last move decides: if it fails, the companions and the stale files are put back."""
+    """Moves files into place and stale ones aside, and undoes it all if any move fails."""
     *companions, last = moves
     with ExitStack() as undo:
         for number, file in enumerate(filter(os.path.lexists, stale), len(moves)):

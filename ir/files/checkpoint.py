@@ -37,7 +37,7 @@ def notes(path: Path) -> dict[str, str]:
 
 
 def is_own(path: Path) -> bool:
-    """Whether acdc wrote it."""
+    """Whether a file is a checkpoint that acdc wrote."""
     try:
         return _FORMAT_KEY in notes(path)
     except Error:

@@ -9,7 +9,7 @@ from acdc.ir.files import load, save
 from acdc.ir.files.ownership import Owners
 
 PARTS = ("init", "before", "after")
-"""Each is the name of its graph too."""
+"""The kinds of companion. Each is also the name of its graph."""
 
 
 def is_foreign(path: Path, part: str) -> bool:
@@ -23,7 +23,7 @@ def is_foreign(path: Path, part: str) -> bool:
 
 
 def remove(path: Path, part: str, spared: frozenset[Path]) -> None:
-    """That which acdc wrote for an earlier model at `path`, with its data."""
+    """Removes the companion that acdc wrote for an earlier model at `path`, with its data."""
     file = load.beside(path, part)
     if file.is_file() and not is_foreign(path, part) and file.resolve() not in spared:
         with suppress(Error, OSError):

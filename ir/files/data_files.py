@@ -17,13 +17,13 @@ from acdc.ir.errors import Error
 from acdc.ir.files import lossless
 
 INLINE_BYTES = 1024
-"""Smaller tensors always live in the model file, where onnxruntime's shape inference needs them."""
+"""The size below which a tensor stays in the model file, for onnxruntime's shape inference."""
 
 LFS_POINTER = b"version https://git-lfs"
 LFS_REMEDY = "Run `git lfs pull`, or give actions/checkout `lfs: true`."
 
 Holder = ir.Value | ir.Node
-"""An initializer, or a Constant node."""
+"""What holds a tensor: an initializer, or a Constant node."""
 Tensors = dict[Holder, ir.TensorProtocol]
 
 _FILES, _LOCATION = "acdc.data_files", "acdc.location"
@@ -31,7 +31,7 @@ _MAPS: WeakValueDictionary[tuple[Path, int, int, int], mmap.mmap] = WeakValueDic
 
 
 class _InFile(ir.ExternalTensor):
-    """onnx-ir would map the whole file, and keep it open, once for each tensor."""
+    """An external tensor that shares one map of its file, where onnx-ir would open one each."""
 
     def numpy(self) -> Any:
         if not self.size or self.dtype.bitwidth < 8:  # nothing to map, or it must be unpacked
@@ -51,7 +51,7 @@ class _InFile(ir.ExternalTensor):
 
 
 def mapped(path: Path) -> mmap.mmap:
-    """One map for all of a file's tensors. It lasts as long as an array uses it."""
+    """Maps a file into memory, once for all its tensors, for as long as an array uses it."""
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
         key = path, status.st_ino, status.st_size, status.st_mtime_ns
@@ -61,7 +61,7 @@ def mapped(path: Path) -> mmap.mmap:
 
 
 def large_tensors(model: ir.Model) -> Tensors:
-    """Those that may be stored in a data file."""
+    """The tensors that are large enough to be stored in a data file, by their holders."""
     found: dict[Holder, ir.TensorProtocol | None] = {}
     for graph in (graphs := [model.graph]):
         found |= {value: value.const_value for value in graph.initializers.values()}
@@ -104,7 +104,7 @@ def attach(model: ir.Model, path: Path, weights: bool) -> None:
         return found
 
     def read_if_small(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
-        """Shapes and axes may be in the data file too."""
+        """Reads a small tensor, which may be a shape or axes, and leaves any other `Unread`."""
         if tensor.size <= CONTENTS_LIMIT:
             with suppress(Error, OSError):
                 return in_memory(located(tensor))
@@ -139,7 +139,7 @@ def sources(model: ir.Model) -> frozenset[Path]:
 
 
 def as_found_from(folder: Path, tensor: ir.TensorProtocol) -> ir.ExternalTensor | None:
-    """The tensor as its source file spelled it, if that spelling holds in `folder` too."""
+    """The tensor with the location that its source gave, if that is valid from `folder` too."""
     if not isinstance(tensor, ir.ExternalTensor) or _LOCATION not in tensor.meta:
         return None
     location = tensor.meta[_LOCATION]
@@ -168,7 +168,7 @@ def _find(model: Path, location: str, name: str | None) -> Path:
 
 
 def external(tensor: ir.TensorProtocol, file: Path | str, offset: int | None) -> ir.ExternalTensor:
-    """The same tensor, as found in `file`."""
+    """A tensor of the same type and shape, whose contents are at `offset` in `file`."""
     return _InFile(
         file,
         offset,
@@ -182,7 +182,7 @@ def external(tensor: ir.TensorProtocol, file: Path | str, offset: int | None) ->
 
 
 def in_memory(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
-    """A copy that no longer needs the file."""
+    """Reads an external tensor into a copy that no longer needs the file."""
     proto = ir.serde.serialize_tensor(tensor)
     proto.ClearField("external_data")
     proto.ClearField("data_location")
@@ -200,7 +200,7 @@ def in_memory(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
 def reinterpreted(
     tensor: ir.TensorProtocol, dtype: ir.DataType, shape: Sequence[int]
 ) -> ir.TensorProtocol:
-    """A tensor's bytes as integers of a few bits. They stay where they are."""
+    """Views a tensor's bytes as integers of a few bits, without copying them."""
     if isinstance(tensor, ir.ExternalTensor):
         return _InFile(
             tensor.path, tensor.offset, tensor.nbytes, dtype, shape=ir.Shape(shape), name=""

@@ -17,7 +17,7 @@ _NAME, _OPSET, _IR_VERSION = "init", 11, 6
 
 
 class Zeros(ir.Tensor):  # type: ignore[type-arg]
-    """Takes no memory, and no room in the init model."""
+    """A tensor of zeros that takes no memory, and no room in the init model."""
 
     def __init__(self, shape: Sequence[int], dtype: DTypeLike) -> None:
         super().__init__(np.broadcast_to(np.zeros((), dtype), shape))

@@ -42,12 +42,12 @@ def path_of(source: Source) -> Path | None:
 
 
 def beside(model: Path, part: str) -> Path:
-    """Where a model's companion stands: `NAME.init.onnx`, `NAME.backward.onnx`."""
+    """The path of a model's companion, such as `NAME.init.onnx` or `NAME.backward.onnx`."""
     return model.with_name(f"{model.name.removesuffix('.onnx')}.{part}.onnx")
 
 
 def load(source: Source, weights: bool = True) -> ir.Model:
-    """A sorted, verified model. A ModelProto is copied, and never changed.
+    """Loads, sorts and verifies a model. A ModelProto is copied, and never changed.
 
     Without `weights`, large tensors and those whose data file is missing are `Unread`.
     """
@@ -82,7 +82,7 @@ def load(source: Source, weights: bool = True) -> ir.Model:
 
 
 def as_stored(path: Path) -> onnx.ModelProto:
-    """Nothing is verified or mended, and large tensors are marked as stored elsewhere."""
+    """Reads a model as it is, unverified, with large tensors marked as stored elsewhere."""
     with in_file(path):
         return _read(path, weights=False)[0]
 

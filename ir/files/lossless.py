@@ -1,4 +1,4 @@
-"""Between protobuf and onnx-ir, keeping what onnx-ir alone would drop or refuse."""
+"""Converts between protobuf and onnx-ir, keeping what onnx-ir alone would drop or refuse."""
 
 from collections.abc import Callable, Iterator
 
@@ -16,7 +16,7 @@ _SUBGRAPHS = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS)
 
 
 def from_proto(proto: onnx.ModelProto, contents: splice.Contents) -> ir.Model:
-    """The model takes over `proto`, and shares its weights."""
+    """Converts a ModelProto to the IR. The model takes `proto` over, and shares its weights."""
     scopes = _scopes(proto)
     has_raw_text = raw_text.disguise(proto)
     _densify(scopes, main=proto.graph)
@@ -135,14 +135,14 @@ def _recode(attribute: onnx.AttributeProto, change: Callable[[bytes], bytes]) ->
 
 
 def _merge_opsets(owner: onnx.ModelProto | onnx.FunctionProto) -> None:
-    """The standard's domain has two names. Of two imports, onnxruntime takes the later."""
+    """Renames imports of `ai.onnx` to "", the standard domain's other name. The later one wins."""
     for opset in owner.opset_import:
         if opset.domain == "ai.onnx":
             opset.domain = ""
 
 
 def _name_results_of_calls(model: ir.Model) -> None:
-    """onnx-ir drops a node's last outputs if they are left out, but a call must list them all."""
+    """Names each call's last output, since onnx-ir drops unnamed ones but a call must list all."""
     graphs = walk.every_graph(model)
     namer = names.Namer(value.name for graph in graphs for value in walk.values(graph))
     for node in (node for graph in graphs for node in graph):

@@ -63,7 +63,10 @@ def without_ops(model: onnx.ModelProto, ops: Collection[OpKey], types: Mapping[s
 
 
 def keep_only(graph: onnx.GraphProto, kept: Sequence[onnx.NodeProto]) -> None:
-    """What the other nodes used of these becomes an output, so that no optimizer drops it."""
+    """Keeps only these nodes.
+
+    What the others used of them becomes an output, and so stays alive.
+    """
     made = dict.fromkeys(name for node in kept for name in node.output if name)
     needed = set(_used(graph.node)) - set(_used(kept))
     outputs = [value for value in graph.output if value.name in made]
@@ -127,7 +130,7 @@ def _lacks_contents(node: onnx.NodeProto) -> bool:
 
 
 def _rename(graph: onnx.GraphProto, old: str, new: str) -> None:
-    """Bodies may use one name each for their own weights."""
+    """Renames the uses of a value, except in bodies that define that name themselves."""
     for node in graph.node:
         node.input[:] = [new if name == old else name for name in node.input]
         for body in _bodies(node):

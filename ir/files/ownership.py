@@ -1,4 +1,4 @@
-"""Whose a data file is. Its name does not tell: a renamed or copied model still reads it."""
+"""Finds which models read a data file. Its name does not tell: a renamed model still reads it."""
 
 import os
 import re
@@ -15,30 +15,30 @@ from acdc.ir.files import load
 from acdc.ir.files.skim import skim
 
 _MODEL_START = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42]")
-"""The IR version, and the tag of a later field. It finds `model.onnx.bak` too."""
+"""Matches the IR version and the next tag, to recognize a model such as `model.onnx.bak`."""
 _WITHOUT_TENSORS = {"ValueInfoProto", "TypeProto", "StringStringEntryProto"}
 
 
 class Owners:
-    """Of the files in one folder, in which the `leaving` models are to be replaced or removed."""
+    """Tells which models of a folder read which files. The `leaving` ones are about to go."""
 
     def __init__(self, folder: Path, leaving: Collection[Path]) -> None:
         self._folder, self._leaving = folder, set(map(entry, leaving))
 
     def is_own(self, file: Path) -> bool:
-        """Whether a model that leaves reads it, and no model that stays can."""
+        """Whether a model that leaves reads the file, and no model that stays can."""
         data = real(file)
         return data in self._released and all(
             read is not None and data not in read for read in self._staying.values()
         )
 
     def reader(self, file: Path) -> Path | None:
-        """A model that stays, and reads it."""
+        """A model that stays and reads the file, if there is one."""
         data = real(file)
         return next((model for model, read in self._staying.items() if data in (read or ())), None)
 
     def check_unread(self, file: Path) -> None:
-        """For a file whose name is given, so that there is no other to turn to."""
+        """Raises if a model that stays reads the file, which would be overwritten."""
         if model := self.reader(file):
             raise Error(f"{str(file)!r} holds the weights of {str(model)!r}. Write somewhere else.")
 
@@ -58,7 +58,7 @@ class Owners:
 
 
 def is_model(path: Path) -> bool:
-    """By its name, or by how it starts."""
+    """Whether a file is an ONNX model, by its suffix or by its first bytes."""
     if path.suffix.lower() == ".onnx":
         return True
     with path.open("rb") as file:
@@ -66,12 +66,12 @@ def is_model(path: Path) -> bool:
 
 
 def real(path: Path) -> Path:
-    """`Path.resolve` would fail on a loop of links."""
+    """Resolves all links. Unlike `Path.resolve`, it does not fail on a loop of them."""
     return Path(os.path.realpath(path))
 
 
 def entry(path: Path) -> Path:
-    """The link itself, if it is one."""
+    """Resolves the links in a path's folder, but not the file itself."""
     return real(path.parent) / path.name
 
 

@@ -67,7 +67,7 @@ def _tensor_fields() -> list[Any]:
 
 
 def _store(message: Message, field: FieldDescriptor, texts: list[bytes]) -> None:
-    """Through the wire format, which is not checked."""
+    """Sets a string field through the wire format, which does not check for UTF-8."""
     message.ClearField(field.name)
     for text in texts:
         message.MergeFromString(varint(field.number << 3 | 2) + varint(len(text)) + text)

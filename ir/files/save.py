@@ -28,7 +28,7 @@ _ALIGNMENT = 4096  # lets onnxruntime map a weight in place of copying it
 
 
 def needs_data_file(model: ir.Model) -> bool:
-    """A model keeps its weights apart if it came that way, or is too large for one file."""
+    """Whether a model's weights go in a data file: they came that way, or are too large."""
     tensors = data_files.large_tensors(model).values()
     came_so = any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors)
     came_so |= bool(model.meta.get(CAME_APART))
@@ -53,7 +53,7 @@ def weightless(model: ir.Model) -> onnx.ModelProto:
 
 
 def size(model: ir.Model) -> int:
-    """About the bytes of its files."""
+    """Estimates the total size of the model's files, in bytes."""
     return weightless(model).ByteSize() + data_files.weight_bytes(model)
 
 
@@ -84,7 +84,7 @@ def referring(model: ir.Model) -> tuple[bytes, Path | None] | None:
 
 @contextmanager
 def lending(model: ir.Model) -> Iterator[dict[str, memoryview]]:
-    """The weights that are in memory, each as the contents of a file that the model now names."""
+    """Exposes in-memory weights as the contents of files that the model names during the block."""
     own: Tensors = {
         holder: tensor
         for holder, tensor in data_files.large_tensors(model).items()
@@ -185,7 +185,7 @@ def _serialized(model: ir.Model) -> list[splice.Piece]:
 
 
 def data_files_of(model: Path, spared: frozenset[Path], owners: ownership.Owners) -> list[Path]:
-    """Those that acdc named after the model, and that may go with it."""
+    """The data files that acdc named after the model, and that no other model needs."""
     own_name = re.compile(rf"{re.escape(model.name)}\.data\d*")
     named = (f for f in model.parent.glob("*.data*") if own_name.fullmatch(f.name))
     return sorted(file for file in named if owners.is_own(file) and file.resolve() not in spared)
@@ -198,7 +198,7 @@ def _by_data_file(
     spared: frozenset[Path],
     owners: ownership.Owners,
 ) -> list[tuple[str, Tensors]]:
-    """A tensor that the layout does not place goes into its first file."""
+    """Groups tensors by data file. One that the layout does not place goes into the first."""
 
     def is_usable(name: str) -> bool:
         file = model.parent / name
@@ -215,7 +215,7 @@ def _by_data_file(
 
 
 def _data_name(model: Path, spared: frozenset[Path], owners: ownership.Owners) -> str:
-    """That of the data file which the old model leaves behind, or else one that is free."""
+    """A name for the model's data file: that of the one it replaces, or else a free one."""
     paths = (model.with_name(f"{model.name}.data{n if n > 1 else ''}") for n in count(1))
     free = (path for path in paths if not os.path.lexists(path) and path.resolve() not in spared)
     return next(chain(data_files_of(model, spared, owners), free)).name

@@ -28,13 +28,13 @@ class Exited(Exception):
 
 
 def has_interpreter() -> bool:
-    """An application that embeds Python names itself as one, and must not be started again."""
+    """Whether `sys.executable` is Python, and not an application that embeds it."""
     return Path(sys.executable or "").name.lower().startswith("python")
 
 
 @contextmanager
 def removed_afterwards(folder: Path) -> Iterator[None]:
-    """For a folder that the block makes."""
+    """Removes the folder that the block makes, even if acdc is killed meanwhile."""
     supervisor = None
     if has_interpreter():
         with suppress(OSError):  # no room for a process is no reason to lose the work
@@ -86,7 +86,10 @@ class Workspace:
     def start(
         self, words: Sequence[object], cwd: Path, env: Mapping[str, str] = {}, talks: bool = False
     ) -> None:
-        """One that `talks` reads what `tell` sends, and its output goes to `answer`."""
+        """Starts a command.
+
+        If it `talks`, it reads what `tell` sends, and `answer` gets its output.
+        """
         self.stop()
         self.forget_messages()
         temporary = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(self.folder / "tmp"))
@@ -98,7 +101,7 @@ class Workspace:
     def start_script(
         self, file: Path, env: Mapping[str, str] = {}, python: Path | None = None
     ) -> None:
-        """In a new folder, since converters leave files there. By default, in acdc's Python."""
+        """Starts a Python script, by default in acdc's interpreter, in a folder of its own."""
         if python is None:
             path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
             words, settings = [sys.executable, "-P"], {"PYTHONPATH": path}
@@ -113,7 +116,7 @@ class Workspace:
         self._request("tell", line)
 
     def answer(self, seconds: float = threading.TIMEOUT_MAX) -> str:
-        """The command's next line. Raises Exited, or stops it and raises TimeoutError."""
+        """Returns the command's next line. Raises Exited, or stops it and raises TimeoutError."""
         try:
             kind, content = self._events.get(timeout=min(seconds, threading.TIMEOUT_MAX))
         except Empty:
@@ -156,7 +159,7 @@ class Workspace:
 
 
 def _start_supervisor(folder: Path) -> "subprocess.Popen[bytes]":
-    """Before the folder exists, and out of reach of a signal to acdc's process group."""
+    """Starts the process that removes `folder`, out of reach of signals to acdc's process group."""
     return subprocess.Popen(
         [sys.executable, "-P", "-S", _SUPERVISOR, folder.absolute(), str(os.getpid())],
         stdin=subprocess.PIPE,

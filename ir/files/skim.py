@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from acdc.ir.files.wire import DELIMITED, FIXED_BYTES, VARINT, read_varint, varint
 
 _SMALL = 1024
-"""Bytes. Every tensor whose contents shape inference follows is smaller."""
+"""The most bytes of a field that is always read. Shapes and axes are smaller."""
 
 _HOLDERS = {"GraphProto", "FunctionProto", "NodeProto", "AttributeProto", "TensorProto"}
 _NUMBERS = {"raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data"}
@@ -20,7 +20,7 @@ _ELSEWHERE = onnx.TensorProto(
 
 
 def skim(file: BinaryIO) -> onnx.ModelProto:
-    """The model, with each large tensor marked as stored elsewhere."""
+    """Reads a model without its weights: each large tensor is marked as stored elsewhere."""
     end = file.seek(0, os.SEEK_END)
     file.seek(0)
     return onnx.ModelProto.FromString(_message(file, end, onnx.ModelProto.DESCRIPTOR, 0))

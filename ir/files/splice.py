@@ -26,7 +26,7 @@ _TO_CONTENTS = (
 
 Piece = bytes | memoryview
 Contents = Mapping[bytes, memoryview]
-"""By their stand-ins."""
+"""The bytes of the weights, by the stand-ins that take their place."""
 
 
 class _Spliced(ir.TensorProtoTensor):
@@ -52,7 +52,7 @@ class _Spliced(ir.TensorProtoTensor):
 
 
 def read(file: io.BufferedReader, size: int) -> tuple[onnx.ModelProto, Contents]:
-    """Each weight gets pages of its own, which a runtime can use, and which go with it."""
+    """Reads a model, with each weight in pages of its own, which a runtime can use in place."""
     if size <= _WORTH_BYTES:
         return cut_out(file.read())
     whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -86,7 +86,7 @@ def cut_out(serialized: bytes | mmap.mmap) -> tuple[onnx.ModelProto, Contents]:
 
 
 def attach(graph: ir.Graph, contents: Contents) -> None:
-    """For the main graph of a model that `cut_out` read."""
+    """Gives the main graph's initializers the contents that `cut_out` took from them."""
     for value in graph.initializers.values() if contents else ():
         tensor = value.const_value
         if isinstance(tensor, ir.TensorProtoTensor) and tensor.raw.raw_data in contents:
@@ -109,7 +109,7 @@ def put_back(serialized: bytes, contents: Contents) -> list[Piece]:
 
 
 def _edited(serialized: bytes | mmap.mmap, edit: Callable[[memoryview], Piece]) -> list[Piece]:
-    """A model, with other contents for the initializers of its main graph."""
+    """Applies `edit` to the contents of the main graph's initializers in a serialized model."""
     stream: Any = io.BytesIO(serialized) if isinstance(serialized, bytes) else serialized
     view = memoryview(serialized)
 

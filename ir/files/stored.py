@@ -15,7 +15,7 @@ _WAS_SPARSE = onnx.StringStringEntryProto(key="acdc.stored", value="sparse")
 
 
 def check(tensor: onnx.TensorProto, contents: Contents | None = None) -> None:
-    """onnx-ir would read a tensor without contents as zeros, of whatever size it declares."""
+    """Raises unless a tensor holds what it declares. onnx-ir would read an empty one as zeros."""
     shape, dtype = list(tensor.dims), ir.DataType(tensor.data_type)
     title = f"the tensor {tensor.name!r}" if tensor.name else "a tensor"
     if len(shape) > limits.RANK:
@@ -57,7 +57,7 @@ def dense_bytes(sparse: onnx.SparseTensorProto) -> int:
 
 
 def dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
-    """As onnxruntime makes it when it loads the model."""
+    """Converts a sparse tensor to a dense one, as onnxruntime does when it loads the model."""
     for part in (sparse.values, sparse.indices):
         check(part)
         if [entry.value for entry in part.external_data] == [""]:  # it was skimmed, and not read
@@ -91,7 +91,7 @@ def remember_sparse(tensor: onnx.TensorProto) -> None:
 
 
 def make_sparse_again(graph: onnx.GraphProto) -> None:
-    """All but those that a caller can now feed, or that went to a data file."""
+    """Restores the sparse initializers, unless they are now inputs, outputs or in a data file."""
     interface = {info.name for info in (*graph.input, *graph.output)}
     for index, tensor in reversed(list(enumerate(graph.initializer))):
         if _WAS_SPARSE in tensor.metadata_props:

@@ -89,7 +89,7 @@ def supervise(folder: str, parent: int) -> None:
 
 
 def _outlast_signals() -> None:
-    """A service manager signals every process at once. Commands would inherit SIG_IGN."""
+    """Ignores the signals that end acdc, by handlers, since commands would inherit SIG_IGN."""
     for name in ("SIGHUP", "SIGINT", "SIGTERM"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), lambda number, frame: None)
@@ -114,7 +114,7 @@ def _requests(parent: int) -> Iterator[list[Any]]:
 
 
 def _kill_adopted() -> None:
-    """Each one that dies hands its own children over."""
+    """Kills adopted processes until none is left, since each hands its own children over."""
     while sys.platform == "linux" and sum(map(_kill_if_child, Path("/proc").glob("[0-9]*"))):
         pass
 

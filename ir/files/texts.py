@@ -13,7 +13,7 @@ _SYSTEM_FILES = {"__macosx", "desktop.ini", "thumbs.db"}
 
 @contextmanager
 def opened(path: Path, opener: Callable[..., Any] = open) -> Iterator[TextIO]:
-    """Every line ends in a line feed, whatever the file has."""
+    """Opens a text file in any Unicode encoding, with every line ending in a line feed."""
     with in_file(path):
         try:
             with opener(path, "rb") as file:
@@ -42,5 +42,5 @@ def read_table(path: Path) -> dict[str, Any]:
 
 
 def is_hidden(file: Path) -> bool:
-    """Jupyter, macOS and Windows leave files of their own in folders."""
+    """Whether a path is hidden, or one that Jupyter, macOS or Windows leaves in folders."""
     return any(part.startswith(".") or part.lower() in _SYSTEM_FILES for part in file.parts)

@@ -18,7 +18,7 @@ class NodeDraft:
         self.inputs = {i: shapes[v] for i, v in enumerate(node.inputs) if v is not None}
         """What is known of each input that stays, by its position."""
         self.constants: dict[int, NDArray[Any]] = {}
-        """The inputs to add."""
+        """The constant inputs to add, by their position."""
 
     def output(self, index: int = 0) -> Fact:
         return self._shapes[self.node.outputs[index]]

@@ -13,7 +13,7 @@ from acdc.ir.shapes import Shapes
 
 
 def older_draft(node: ir.Node, shapes: Shapes, opset: int) -> NodeDraft | None:
-    """None if the node needs no change. An Error says why that opset cannot express it."""
+    """Drafts the node for an older opset, or returns None if it fits. Raises if it cannot."""
     own = schemas.of(node, shapes.model.opset_imports)
     if node.domain or own is None or own.standard is None or own.since <= opset:
         return None
@@ -34,7 +34,7 @@ def older_draft(node: ir.Node, shapes: Shapes, opset: int) -> NodeDraft | None:
 
 
 def _fit_attributes(draft: NodeDraft, older: schemas.Schema) -> None:
-    """An attribute is added with a default that keeps the old meaning, or is a listed change."""
+    """Drops the attributes that the older op lacks, and raises unless they have their defaults."""
     for name in sorted(draft.attributes.keys() - older.attributes.keys()):
         known = draft.schema.attributes.get(name)
         if known is None or draft.get(name) != known.default:

@@ -65,7 +65,7 @@ def require(model: ir.Model, version: int) -> None:
 
 
 def _is_outdated(node: ir.Node, opset: int) -> bool:
-    """Whether its op changed before the opset from which changes are listed."""
+    """Whether a node's op changed before the first opset from which changes are listed."""
     version, key = node.version or opset, key_of(node)
     return not node.domain and schemas.find(key, version) is not schemas.find(
         key, max(version, _OLDEST)

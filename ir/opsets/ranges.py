@@ -8,7 +8,7 @@ from acdc.ir.ops import key_of
 
 
 def make_range_limits_scalars(model: ir.Model) -> None:
-    """onnxruntime takes vectors of one element too, but only while it cannot infer their shape."""
+    """Reshapes Range's inputs to scalars. onnxruntime refuses a vector once it can infer one."""
     op = Builder(model)
     for node in [node for node in walk.nodes(model.graph) if key_of(node) == ("", "Range")]:
         for index, limit in enumerate(map(op, walk.inputs(node))):

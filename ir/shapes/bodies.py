@@ -17,7 +17,7 @@ from acdc.ir.variables import before_identities, is_identity
 
 Facts = Callable[[ir.Value], Fact]
 Suppose = Callable[[Mapping[ir.Value, Fact]], Facts]
-"""The facts that follow from a guess about a body's inputs."""
+"""A function that gives the facts which follow from a guess about a body's inputs."""
 
 
 def either(symbols: Symbols, a: Fact, b: Fact) -> Fact:
@@ -32,7 +32,7 @@ def either(symbols: Symbols, a: Fact, b: Fact) -> Fact:
 
 
 def enter(symbols: Symbols, node: ir.Node, facts: Facts, suppose: Suppose) -> None:
-    """Suppose that carried values keep their shapes, and retract until the body bears that out."""
+    """Infers a loop body's inputs, by assuming fixed shapes and weakening that to a fixed point."""
     loop = ports(node)
     guess = {
         port.entering: _of_any_value(facts(port.initial), port.entering) for port in loop.carried
@@ -67,7 +67,7 @@ def _of_any_value(fact: Fact, declared: ir.Value) -> Fact:
 
 
 def _rank_of_counter(iteration: ir.Value) -> tuple[int, ...] | None:
-    """onnxruntime passes a vector of one element, unless the body declares a scalar."""
+    """The shape of a Loop's counter: one element, unless the body declares a scalar."""
     return None if iteration.shape is None else (1,) if len(iteration.shape) else ()
 
 
@@ -90,7 +90,7 @@ def covers(guess: Fact, found: Fact, free: set[Size]) -> bool:
 
 
 def leave(symbols: Symbols, node: ir.Node, facts: Facts) -> list[Fact]:
-    """The outputs of a Loop or a Scan."""
+    """Infers the outputs of a Loop or a Scan."""
     loop = ports(node)
     finals = [facts(port.initial) for port in loop.carried]
     if node.op_type == "Loop":
@@ -107,7 +107,7 @@ def leave(symbols: Symbols, node: ir.Node, facts: Facts) -> list[Fact]:
 
 
 def steadiness(node: ir.Node, facts: Facts) -> Callable[[Size], bool]:
-    """Tells whether a size in a loop's body is the same in every iteration."""
+    """Returns a test of whether a size in a loop's body is the same in every iteration."""
     outside = {
         symbol
         for fact in map(facts, walk.operands(node))

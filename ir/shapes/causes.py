@@ -10,7 +10,7 @@ _FIX_SIZES = "fix the inputs' sizes with --shape"
 
 
 def why_no_rank(shapes: Shapes, value: ir.Value) -> str:
-    """The rest of a sentence, and a remedy."""
+    """Says why a value's rank is not proven, and how to mend that, as the end of a sentence."""
     while (node := value.producer()) is not None:
         ends = [b.outputs[value.index() or 0] for b in walk.bodies(node)] if is_if(node) else []
         causes = (v for v in ends or walk.inputs(node) if _lacks_rank(shapes, v))

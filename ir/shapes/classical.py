@@ -11,7 +11,7 @@ _FLOAT = ir.TensorType(ir.DataType.FLOAT)
 
 
 def _rows(symbols: Symbols, x: Fact) -> Size:
-    """A vector is one example."""
+    """The number of examples in an input. A vector is one example."""
     return symbols.fresh() if not x.shape else x.shape[0] if len(x.shape) > 1 else 1
 
 

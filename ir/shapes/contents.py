@@ -23,7 +23,7 @@ Contents = NDArray[np.object_]
 _VIEWS = {"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"}
 _EXACT = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Equal": operator.eq}
 _SIZE_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
-"""A model that keeps sizes in int32, as TensorFlow's do, works only where they fit."""
+"""The types of sizes. A model that keeps them in int32 works only where they fit."""
 _COMPUTED = {
     *("Abs", "Add", "Ceil", "Clip", "Div", "Floor", "Max", "Min", "Mod", "Mul", "Neg", "Pow"),
     *("Reciprocal", "Relu", "Round", "Sign", "Sqrt", "Sub", "Sum", "Cast", "CastLike"),
@@ -31,7 +31,7 @@ _COMPUTED = {
     *("CumSum", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum"),
     *("Expand", "Pad", "Range", "ScatterElements", "ScatterND", "Slice", "Split", "Tile"),
 }
-"""What exporters do to sizes. On constants, onnxruntime's own kernels work these out."""
+"""The ops that exporters apply to sizes, which onnxruntime evaluates on constants."""
 
 
 def evaluate(
@@ -48,7 +48,7 @@ def evaluate(
 def computed(
     node: ir.Node, schema: Schema | None, inputs: Sequence[Fact | None], results: list[Fact]
 ) -> list[Fact]:
-    """The results with their contents, if they are small and all inputs are constants."""
+    """Adds the contents to a node's results, if they are small and all inputs are constants."""
     if schema is None or node.op_type not in _COMPUTED:
         return results
     if any(fact is not None and fact.contents is None for fact in inputs):

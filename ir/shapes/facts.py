@@ -20,7 +20,7 @@ class Fact:
     contents: NDArray[np.object_] | None = None
     """The elements of a small tensor: each a number, a symbolic size, or None if unknown."""
     element_rank: int | None = None
-    """Of every tensor in a sequence or an optional, or NO_ELEMENTS."""
+    """The rank of every tensor in a sequence or an optional, or NO_ELEMENTS."""
 
     @cached_property
     def dtype(self) -> ir.DataType | None:

@@ -7,7 +7,7 @@ _CACHES = {"GroupQueryAttention": slice(3, 5), "MultiHeadAttention": slice(6, 8)
 
 
 def implied_sizes(shapes: Shapes) -> dict[str, int]:
-    """By name. onnxruntime-genai's builder names the width of a head, and optimum the channels."""
+    """The one value that each named open size can have, such as a head's width or the channels."""
     found = {}
     for node in walk.nodes(shapes.model.graph):
         if node.op_type == "Conv" and not node.domain:

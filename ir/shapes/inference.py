@@ -39,7 +39,7 @@ _ILL_FORMED = (
 )
 
 _FORCING_ROUNDS = 4
-"""One equality may show the next. To stop early only proves less."""
+"""How often to look for forced sizes. One equality may show the next."""
 _OPEN = ir.SymbolicDim(None)
 
 
@@ -106,14 +106,14 @@ class Shapes:
         self._facts[value] = self._memory.stored(tensor)
 
     def declaration(self, value: ir.Value) -> ir.Shape | None:
-        """The proven shape as a file spells it, with the inputs' names for their sizes."""
+        """The proven shape as a file declares it, with the inputs' names for their sizes."""
         shape = self[value].shape
         if shape is None:
             return None
         return ir.Shape([n if isinstance(n, int) else self.symbols.name(n) for n in shape])
 
     def description(self, value: ir.Value) -> ir.Shape | None:
-        """For people: the same, with the file's own names for the other sizes."""
+        """The proven shape for people to read, with the file's own names for the other sizes."""
         proven, given = self.declaration(value), value.shape
         if proven is None or given is None or len(given) != len(proven):
             return proven
@@ -159,7 +159,7 @@ class Shapes:
         return loop.op_type == "Loop" or (loop.version or self.model.opset_imports[""]) > 8
 
     def _suppose(self, guess: Mapping[ir.Value, Fact]) -> bodies.Facts:
-        """Forget what followed from an earlier guess about the inputs of the same body."""
+        """Assumes facts about a body's inputs, and forgets what followed from an earlier guess."""
         for home in {value.graph for value in guess if value in self._facts}:
             for graph in walk.graphs(home) if home else ():
                 for value in walk.values(graph):

@@ -1,4 +1,4 @@
-"""Keeps what was inferred. Models repeat their layers, and each pass asks about the same nodes.
+"""Caches what was inferred. Models repeat their layers, and each pass asks about the same nodes.
 
 Equal facts are one object here, so a question is a short tuple. No edit can make an answer stale:
 a node that changed asks another question. What products force stays true while the model
@@ -44,7 +44,7 @@ class Memory:
         return found
 
     def resolved(self, fact: Fact) -> Fact:
-        """Without the symbols that have turned out to be other sizes."""
+        """The fact with each symbol replaced by the size that it has turned out to equal."""
         if not self.symbols.equated or fact.shape is None:
             return fact
         key = fact, len(self.symbols.equated)
@@ -76,7 +76,7 @@ class Memory:
         inputs: Sequence[Fact | None],
         infer: Callable[[], list[Fact]],
     ) -> list[Fact]:
-        """`infer` may use nothing of the node but its op, attributes and number of outputs."""
+        """Caches `infer()`, which may use only the node's op, attributes and number of outputs."""
         question: Hashable = (schema, len(node.outputs), *inputs)
         if settings := node.attributes.data:
             question = (question, *settings, *map(self._setting, settings.values()))
@@ -105,14 +105,14 @@ def memory_of(model: ir.Model) -> Memory:
 
 
 def forget(model: ir.Model) -> None:
-    """After an edit that may let the model run on other inputs than before."""
+    """Clears the cache, after an edit that may let the model run on other inputs than before."""
     if _KEY in model.meta:
         model.meta[_KEY] = model, Memory()
 
 
 @contextmanager
 def remembering(model: ir.Model) -> Iterator[None]:
-    """Meanwhile, all `Shapes` of this model share one memory."""
+    """Lets all `Shapes` of this model share one cache during the block."""
     model.meta[_KEY] = model, Memory()
     try:
         yield

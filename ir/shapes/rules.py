@@ -25,7 +25,7 @@ RULES: dict[str, Rule] = {}
 
 _TO_THE_END = 2**63 - 1
 OPEN_ENDS = (2**31 - 1, _TO_THE_END)
-"""With these, onnxruntime's Slice goes as far as it can, backwards too."""
+"""The ends with which onnxruntime's Slice goes as far as it can, backwards too."""
 BROADCASTING = (
     *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Sum", "Mean", "Max", "Min", "Where", "PRelu"),
     *("And", "Or", "Xor", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
@@ -96,7 +96,7 @@ def _einsum(symbols: Symbols, node: ir.Node, *operands: Fact) -> Shape | None:
 def _dft(
     symbols: Symbols, node: ir.Node, x: Fact, length: Fact | None = None, axis: Fact | None = None
 ) -> Shape | None:
-    """ONNX keeps an open size along the axis, even where a length replaces it."""
+    """Infers a DFT of computed length, where ONNX would wrongly keep the input's size."""
     if not x.shape or length is None or length.constant is not None:
         return None
     is_onesided, is_inverse = attribute(node, "onesided"), attribute(node, "inverse")
@@ -113,7 +113,7 @@ def _dft(
 def _stft(
     symbols: Symbols, node: ir.Node, signal: Fact, step: Fact, *others: Fact | None
 ) -> Shape | None:
-    """ONNX rejects a real signal without its last axis, which PyTorch writes all the same."""
+    """Infers an STFT of a signal without its last axis, which PyTorch writes and ONNX rejects."""
     if signal.shape is None or len(signal.shape) != 2:
         return None
     window, length = (*others, None, None)[:2]
@@ -128,7 +128,7 @@ def _stft(
 
 @_rule(*(f"Reduce{kind}" for kind in _REDUCTIONS))
 def _reduce(symbols: Symbols, node: ir.Node, x: Fact, axes: Fact | None = None) -> Shape | None:
-    """ONNX proves nothing from an unknown rank, though reducing all axes leaves a scalar."""
+    """Infers a reduction over computed axes, or over all axes of a tensor of unknown rank."""
     if axes is not None and axes.integers is None and attribute(node, "keepdims", 1):
         return x.shape and tuple(1 if size == 1 else symbols.fresh() for size in x.shape)
     is_whole = axes is None and not attribute(node, "axes")
@@ -138,7 +138,7 @@ def _reduce(symbols: Symbols, node: ir.Node, x: Fact, axes: Fact | None = None) 
 
 @_rule("Unsqueeze")
 def _unsqueeze(symbols: Symbols, node: ir.Node, x: Fact, axes: Fact | None = None) -> Shape | None:
-    """A control edge inserts no axes, by a vector that is empty and yet no constant."""
+    """Keeps the shape if the axes are empty but no constant, as in a lowered control edge."""
     return x.shape if axes is not None and axes.shape == (0,) else None
 
 

@@ -44,11 +44,11 @@ class _Ties(NamedTuple):
     """How a size depends on symbols at 1, where it broadcasts, and at 0, where it is empty."""
 
     one_if: frozenset[int]
-    """It is 1 if all of these are."""
+    """The size is 1 if all of these symbols are."""
     one_only_if: frozenset[int]
-    """If it is 1, so are all of these."""
+    """If the size is 1, so are all of these symbols."""
     zero_with: frozenset[int]
-    """It is 0 exactly if one of these is."""
+    """The size is 0 exactly if one of these symbols is."""
 
 
 class Symbols:
@@ -74,12 +74,12 @@ class Symbols:
         return self.of(object())
 
     def fed(self, place: Hashable, name: str | None) -> Monomial:
-        """An input's open size. Its name proves nothing: exporters use one for several sizes."""
+        """The symbol for an input's open size. Exporters use one name for several sizes."""
         self._names[symbol := self.of((place, name))] = name
         return symbol
 
     def is_free(self, size: Size) -> bool:
-        """Whether it is a product of the inputs' open sizes, and so can be no fixed number."""
+        """Whether a size is a product of the inputs' open sizes, and so can be no fixed number."""
         return isinstance(size, Monomial) and all(
             Monomial(1, (symbol,)) in self._names for symbol in size.symbols
         )
@@ -125,7 +125,7 @@ class Symbols:
         return clamped
 
     def ratio(self, dividend: Size, divisor: Size) -> Size:
-        """The quotient, given that it is whole."""
+        """The quotient of two sizes, given that it is whole."""
         if (exact := quotient(dividend, divisor)) is not None:
             return exact
         self._ratios.add(result := self.of(("/", dividend, divisor)))
@@ -218,7 +218,7 @@ class Symbols:
         )
 
     def resolved(self, size: Size) -> Size:
-        """Without the symbols that stand for other sizes."""
+        """The size with each symbol replaced by the size that it has turned out to equal."""
         while isinstance(size, Monomial) and not self.equated.keys().isdisjoint(size.symbols):
             parts = (self.equated.get(s, Monomial(1, (s,))) for s in size.symbols)
             size = product([size.factor, *parts])
@@ -231,7 +231,7 @@ class Symbols:
         one_only_if: Iterable[int] = (),
         zero_with: Iterable[int] | None = None,
     ) -> None:
-        """None says that it depends on nothing known."""
+        """Records how a symbol depends on others. None says that it depends on nothing known."""
         own = size.symbols
         ties = _Ties(
             frozenset(own if one_if is None else one_if),
@@ -241,7 +241,7 @@ class Symbols:
         self._ties.setdefault(own[0], ties)
 
     def _ties_of(self, size: Size) -> _Ties:
-        """Those of its symbols together, whatever its factor is."""
+        """The union of the ties of a size's symbols, whatever its factor is."""
         each = [self._ties.get(s) or _Ties(*[frozenset({s})] * 3) for s in _parts(size)[1]]
         if len(each) == 1:
             return each[0]
@@ -256,6 +256,6 @@ def _is_never_one(size: Size) -> bool:
 
 
 def _age(size: Size) -> tuple[tuple[int, ...], int]:
-    """Numbers come first, and a symbol after those that it is made of."""
+    """A sort key by which numbers come first, and a symbol after those that it is made of."""
     factor, symbols = _parts(size)
     return symbols[::-1], factor

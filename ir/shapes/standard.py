@@ -22,7 +22,7 @@ class Operand(NamedTuple):
 
     @classmethod
     def of(cls, fact: Fact, symbol_names: dict[Size, str]) -> Self:
-        """`symbol_names` gains a name for each symbol."""
+        """Converts a fact, and adds a name for each of its symbols to `symbol_names`."""
         sizes = [
             n if isinstance(n, int) else symbol_names.setdefault(n, f"size{len(symbol_names)}")
             for n in fact.shape or ()

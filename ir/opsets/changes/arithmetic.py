@@ -122,7 +122,7 @@ def _lower_per_axis_scale(draft: NodeDraft) -> None:
 
 @down("QuantizeLinear", at=21)
 def _lower_quantized_type(draft: NodeDraft) -> None:
-    """The old op has its type from the zero point."""
+    """Replaces `output_dtype` by a zero point, from which the old op takes its type."""
     shape = draft.inputs[1].static_shape
     if draft.get("output_dtype") and 2 not in draft.inputs:
         if shape is None:
@@ -133,7 +133,7 @@ def _lower_quantized_type(draft: NodeDraft) -> None:
 
 @down("QuantizeLinear", "DequantizeLinear", at=23)
 def _lower_scale_type(draft: NodeDraft) -> None:
-    """The old ops compute in the type of the scale."""
+    """Drops a type attribute that repeats the scale's type, in which the old ops compute."""
     name = "precision" if draft.node.op_type == "QuantizeLinear" else "output_dtype"
     if draft.get(name) == draft.inputs[1].dtype:
         draft.drop(name)

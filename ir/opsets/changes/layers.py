@@ -16,7 +16,7 @@ from acdc.ir.shapes import Fact
 
 @up("Scan")
 def _raise_scan(op: Builder, node: ir.Node) -> None:
-    """The old op scans each entry of a batch: that is a Scan of a Scan."""
+    """Rewrites the old Scan, which scans each entry of a batch, as a Scan of a Scan."""
     if node.inputs[0] is not None:
         refuse_to_raise(op, node, "takes sequence lengths")
     batched = list(map(op, walk.inputs(node)))

@@ -35,7 +35,7 @@ def sliced_shape(op: Builder, x: Expr, *, start: int, end: int | None) -> Result
 
 @down("Reshape", at=14)
 def _lower_reshape(draft: NodeDraft) -> None:
-    """In the old op, a size of 0 stands for the input's size on that axis."""
+    """Drops `allowzero` where that is safe: in the old op, 0 stands for the input's size."""
     x, wanted = draft.inputs[0], draft.inputs[1].contents
     if x.static_shape is not None and 0 not in x.static_shape:
         draft.drop("allowzero")
@@ -51,7 +51,7 @@ def _lower_reshape(draft: NodeDraft) -> None:
 
 @around("Reshape")
 def inferred_zero(op: Builder, x: Expr, shape: Expr) -> Results:
-    """Only an empty tensor gets a size of 0, and then -1 infers it. Two of them fail the run."""
+    """Reshapes with -1 in place of a size of 0, which an empty tensor infers. Two would fail."""
     sizes = shape.fact.integers
     if sizes is not None and sizes.count(0) > 1:
         return idioms.filled(op, sizes, 0, x)
@@ -73,7 +73,7 @@ def _raise_split(op: Builder, node: ir.Node) -> None:
 
 @down("Split", at=18)
 def _lower_split(draft: NodeDraft) -> None:
-    """The old op makes equal parts only."""
+    """Drops `num_outputs` if the parts are equal, which is all that the old op makes."""
     if "num_outputs" in draft.attributes and (shape := draft.inputs[0].shape) is not None:
         size = shape[draft.get("axis")]
         if isinstance(size, int) and size % draft.get("num_outputs") == 0:

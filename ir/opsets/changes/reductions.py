@@ -16,7 +16,7 @@ _REDUCTIONS = tuple(
     f"Reduce{kind}"
     for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 )
-"""Those that take their axes as an input since opset 18. ReduceSum does since 13."""
+"""The reductions that take their axes as an input since opset 18. ReduceSum does since 13."""
 
 
 _BOOL = ir.DataType.BOOL
@@ -34,7 +34,7 @@ def _raise_softmax(op: Builder, node: ir.Node) -> None:
 
 @down("Softmax", "LogSoftmax", "Hardmax")
 def _lower_softmax(draft: NodeDraft) -> None:
-    """The old op works on all axes from `axis` on."""
+    """Accepts only the last axis, since the old op works on all axes from `axis` on."""
     axis = draft.get("axis")
     if axis != -1 and axis != len(draft.sizes()) - 1:
         raise Error("its axis is not the last")

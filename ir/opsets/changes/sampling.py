@@ -127,7 +127,7 @@ def _lower_negative_padding(draft: NodeDraft) -> None:
 
 @down("AveragePool", "MaxPool", at=22)
 def _lower_last_window(draft: NodeDraft) -> None:
-    """With `ceil_mode`, the old op keeps a last window that starts past the input."""
+    """Drops or refuses `ceil_mode` where the old op would keep a window past the input's end."""
     if not draft.get("ceil_mode") or draft.get("auto_pad").startswith("SAME"):
         return
     kernel, shape = draft.get("kernel_shape"), draft.inputs[0].shape
