@@ -45,7 +45,7 @@ class Verdict:
 class Audit:
     verdicts: list[Verdict] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    """About the config."""
+    """Warnings about the config."""
 
     @property
     def exit_code(self) -> int:
@@ -62,7 +62,7 @@ def check(
     pipeline: Pipeline,
     command: Callable[[Path], str],
 ) -> Audit:
-    """`command` spells the rewrite of a file with this config, these flags and this pipeline."""
+    """Checks each model in `paths`. `command` gives the rewrite command to suggest for a file."""
     audit, usage = Audit(), op_names.Usage()
     policies = [options_for(config, None, flags)]
     for file in dict.fromkeys(file for path in paths for file in _model_files(path)):
@@ -91,7 +91,7 @@ def check(
 
 
 def _model_files(path: Path) -> list[Path]:
-    """A folder's models, without those of its tools. An empty folder stands for itself."""
+    """The models in a folder, outside its tools' folders, or else the path itself."""
     found = []
     for folder, inner, names in os.walk(path):
         inner[:] = [name for name in inner if not _is_for_tools(Path(folder, name))]
@@ -106,7 +106,7 @@ def _is_for_tools(folder: Path) -> bool:
 def _with_fixes(
     model: ir.Model, options: Options, found: list[Finding], pipeline: Pipeline, command: str
 ) -> list[Finding]:
-    """The command is offered only after it succeeded on the model in memory, which it edits."""
+    """Tries the rewrite, which edits `model`, and gives each finding its fix or its obstacle."""
     if not any(finding.rule in _REPAIRED and not finding.waivers for finding in found):
         return found
     obstacles = _obstacles(model, options, found)
@@ -149,7 +149,10 @@ def _obstacles(
 
 
 def _idle(config: Config, applied: list[Waiver], audit: Audit) -> Iterator[str]:
-    """What is meant for files that exist, but were not checked this time, is not idle."""
+    """Yields a warning for each waiver or override that matches nothing.
+
+    One for files that exist but were not checked is spared.
+    """
     used = {w for verdict in audit.verdicts for found in verdict.findings for w in found.waivers}
     for waiver in (*config.waivers, *applied):
         if waiver not in used and (waiver in applied or not config.finds(waiver.paths)):

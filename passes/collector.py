@@ -1,4 +1,4 @@
-"""A graph is many small objects that all stay alive, so collecting garbage among them is waste."""
+"""Makes garbage collection rare, since a graph is many small objects that all stay alive."""
 
 import gc
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ _ALLOCATIONS = 1_000_000
 
 @contextmanager
 def collecting_rarely() -> Iterator[None]:
-    """Of several threads, the first one raises the threshold and puts it back."""
+    """Raises the collector's threshold for the block, unless another thread has done so."""
     before = gc.get_threshold()
     if not 0 < before[0] < _ALLOCATIONS:
         yield

@@ -15,11 +15,11 @@ from acdc.passes.report import Report
 
 
 class Stage(NamedTuple):
-    """A plain model, and what the host then sums over the replicas."""
+    """One stage of a replica's step: a plain model, and what the host then sums over replicas."""
 
     model: ir.Model
     sums: list[tuple[str, str]]
-    """An output, which the host may overwrite, and the name by which later stages take its sum."""
+    """Pairs of an output, which the host may overwrite, and the input that takes its sum later."""
 
 
 class Factors(NamedTuple):
@@ -30,7 +30,7 @@ class Factors(NamedTuple):
     scale: float = 1.0
 
     def folded(self) -> "Factors":
-        """The same change, with a scale of 1."""
+        """The same adapter, with its scale folded into `b`."""
         return Factors(self.a, self.b * self.scale)
 
 
@@ -40,9 +40,9 @@ class Added:
 
     head: list[str] = field(default_factory=list)
     adapters: list[str] = field(default_factory=list)
-    """Each A, followed by its B."""
+    """The names of the adapters' matrices: each A, followed by its B."""
     scales: list[str] = field(default_factory=list)
-    """Those of the adapters. A step carries them, so that a saved state explains itself."""
+    """The names of the adapters' scales. A step carries them, so a saved state is complete."""
 
 
 class Change(NamedTuple):
@@ -50,13 +50,13 @@ class Change(NamedTuple):
     axis: int
     size: int | str
     is_batch: bool | None
-    """None for a first axis that may be either."""
+    """Whether the axis is the batch, or None for a first axis that may or may not be."""
 
 
 class AddedLoss(NamedTuple):
     output: str
     terms: ir.Value | None
-    """Where means of several batches are combined: the weight of this one's."""
+    """The weight of this batch's mean, where the means of several batches are combined."""
 
 
 @dataclass
@@ -70,11 +70,11 @@ class Context:
     backward: ir.Model | None = None
     """The model that `--split` took out."""
     stages: list[Stage] = field(default_factory=list)
-    """The step of one replica among several."""
+    """The stages of the step, if it is that of one replica among several."""
     statistics: set[ir.Value] = field(default_factory=set)
     """The variables in which BatchNormalization keeps its running means and variances."""
     original_nodes: list[ir.Node] = field(default_factory=list, repr=False)
-    """As loaded, to tell whether anything changed."""
+    """The nodes as they were loaded, to tell whether anything changed."""
     was_lowered: bool = False
     """Whether the model came with the marks of an earlier rewrite."""
     is_edited: bool = False
@@ -85,7 +85,7 @@ class Context:
     loaded: dict[str, Factors] = field(default_factory=dict)
     """The adapters of `--load` that go on training, by the name of their weight."""
     wants_loss_alone: bool = False
-    """As the only output, apart from state. It does not exist yet when `--outputs` names it."""
+    """Whether the loss, which a later pass adds, is to be the only output apart from state."""
     loss: AddedLoss | None = None
     examples: tuple[int | str, dict[str, int]] | None = None
     """For `--per-example`: the size of the batch, and its axis in the model's own inputs."""
@@ -108,9 +108,9 @@ class Context:
     obstacles: dict[str, list[str]] = field(default_factory=dict)
     """By the policy's rule: each node that its repair had to leave, and why."""
     stuck: list[ir.Node] = field(default_factory=list, repr=False)
-    """The denied nodes among those."""
+    """The denied nodes that the repairs had to leave."""
     unavoidable: set[OpForm] = field(default_factory=set)
-    """Of the nodes that the policy would rather avoid, those that were found to have no way."""
+    """The forms that the policy would rather avoid, but for which no replacement was found."""
 
     @property
     def targets(self) -> tuple[str, ...]:

@@ -91,7 +91,7 @@ def _shared(x: Mapped) -> Expr:
 
 
 def _spread(body: ir.Graph, batched: set[ir.Value]) -> set[ir.Value]:
-    """With all in the body that depends on the contents of those."""
+    """Extends `batched` by every value in the body that depends on their contents."""
     found = set(batched)
     for node in body:
         if node.op_type not in families.MEASURING and not found.isdisjoint(walk.operands(node)):

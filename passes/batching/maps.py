@@ -15,7 +15,7 @@ MARK = "acdc.vmap"
 
 
 def vectorize(model: ir.Model) -> bool:
-    """Inner ones first. One that holds a gradient must wait for that, and one with state stays."""
+    """Batches each marked Loop, inner ones first, unless it holds a gradient or state."""
     changed = False
     for node in reversed([node for node in walk.nodes(model.graph) if MARK in node.metadata_props]):
         body = walk.attribute(node, "body")

@@ -16,7 +16,7 @@ from acdc.passes.batching.rows import Batch, Rows
 from acdc.passes.batching.signatures import SIGNATURES, Lift, ParallelAxis, Signature
 
 Inputs = Mapping[int, Rows | Expr]
-"""By their places."""
+"""A node's inputs, by their index."""
 
 
 def signature_of(op: Builder, node: ir.Node) -> Signature:
@@ -27,7 +27,7 @@ def signature_of(op: Builder, node: ir.Node) -> Signature:
 
 
 def in_parallel(b: Batch, node: ir.Node, inputs: Inputs) -> list[Rows]:
-    """Rows stay on the axis where they are, if that is a parallel axis."""
+    """Batches a node along a parallel axis, preferably the one where the rows already lie."""
     signature = signature_of(b.op, node)
     batched = {index: x for index, x in inputs.items() if isinstance(x, Rows)}
     if signature.is_led and 0 not in batched:
@@ -50,7 +50,7 @@ def in_parallel(b: Batch, node: ir.Node, inputs: Inputs) -> list[Rows]:
 
 
 def size_on(op: Builder, node: ir.Node, index: int, axis: int) -> Size:
-    """1 where an input lacks the axis."""
+    """The size of an input along an axis, or 1 if it lacks that axis."""
     shape = op(node.inputs[index]).shape
     return shape[axis] if -axis <= len(shape) else 1
 
@@ -103,7 +103,7 @@ def _lifted(b: Batch, node: ir.Node, inputs: Inputs, lift: Lift, broadcasts: boo
 def rebuilt(
     op: Builder, node: ir.Node, inputs: Mapping[int, Expr], settings: Mapping[str, Any] = {}
 ) -> list[Expr]:
-    """A copy on other inputs. A setting is an attribute or an input, as the node's opset has it."""
+    """Copies a node onto other inputs. Each setting is an attribute or input, by the opset."""
     fed, attributes = dict(inputs), {}
     schema = schemas.of(node, op.model.opset_imports)
     places = {one.name: index for index, one in enumerate(schema.inputs if schema else ())}

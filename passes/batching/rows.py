@@ -15,7 +15,7 @@ from acdc.ir.shapes.sizes import product
 class Rows(NamedTuple):
     data: Expr
     axis: int | None
-    """Along which the rows are concatenated. With None, they are stacked on a new first axis.
+    """The axis along which the rows are concatenated, or None if they are stacked on a new one.
 
     Concatenated on an axis of size 1, they are as an export with a dynamic batch has them.
     """
@@ -35,7 +35,7 @@ class Batch:
         self._size: Size = count if isinstance(count, int) else op.shapes.symbols.fresh()
 
     def rows(self, data: Expr, axis: int | None, like: Fact) -> Rows:
-        """`like` is what is proven about one row."""
+        """Marks `data` as holding rows, of which `like` describes one."""
         shape = None if like.shape is None else [self._size] * (axis is None) + list(like.shape)
         if shape is not None and axis is not None:
             shape[axis] = product([self._size, shape[axis]])
@@ -45,7 +45,7 @@ class Batch:
         return Rows(data, axis, like.shape)
 
     def extent(self, x: Rows, axis: int) -> Extent:
-        """Of one row."""
+        """The size of one row along an axis."""
         if isinstance(size := x.shape[axis], int):
             return size
         whole = idioms.extent(self.op, x.data, axis + (x.axis is None))
@@ -55,7 +55,7 @@ class Batch:
         return [self.extent(x, axis) for axis in range(len(x.shape))]
 
     def stacked(self, x: Rows | Expr, rank: int | None = None) -> Expr:
-        """With the rows on a new first axis. Each gains leading axes up to that rank."""
+        """Stacks the rows on a new first axis. Each gains leading axes up to `rank`."""
         op = self.op
         if isinstance(x, Expr):
             sizes = op.Concat(op([self.count]), idioms.shape_of(op, x), axis=0)
@@ -73,7 +73,7 @@ class Batch:
         return op.Unsqueeze(data, list(range(1, lacking + 1))) if lacking else data
 
     def joined(self, x: Rows | Expr, axis: int) -> Expr:
-        """With the rows concatenated along an axis. One that counts from the end may be new."""
+        """Concatenates the rows along an axis. One that counts from the end may be new."""
         op = self.op
         if isinstance(x, Expr):
             repeats = idioms.at_axis(op, x, axis, self.count, 1)
@@ -90,7 +90,7 @@ class Batch:
         return self.reshaped(moved, self.extents(x), axis)
 
     def reshaped(self, data: Expr, sizes: Sequence[Extent], axis: int) -> Expr:
-        """To the sizes of one row, with that of an axis times the batch's. One may be -1."""
+        """Reshapes to one row's sizes, with `axis` times the batch. One size may be -1."""
         op, own, others = self.op, sizes[axis], [*sizes[:axis], *sizes[axis + 1 :]]
         if isinstance(own, int) and isinstance(self.count, int):
             whole: Extent = max(own * self.count, -1)
@@ -105,7 +105,7 @@ class Batch:
         return idioms.reshape(op, data, [*sizes[:axis], whole, *sizes[axis + 1 :]])
 
     def settled(self, x: Rows) -> Rows:
-        """Stacked rows take their own first axis if it is free, which keeps the rank."""
+        """Merges the batch axis of stacked rows into their first axis, if its size is 1."""
         if x.axis is not None or not x.proven or x.proven[0] != 1:
             return x
         return self.rows(self.joined(x, 0), 0, Fact(x.data.fact.type, x.proven))

@@ -22,7 +22,7 @@ RULES: dict[OpKey, Callable[..., Mapped]] = {}
 
 
 def rule(op_name: str) -> Callable[[Function], Function]:
-    """Decorates `rule(batch, node, y, *inputs, **attributes)`. `y` holds for one row's result."""
+    """Registers `rule(batch, node, y, *inputs, **attributes)`. `y` is one row's result Fact."""
     return lambda function: RULES.setdefault(ops.parse(op_name), function)  # type: ignore[return-value]
 
 
@@ -71,7 +71,7 @@ def squeeze(b: Batch, node: ir.Node, y: Fact, x: Mapped, axes: Mapped | None = N
 
 
 def _viewed(b: Batch, x: Rows, y: Fact, sizes: Sequence[Extent]) -> Rows:
-    """The batch stays behind as many elements as it was, or else moves to the front."""
+    """Reshapes each row. The batch axis stays in place if it can, or else moves to the front."""
     after, ahead = _shape(y), product(x.shape[: x.axis or 0])
     places = [axis for axis in range(len(after)) if product(after[:axis]) == ahead]
     if not places and ahead != 1:
@@ -138,7 +138,7 @@ def matmul_integer(
     zero: Mapped | None = None,
     w_zero: Mapped | None = None,
 ) -> Rows:
-    """The kernel takes one zero point for all rows, so each row's is taken off its result."""
+    """Subtracts each row's zero point from its result, since the kernel takes only one."""
     if not (isinstance(x, Rows) and isinstance(zero, Rows) and isinstance(w, Expr)) or isinstance(
         w_zero, Rows
     ):

@@ -16,7 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 class ParallelAxis(NamedTuple):
     inputs: Mapping[int, int]
-    """The axis of each input that has it, by that input's place."""
+    """The axis in each input that has it, by that input's index."""
     outputs: int | Sequence[int]
     sizes: int | None = None
     """The input that holds the size of each of the result's axes."""
@@ -34,9 +34,9 @@ class Signature(NamedTuple):
     parallel_axes: Sequence[ParallelAxis]
     lift: Lift | None = None
     broadcasts: bool = False
-    """Then an input may lack a parallel axis, or have the size 1 there."""
+    """Whether an input may lack a parallel axis, or have the size 1 there."""
     is_led: bool = False
-    """Whether the others only broadcast to the first input."""
+    """Whether the other inputs only broadcast to the first."""
 
 
 SIGNATURES: dict[OpKey, Callable[..., Signature]] = {}
@@ -63,7 +63,7 @@ def _beside(
     keeps: bool = True,
     **settings: Any,
 ) -> Signature:
-    """An op that works along some axes, and `keeps` them in its results or not."""
+    """The signature of an op that works along the `busy` axes, and `keeps` them or not."""
     taken = {axis % x.rank for axis in busy}
     free = [axis for axis in range(x.rank) if axis not in taken]
     parallel = [
@@ -77,7 +77,7 @@ def _later(x: Expr, axes: Iterable[int]) -> list[int]:
 
 
 def _broadcast(inputs: Mapping[int, Expr | None], skipped: int = 0, **more: bool) -> Signature:
-    """Along all axes but the last few."""
+    """The signature of an op that broadcasts along all axes but the last `skipped`."""
     given = {index: x for index, x in inputs.items() if x is not None}
     axes = range(-max(x.rank for x in given.values()), -skipped)
     return Signature(

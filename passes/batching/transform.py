@@ -1,4 +1,4 @@
-"""The walk over the nodes. Each gets the first way that works, and a loop always does."""
+"""Batches each node in the first way that works. A loop over the rows always does."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,7 +21,7 @@ from acdc.passes.batching.rules import RULES, Mapped
 from acdc.passes.decompositions import DECOMPOSITIONS
 
 _DEPTH = 4
-"""How often a decomposition may be decomposed."""
+"""How deeply decompositions may nest."""
 _SIZED_BY_CONTENTS = {
     *("Compress", "If", "ImageDecoder", "Loop", "NonMaxSuppression", "NonZero", "Scan"),
     *("StringNormalizer", "StringSplit", "Unique"),
@@ -40,7 +40,7 @@ class Transform:
         self.values: dict[ir.Value, Mapped] = dict(given)
         """What stands for each value that has changed."""
         self.ragged: dict[ir.Value, ir.Node] = {}
-        """With the node at which the shapes begin to differ."""
+        """The ragged values, each with the node at which the rows' shapes begin to differ."""
         self.looped: Counter[str] = Counter()
         """The ops that run once for each row."""
         self._deferred: list[ir.Node] = []
@@ -57,7 +57,7 @@ class Transform:
         return self.values[value] if value in self.values else self._op(value)
 
     def run(self, nodes: Iterable[ir.Node], are_placed: bool = False) -> None:
-        """Nodes that `are_placed` in the graph serve as they are, if their operands do."""
+        """Batches nodes. Those that `are_placed` in the graph are reused if no operand changed."""
         for node in list(nodes):
             operands = walk.operands(node)
             self._op.scope = scope_of(node)
@@ -152,14 +152,14 @@ class Transform:
         return None
 
     def _like(self, y: Expr | None, old: ir.Value) -> Mapped:
-        """More may be proven of the op's result than of its decomposition's."""
+        """A decomposition's batched result, with what is proven about the op's own result."""
         found, fact = self._op(old) if y is None else self[y.value], self._op(old).fact
         if isinstance(found, Expr) or fact.shape is None:
             return found
         return self.batch.rows(found.data, found.axis, fact)
 
     def even(self, value: ir.Value) -> Mapped:
-        """For a value that has one shape in all rows, whether that is proven or not."""
+        """Batches a value that the caller knows to have one shape in all rows."""
         if (node := value.producer()) is not None and value in self.ragged:
             self._emit_loop(node, [value])
             del self.ragged[value]
@@ -175,7 +175,7 @@ class Transform:
             self._emit_loop(node, wanted)
 
     def _is_wanted(self, value: ir.Value) -> bool:
-        """The results of nodes that are in no graph have no uses to show it."""
+        """Whether a value is used. A named result of a node in no graph counts as used."""
         return walk.is_used(value) or (value.graph is None and bool(value.name))
 
     def _emit_loop(self, node: ir.Node, wanted: Sequence[ir.Value]) -> None:
@@ -202,7 +202,7 @@ class Transform:
         self.looped.update(map(ops.name_of, needed))
 
     def _uneven(self, node: ir.Node, is_ragged: bool) -> list[ir.Value]:
-        """The outputs that may be no tensors of one shape."""
+        """The wanted outputs that may differ in shape from row to row, or are no tensors."""
         sizing = (walk.input_at(node, index) for index in families.SIZING.get(node.op_type, ()))
         is_free = is_ragged or node.op_type in _SIZED_BY_CONTENTS
         is_free |= any(value and isinstance(self.values.get(value), Rows) for value in sizing)

@@ -15,7 +15,7 @@ class AttributeLimit:
     values: tuple[Scalar | tuple[Scalar, ...], ...] = ()
 
     def breach(self, value: object) -> str | None:
-        """What is wanted instead of `value`. A list passes as a whole, or item by item."""
+        """Says what is required if `value` breaks the limit. A list may pass item by item."""
         items = tuple(map(_as_stored, value if isinstance(value, list | tuple) else [value]))
         allowed = [_as_stored(choice) for choice in self.values]
         if allowed and items not in allowed and not all(item in allowed for item in items):
@@ -36,5 +36,5 @@ def _as_stored(value: object) -> object:
 
 
 def _single(number: float) -> float:
-    """A float attribute has 32 bits, so a limit of 0.1 must be rounded as the file's 0.1 was."""
+    """Rounds a float to 32 bits, as an attribute is stored, so that a limit of 0.1 matches."""
     return number if isinstance(number, int) else struct.unpack("f", struct.pack("f", number))[0]

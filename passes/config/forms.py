@@ -16,16 +16,16 @@ WORDS = (
     *("per-channel", "several-axes", "small-table", "strided", "uneven-pads", "ungrouped"),
 )
 AFTER = "after"
-"""It takes the name of an op."""
+"""The trait that takes the name of an op."""
 COUNTED = ("opset", "outputs", "rank")
-"""These take a number."""
+"""The traits that take a number."""
 OF_INPUTS = ("computed", "constant", "scalar", "with", "without")
-"""These take the name of an input."""
+"""The traits that take the name of an input."""
 
 
 class OpForm(NamedTuple):
     op: str
-    """It may be a glob."""
+    """The op's name, which may be a glob."""
     traits: frozenset[str] = frozenset()
 
     def __str__(self) -> str:

@@ -22,13 +22,13 @@ class Kind(NamedTuple):
     read: Callable[[object, str], Any]
     """Checks what a file or a flag gives. The second argument names it, for an error."""
     within: Callable[[Any, Any], Any]
-    """From the user's value and a target's, the one under which both hold."""
+    """Combines the user's value and a target's into one under which both hold."""
 
 
 class Key(NamedTuple):
     kind: Kind
     help: str | None
-    """Of its flag, if it has one."""
+    """The help text of its flag, or None if it has no flag."""
     metavar: str | None
     is_judged: bool
     """Whether `acdc check` takes the flag too."""
@@ -107,14 +107,14 @@ class PolicyKeys:
     deny: tuple[str, ...] = _key(_OPS, "The model must not hold this op, or OP:TRAIT.", "OP")
     allow: tuple[str, ...] = _key(_ALLOWED, "Deny every op but these.", "OP")
     avoid: tuple[str, ...] = _key(_OPS)
-    """As `deny`, where there is an exact replacement. The rest may stay."""
+    """Ops to replace as `deny` does, where there is an exact replacement. The rest may stay."""
     max_opset: int | None = _key(_LIMIT, "The latest opset allowed.", "N")
     target: tuple[str, ...] = _key(
         _TARGETS,
         "Deny what this runtime does not run: cpu, cuda, tract, tensorrt and more, or your own.",
         "NAME|FILE.toml",
     )
-    """What a target's file says is merged into the other fields, which leaves this one empty."""
+    """Always empty after merging, since a target's file is merged into the other fields."""
     static_shapes: bool = _key(_SWITCH, "Every size must be a known number.")
     max_rank: int | None = _key(_LIMIT, "The most axes that a tensor may have.", "N")
     types: "tuple[ir.DataType, ...]" = _key(_TYPES, "The element types allowed.", "A,B")
@@ -132,7 +132,7 @@ class PolicyKeys:
     simplify: bool = _key(_SWITCH, "Fold constants and clean up, in any case.")
     unpack_weights: bool = _key(_SWITCH, "Store quantized weights as floats, in a larger file.")
     write_defaults: bool = _key(_SWITCH)
-    """Some converters fail on a node that leaves an attribute out."""
+    """Whether to write out default attributes, without which some converters fail."""
     shape: tuple[str, ...] = _key(
         _SHAPES,
         "Set the sizes of an input, or one named size: batch=4, or batch=N for any.",

@@ -21,7 +21,7 @@ def read_config(path: Path, model: Path | None = None) -> Options:
 def options_for(
     config: Config, model: Path | None, flags: Mapping[str, Any], outer: tuple[Path, ...] = ()
 ) -> Options:
-    """`flags` are among `FLAGS`. None, False and nothing leave the config's value."""
+    """Merges a config and flags into one model's options. A flag of None or False is ignored."""
     settings = dict(config.policy)
     for override in config.overrides:
         if config.selects(override.paths, model):
@@ -73,12 +73,12 @@ def _target(folder: Path, name: str, model: Path | None, outer: tuple[Path, ...]
 
 
 def with_policy(options: Options, table: Mapping[str, Any]) -> Options:
-    """As if a target's file had this [policy]."""
+    """Restricts the options further, as a target's file with this [policy] would."""
     return _within(options, options_for(Config(policy=read_policy(table, "[policy]")), None, {}))
 
 
 def _within(own: Options, target: Options) -> Options:
-    """Both hold, so that no config or flag can loosen what a device demands."""
+    """Merges a target into the options, so that no config or flag can loosen its demands."""
     return replace(
         own,
         allow_lists=(*own.allow_lists, *target.allow_lists, *filter(None, [target.allow])),

@@ -26,9 +26,9 @@ class Options(PolicyKeys):
     update: Update = field(default_factory=Update)
     opset: int | None = None
     allow_lists: tuple[tuple[str, ...], ...] = ()
-    """Those of the targets. An op must be on each, and on `allow`."""
+    """The targets' allow lists. An op must be on each, and on `allow`."""
     runtimes: tuple[Runtime, ...] = ()
-    """Those that the targets describe."""
+    """The runtimes that the targets describe."""
     waivers: tuple[Waiver, ...] = ()
     state: tuple[str, ...] = ()
     embed_state: bool = False
@@ -38,9 +38,9 @@ class Options(PolicyKeys):
     pin: tuple[str, ...] = ()
     cache_length: int | None = None
     evaluated: bool = False
-    """Return the loss and its metric, and differentiate nothing. It is no flag."""
+    """Whether to return the loss and its metric, and differentiate nothing. It is no flag."""
     loss_alone: bool = False
-    """As with `--outputs loss`, whatever the model names so. Nor is this a flag."""
+    """Whether the loss is the only output, whatever else has its name. It is no flag."""
 
     def __post_init__(self) -> None:
         gradient = self.gradient
@@ -69,7 +69,7 @@ class Options(PolicyKeys):
         return getattr(getattr(self, _HOMES[name]) if name in _HOMES else self, name)
 
     def with_flags(self, **flags: Any) -> Self:
-        """Each goes to the part that has it."""
+        """A copy with these flags, each set in the part that has it."""
         for part in _PARTS:
             own = {name: flags.pop(name) for name in list(flags) if _HOMES.get(name) == part}
             flags[part] = replace(flags.get(part, getattr(self, part)), **own)
@@ -79,18 +79,18 @@ class Options(PolicyKeys):
         return self.with_flags(update=Update(), precision="float32", narrow_products=frozenset())
 
     def policy(self) -> "Options":
-        """Nothing but what a result must obey, for a piece of one."""
+        """Only the options that constrain a result, for rewriting a piece of one."""
         kept = KEYS.keys() - {"shape"} | {"allow_lists", "effects", "opset", "runtimes", "waivers"}
         return Options(**{name: getattr(self, name) for name in kept})
 
     def without_policy(self, kept: Collection[str] = ()) -> Self:
-        """What is to be computed, without a word on how."""
+        """Only the options that say what is to be computed, and not how."""
         dropped = KEYS.keys() - {"strip", "unordered", *kept}
         cleared = {name: KEYS[name].kind.default for name in dropped}
         return replace(self, **cleared, allow_lists=(), runtimes=(), opset=None)
 
     def for_inference(self) -> Self:
-        """The policy alone, for a model that is prepared already."""
+        """Only the options that apply to a model which is prepared already, and only infers."""
         parts: dict[str, Any] = {part: kind() for part, kind in _PARTS.items()}
         return replace(self, **parts, loss=None, cut=(), outputs=(), cache_length=None)
 

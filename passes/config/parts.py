@@ -13,7 +13,7 @@ DERIVATIVES = ("gradient", "jvp", "hvp", "jacobian", "hessian")
 PRECISIONS = ("float32", "float16", "int8")
 POOLINGS = ("mean", "cls", "last", "max")
 PER_TOKEN = "none"
-"""As a pooling: the head gives scores for each token."""
+"""The pooling with which the head gives scores for each token."""
 FED = "input"
 """The `--lr` that asks for the input `learning_rate`."""
 
@@ -36,7 +36,7 @@ class Gradient:
     recompute: bool = field(default=False, metadata=TUNING)
     precision: str = "float32"
     narrow_products: frozenset[tuple[str, bool]] = field(default=frozenset(), metadata=DERIVED)
-    """For int8, as measured: each weight, and whether it is transposed in that product."""
+    """The products that run in int8: each weight's name, and whether it is transposed there."""
     resumed: frozenset[str] | None = field(default=None, metadata=DERIVED)
     """The variables of the checkpoint from which a run goes on."""
 
@@ -58,7 +58,10 @@ class Preparation:
     head: int | None = None
     classes: tuple[str, ...] = ()
     pooling: str | None = None
-    """By default an encoder's is the mean, and a classifier keeps the shape of its scores."""
+    """How the head pools.
+
+    By default an encoder takes the mean, and a classifier keeps its shape.
+    """
     load: str | None = None
     lora: tuple[str, ...] = ()
     rank: int = 8
@@ -81,7 +84,7 @@ class Update:
     clip_norm: float | None = field(default=None, metadata=TUNING)
     accumulate: int = 1
     replicated: bool = field(default=False, metadata=DERIVED)
-    """For one replica among several."""
+    """Whether the step is that of one replica among several."""
 
     def __post_init__(self) -> None:
         check_needs(self, "optimizer", ["lr", "lr_for", "clip_norm", "accumulate"])

@@ -25,9 +25,9 @@ class Runtime:
     allow: tuple[str, ...] = ()
     deny: tuple[str, ...] = ()
     kernels: KernelTable | None = None
-    """For a provider of onnxruntime, which can list them."""
+    """The runtime's kernels, if it is a provider of onnxruntime, which can list them."""
     avoid: tuple[str, ...] = ()
-    """What it runs right, but hands to the CPU."""
+    """The forms that it runs right, but hands to the CPU."""
     provider: bool = False
     """Whether it gets a model only after onnxruntime's basic optimizer has run."""
     float16: bool = False

@@ -30,7 +30,7 @@ class Waiver:
     node: tuple[str, ...] = ()
 
     def covers(self, rule: str, op: OpKey | None, path: tuple[str, ...]) -> bool:
-        """`node` may name the node, one that holds it, or its whole path."""
+        """Whether it excuses a finding. `node` may name the node, its holder, or its whole path."""
         names = (*path, " > ".join(path))
         is_named = any(n == glob or fnmatchcase(n, glob) for glob in self.node for n in names)
         is_listed = op is not None and ops.matches_any(self.op, op)

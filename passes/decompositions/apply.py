@@ -69,7 +69,7 @@ def obstacle(
 def _find_way(
     op: Builder, search: Search, node: ir.Node, approximate: bool, break_qdq: bool
 ) -> None:
-    """A refusal names the flags that would lift it, and only those."""
+    """Raises unless a decomposition exists, naming just the flags that would allow one."""
     op.scope = scope_of(node)
     lacking = {}
     try:

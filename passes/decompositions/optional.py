@@ -37,7 +37,7 @@ _WRAP_AROUND = {
     "Sign",
     "Sub",
 }
-"""They give the same in a wider integer, once their result is cast back."""
+"""The ops that give the same in a wider integer, once their result is cast back."""
 _SINGULAR = ("Div", "Exp", "Log", "Pow", "Reciprocal", "Sqrt")
 _ARITHMETIC = ("Abs", "Add", "Cast", "Mul", "Neg", "Sub")
 _LONGEST_FORMULA = 6
@@ -46,7 +46,7 @@ _LONGEST_FORMULA = 6
 def permitted(
     assume_finite: bool, opset: int | None, has_runtime: bool
 ) -> dict[OpKey, list[Decomposition]]:
-    """`opset` is the latest allowed."""
+    """The extra decompositions that a policy permits. `opset` is the latest allowed."""
     rules: dict[OpKey, list[Decomposition]] = defaultdict(list)
     for domain in ("", "com.microsoft") if has_runtime else ():
         rules[domain, "Gelu"].append(Decomposition(closest_gelu, True, max_error=2e-6))
@@ -60,7 +60,7 @@ def permitted(
 
 @cache
 def in_other_types(key: OpKey, denied: ir.DataType) -> list[Decomposition]:
-    """For an op that is denied on one type."""
+    """Decompositions that run an op in another type than the one on which it is denied."""
     others = _other_types(key[1], denied) if schemas.history(key) else []
     return [_in_type(key, denied, other) for other in others]
 
@@ -101,7 +101,7 @@ def _in_type(key: OpKey, denied: ir.DataType, other: ir.DataType) -> Decompositi
 
 
 def closest_gelu(op: Builder, x: Expr, *, approximate: str = "none") -> Expr:
-    """A table promises the model's own numbers, and the tanh form's error adds up over layers."""
+    """Approximates GELU by a close fit of Erf. The tanh form's error adds up over layers."""
     if approximate != "none":
         raise Error("that is for the form with Erf")
     return x * 0.5 * (erf_by_tanh(op, x * math.sqrt(0.5)) + 1)
@@ -116,7 +116,7 @@ def where_by_arithmetic(op: Builder, condition: Expr, a: Expr, b: Expr) -> Resul
 
 
 def needs_guard(side: ir.Value, steps: int = _LONGEST_FORMULA) -> bool:
-    """Whether its formula may leave the finite numbers, as Log(x) does beside a Where on x > 0.
+    """Whether a value's formula may give an infinity or NaN, as Log(x) does beside a Where.
 
     Decompositions and gradients write such guards too, and no user has promised anything of those.
     """
@@ -133,7 +133,7 @@ def needs_guard(side: ir.Value, steps: int = _LONGEST_FORMULA) -> bool:
 
 
 def carries_infinity(value: ir.Value, steps: int = _LONGEST_FORMULA) -> bool:
-    """Whether it holds copies of a constant that is not finite, as the padding of a pool is."""
+    """Whether a value holds copies of a constant that is not finite, as a pool's padding is."""
     node = value.producer()
     if node is None or not steps or node.op_type not in (*families.MOVING, "ConstantOfShape"):
         return False
@@ -150,7 +150,7 @@ def _is_not_finite(tensor: object) -> bool:
 
 
 def blend(op: Builder, mask: Expr, a: Expr, b: Expr) -> Expr:
-    """`a` where the mask is 1, and `b` where it is 0. Each is finite, or a constant infinity."""
+    """Picks `a` where the mask is 1, else `b`. Each must be finite, or a constant infinity."""
 
     def part(x: Expr, own: Expr) -> Expr:
         if not _is_not_finite(stored_tensor(x.value)):

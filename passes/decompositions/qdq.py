@@ -7,7 +7,7 @@ from acdc.ir import walk
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 MIDDLE_CODES = {ir.DataType.INT8: 0, ir.DataType.UINT8: 128}
 _ABSORBED = ("Relu", "Clip")
-"""Between the op and its QuantizeLinear, these become part of the kernel."""
+"""The ops that become part of the kernel if they stand before its QuantizeLinear."""
 
 
 def is_in_group(node: ir.Node) -> bool:

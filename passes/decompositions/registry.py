@@ -18,7 +18,7 @@ class Decomposition(NamedTuple):
 
 
 DECOMPOSITIONS: dict[OpKey, list[Decomposition]] = {}
-"""For each op, in the order in which they are tried."""
+"""The decompositions of each op, in the order in which they are tried."""
 
 
 def register_decomposition(
@@ -54,7 +54,7 @@ def fallback(*op_names: str) -> Callable[[Function], Function]:
 
 
 FOR_TRAITS: dict[tuple[OpKey, str], list[Decomposition]] = {}
-"""By op and trait, such as an attribute: those that do without it, and mostly keep the op."""
+"""By op and trait, the decompositions that avoid the trait, and mostly keep the op."""
 
 
 def without(op_names: str, *traits: str) -> Callable[[Function], Function]:

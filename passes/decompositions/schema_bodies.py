@@ -42,7 +42,7 @@ def schema_body(op: Builder, node: ir.Node) -> list[Expr | None]:
 
 
 def _captures(node: ir.Node, function: ir.Function) -> Substitution:
-    """The function embeds the node's subgraph, which knows outer values by their names alone."""
+    """Maps the outer values that the node's subgraph uses, which the function knows by name."""
     inner = [graph for body in walk.bodies(node) for graph in walk.graphs(body)]
     own = {value.name for graph in inner for value in walk.values(graph)}
     used = (value for graph in inner for user in graph for value in walk.inputs(user))

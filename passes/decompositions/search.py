@@ -18,7 +18,7 @@ from acdc.passes.decompositions.schema_bodies import has_body, schema_body
 
 IsUnwanted = Callable[[ir.Node], bool]
 Rules = Callable[[ir.Node], Sequence[Decomposition]]
-"""Those to try on a node before the registered ones."""
+"""Gives the decompositions to try on a node before the registered ones."""
 
 _IDENTITY = ("", "Identity")
 _UNKNOWN, _CIRCLE = "no decomposition is known", "that leads in a circle"
@@ -32,7 +32,7 @@ class Step(NamedTuple):
     signature: Hashable
 
     def repeats(self, earlier: "Step") -> bool:
-        """A Scan from the body of a Scan is the model's own, and nests less deeply."""
+        """Whether this step closes a circle. A Scan that nests less deeply is a new one."""
         return self.kind == earlier.kind and self.nesting >= earlier.nesting
 
 
@@ -49,7 +49,7 @@ class DeadEnd(Error):
 
 
 class Search:
-    """Nodes that look alike to a rule are tried once, so the time is polynomial in their number."""
+    """Searches for decompositions, trying nodes that look alike once, in polynomial time."""
 
     def __init__(
         self, op: Builder, is_unwanted: IsUnwanted, preferred: Rules | None = None
@@ -59,7 +59,7 @@ class Search:
         self._failed: dict[Hashable, DeadEnd] = {}
 
     def unwanted(self, nodes: Sequence[ir.Node]) -> list[ir.Node]:
-        """What the bodies of an unwanted node hold is left to that node's decomposition."""
+        """The unwanted nodes, also in bodies, except in those of a node that is unwanted."""
         found = []
         for node in nodes:
             if self._is_unwanted(node):
@@ -152,7 +152,7 @@ def results(op: Builder, node: ir.Node, rule: Decomposition) -> list[Expr | None
 
 
 def _fit(op: Builder, node: ir.Node, old: ir.Value, new: Expr) -> Expr:
-    """The copy is made here so that the policy judges it too."""
+    """Copies a result that cannot be a graph output as it is, so the policy judges the copy."""
     if not edits.needs_copy(old, new.value):
         return new
     if ops.key_of(node) == _IDENTITY:
@@ -161,7 +161,7 @@ def _fit(op: Builder, node: ir.Node, old: ir.Value, new: Expr) -> Expr:
 
 
 def known_value(op: Builder, node: ir.Node) -> Expr:
-    """Arithmetic on static shapes needs no op at all."""
+    """Replaces a node by its known value, as for arithmetic on static shapes."""
     return op(op.shapes[node.outputs[0]].constant)
 
 
@@ -178,7 +178,7 @@ def _candidates(op: Builder, node: ir.Node, preferred: Rules) -> list[Decomposit
 
 
 def _needed_outputs(node: ir.Node) -> list[int]:
-    """Nothing uses the results of a trial yet, but its first output at least is one of them."""
+    """The outputs that a replacement must compute: the used ones, or the first of a trial node."""
     return calls.used_outputs(node) or [0][: node.graph is None and len(node.outputs)]
 
 
@@ -187,7 +187,7 @@ def _nesting(node: ir.Node) -> int:
 
 
 def _signature(op: Builder, node: ir.Node) -> Hashable:
-    """All that a rule can see of a node. Open sizes are numbered: each trial makes its own."""
+    """A key of all that a rule can see of a node, with its open sizes numbered in order."""
     numbers: dict[Size, str] = {}
 
     def size(n: Size) -> int | str:

@@ -8,11 +8,11 @@ from acdc.passes.context import Context
 from acdc.passes.policy import Unwanted
 
 _PASS_ON = families.MOVING - {"Concat", "Pad"}
-"""Their results hold elements of their first input alone."""
+"""The ops whose results hold elements of their first input alone."""
 
 
 def leave_casts_to_the_caller(model: ir.Model, context: Context) -> bool:
-    """It changes the interface, so it comes after the decompositions. The casts become idle."""
+    """Retypes the inputs whose casts are denied. It is a last resort, as the interface changes."""
     if not context.obstacles.get("denied-op"):
         return False
     is_unwanted, has_helped = Unwanted(context.options, Shapes(model)), False
@@ -35,7 +35,7 @@ def leave_casts_to_the_caller(model: ir.Model, context: Context) -> bool:
 
 
 def _reach(x: ir.Value) -> tuple[list[ir.Value], list[ir.Node]]:
-    """The values that hold its elements, and their casts. None, if anything else reads them."""
+    """The values that hold `x`'s elements, and their casts. Empty if anything else reads them."""
     copies, casts = [x], []
     for value in copies:
         if value.is_graph_output():

@@ -10,11 +10,11 @@ _OVERRIDABLE_SINCE = 4
 """Before this version, an initializer is an input that no caller can feed."""
 _OPTIONALS_SINCE = 8
 _LAST_TYPE = {9: "FLOAT8E5M2FNUZ", 10: "INT4", 11: "FLOAT4E2M1", 12: "FLOAT8E8M0"}
-"""Element types are numbered in the order in which the IR versions brought them."""
+"""The last element type of each IR version. Types are numbered in the order they came."""
 
 
 def lower_ir_version(model: ir.Model, opset: int | None = None) -> None:
-    """As far as it goes, or to that of `opset`. Metadata does not count: old readers skip it."""
+    """Lowers the IR version as far as it goes, or to that of `opset`. Metadata does not count."""
     if model.functions or getattr(model, "device_configurations", None):
         return
     imports = [onnx.helper.make_opsetid(*entry) for entry in model.opset_imports.items()]

@@ -21,16 +21,16 @@ from acdc.passes.optimize.simplify import optimize
 from acdc.passes.policy import Unwanted, refusal
 
 Repair = Callable[[ir.Model, Context], bool]
-"""Returns whether it found work. What it must leave, it explains in `context.obstacles`."""
+"""A repair returns whether it found work, and explains in `context.obstacles` what it left."""
 
 _ROUNDS = 12
-"""Repairs that undo each other stop here, and the final check names what is left."""
+"""The most rounds, for repairs that undo each other. The final check names what is left."""
 _GROWING_ROUNDS, _GROWTH = 3, 1.25
-"""They stop sooner if they multiply the nodes in each round."""
+"""After this many rounds, the repairs stop if a round multiplies the nodes by this much."""
 
 
 def _clean_up(model: ir.Model, context: Context) -> bool:
-    """Much that breaks a rule is constant, or idle. If nothing does, `simplify` is soon enough."""
+    """Optimizes if a rule is broken, since much that breaks one is constant or does nothing."""
     options = context.options
     if offences(model, context, "dynamic-shape", "rank", "element-type"):
         functions.inline(model)
@@ -57,7 +57,7 @@ _REPAIRS: tuple[Repair, ...] = (
 
 
 def denylist(model: ir.Model, context: Context) -> None:
-    """At the model's own opset, which says what each node means."""
+    """Repairs the model for the policy at its own opset, which says what each node means."""
     refuse_overflow(model, context)
     _repair(model, context, _REPAIRS)
     if not is_asked_for(model, context):  # else another opset may open a way

@@ -1,4 +1,4 @@
-"""Respells whole patterns for a runtime, where no replacement of one node would do."""
+"""Rewrites whole patterns for a runtime, where no replacement of one node would do."""
 
 import math
 from collections.abc import Iterator
@@ -61,7 +61,7 @@ def _suitable(options: Options) -> Iterator[tuple[str, list[Pattern], bool]]:
 def _real_operands(
     op: Builder, x: Expr, w: Expr, zero: Expr, w_zero: Expr, scale: Expr, by_column: bool
 ) -> tuple[Expr, Expr] | None:
-    """The same codes, scaled before their product and not after it."""
+    """Dequantizes the operands, so that the codes are scaled before their product, not after."""
     quantizer, product = zero.value.producer(), scale.value.producer()
     if quantizer is None or product is None or product.op_type != "Mul":
         return None
@@ -77,7 +77,7 @@ def _real_operands(
 
 
 def _one_for_each(op: Builder, zero: Expr, scales: Expr) -> Expr:
-    """A stored zero point stays stored, since a target may object to its value."""
+    """Repeats a zero point for each scale. A stored one stays so, since a target may judge it."""
     if (sizes := scales.fact.static_shape) is not None:
         if zero.fact.static_shape == sizes:
             return zero
@@ -117,7 +117,7 @@ def _biased_conv(
     shape: Expr,
     **settings: Any,
 ) -> Expr:
-    """As onnxruntime's older quantizer wrote it: the bias joins the sums, as a whole number."""
+    """The pattern of onnxruntime's older quantizer, where the bias joins the sums as an integer."""
     sums = op.ConvInteger(op.DynamicQuantizeLinear(x), w, zero, w_zero, **settings)
     steps = op.Reshape(op.Cast(op.Floor(bias / bias_scale), to=ir.DataType.INT32), shape)
     return op(op.Cast(sums + steps, to=_FLOAT) * scale)
@@ -135,7 +135,7 @@ def _conv_in_floats(
     shape: Expr,
     **settings: Any,
 ) -> Expr | None:
-    """The bias is no longer rounded down: its steps would be too many for float16."""
+    """Convolves in floats and adds the bias unrounded: its steps would overflow float16."""
     if _factors(scale) != _factors(bias_scale):
         return None
     real = _real_operands(op, x, w, zero, w_zero, scale, by_column=False)

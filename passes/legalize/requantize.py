@@ -1,4 +1,4 @@
-"""Keeps a model quantized where the policy only objects to how its codes are spelled."""
+"""Keeps a model quantized where the policy only objects to how its codes are expressed."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ from acdc.passes.policy.traits import grouping, traits
 _INT8, _UINT8 = ir.DataType.INT8, ir.DataType.UINT8
 _QUANTIZE, _DEQUANTIZE = (("", op_type) for op_type in qdq.QUANTIZERS)
 _CARRYING = {*families.VIEWS, "Gather", "MaxPool", "Slice", "Transpose"}
-"""They give the same on codes as on the numbers that those stand for."""
+"""The ops that give the same on codes as on the numbers that those stand for."""
 _OF_THE_GRID = {"int8", "uint8", "asymmetric", "centered"}
 _OF_THE_GRID |= {"without=x_zero_point", "without=y_zero_point"}
 """The traits that a quantizer may lose by another grid, which always has its zero point."""
@@ -56,12 +56,12 @@ class Grid(NamedTuple):
         return bool((self.zero == qdq.MIDDLE_CODES.get(self.dtype)).all())
 
     def off_center(self, codes: NDArray[Any]) -> "Grid":
-        """One code further, towards the end at which fewer of these would be lost."""
+        """Moves the zero point by one code, towards the end at which fewer codes are lost."""
         at_bottom, at_top = ((codes == end).sum() for end in (self.dtype.min, self.dtype.max))
         return self._replace(zero=self.zero + (-1 if at_bottom <= at_top else 1))
 
     def symmetric(self) -> "Grid":
-        """With the same range, and so with steps of up to twice the size."""
+        """The symmetric int8 grid that covers this range, with steps of up to twice the size."""
         reach = np.maximum(*map(np.abs, self.ends))
         return Grid(_INT8, np.asarray(reach / 127, self.scale.dtype), 0 * self.zero)
 
@@ -93,7 +93,7 @@ class _Requantizer:
         self._is_denied, self._policy = Unwanted(self._options, op.shapes), Policy(self._options)
 
     def expand_to_group(self, node: ir.Node) -> bool:
-        """For a target that lacks a layer on codes, such as QLinearConv."""
+        """Expands an op on codes, such as QLinearConv, into a QDQ group if the target lacks it."""
         # Parameters for each row, which the standard's QLinearMatMul allows, have no such form.
         scales = (x for x in walk.inputs(node) if self._op.shapes[x].dtype == ir.DataType.FLOAT)
         is_plain = all(len(self._op.shapes[x].shape or ()) < 2 for x in scales)

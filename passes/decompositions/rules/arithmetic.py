@@ -24,7 +24,7 @@ from acdc.passes.decompositions.rules.elements import (
 
 _LARGEST_UNROLLED_POWER = 32
 _LIFT = 2.0**64
-"""Takes a subnormal number to where its reciprocal is finite, and changes no digit."""
+"""A factor that lifts a subnormal number to where its reciprocal is finite, exactly."""
 
 
 @decomposition("Identity")
@@ -84,7 +84,7 @@ def div(op: Builder, a: Expr, b: Expr) -> Results:
 
 @fallback("Div")
 def div_in_double(op: Builder, a: Expr, b: Expr) -> Results:
-    """Half a unit keeps a quotient that is whole from being rounded to just below itself."""
+    """Divides integers in double. Half a unit keeps a whole quotient from rounding down."""
     if is_float(a) or element_type(a).bitwidth > 32:
         raise Error("that is for integers of up to 32 bits")
     top, bottom = (idioms.cast(op, x, ir.DataType.DOUBLE) for x in (a, b))
@@ -133,7 +133,7 @@ def constant_power(op: Builder, x: Expr, exponent: Expr) -> Results:
 
 @fallback("Pow")
 def power_by_exp(op: Builder, x: Expr, exponent: Expr) -> Results:
-    """In double: the exponential magnifies the rounding of its argument up to ninety times."""
+    """Computes exp(y * log(x)) in double, since Exp magnifies its argument's rounding error."""
     if not is_float(x) or x.dtype == ir.DataType.DOUBLE:
         raise Error(f"that is for float32 and narrower floats, not {element_type(x).name}")
     base, power = (idioms.cast(op, v, ir.DataType.DOUBLE) for v in (x, exponent))
@@ -148,7 +148,7 @@ def power_by_exp(op: Builder, x: Expr, exponent: Expr) -> Results:
 
 @fallback("Pow")
 def integer_power(op: Builder, x: Expr, exponent: Expr) -> Results:
-    """Six squarings do: a larger power fits no integer, unless its base is -1, 0 or 1."""
+    """Squares and multiplies six times: a larger power overflows, unless its base is -1, 0 or 1."""
     if is_float(x) or is_float(exponent):
         raise Error("that is for an integer base and exponent")
     power = idioms.cast(op, exponent, idioms.INT64)
@@ -255,7 +255,7 @@ def floor(op: Builder, x: Expr) -> Results:
 
 @fallback("Floor")
 def floor_by_cast(op: Builder, x: Expr) -> Results:
-    """Every float that int64 cannot hold is whole already."""
+    """Rounds down by way of int64. Every float that it cannot hold is whole already."""
     wide = idioms.widened(op, x)
     cut = idioms.cast(op, idioms.cast(op, wide, idioms.INT64), wide)
     lowered = cut - idioms.cast(op, cut > wide, wide)

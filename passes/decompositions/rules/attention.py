@@ -60,13 +60,13 @@ def attention(
 
 
 def _hidden_score(op: Builder, q: Expr) -> float:
-    """Minus infinity in the standard. onnxruntime's kernels take the lowest number for it too."""
+    """The score of a masked key: minus infinity, or the lowest number for onnxruntime's kernels."""
     has_kernel = op.opset < 25 and q.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
     return float(q.dtype.min) if has_kernel and q.dtype else -math.inf
 
 
 def _as_bias(op: Builder, mask: Expr, k: Expr, floor: float) -> Expr:
-    """The keys past the end of a short mask are hidden."""
+    """Turns a mask into an additive bias, which hides the keys past the end of a short mask."""
     if mask.dtype == ir.DataType.BOOL:
         bias = heads.hiding(op, op.Not(mask), k, floor)
     else:

@@ -63,7 +63,7 @@ def extract_features(op: Builder, x: Expr, indices: Expr) -> Results:
 
 
 def is_plain(rows: int, classes: int | None, transform: str) -> bool:
-    """In the other forms of a linear model, onnxruntime treats the scores in ways of its own."""
+    """Whether a linear model follows the standard, where onnxruntime has no rules of its own."""
     if classes is None:
         return transform == "NONE"
     is_binary = (rows, classes, transform) == (1, 2, "LOGISTIC")
@@ -79,7 +79,7 @@ def scores(op: Builder, x: Expr, matrix: Any, bias: Any) -> Expr:
 def classified(
     op: Builder, s: Expr, labels: Any, transform: str, is_binary: bool
 ) -> tuple[Expr, Expr]:
-    """Labels and probabilities. If `is_binary`, the scores are those of the second class."""
+    """Labels and probabilities from scores, which are the second class's if `is_binary`."""
     every = op.Concat(-s, s, axis=1) if is_binary else s
     label = op.Gather(labels, op.ArgMax(every, axis=1, keepdims=0))
     match transform:

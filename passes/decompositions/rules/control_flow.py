@@ -23,7 +23,7 @@ _MOST_UNROLLED = 512
 def _inlined(
     op: Builder, body: ir.Graph, arguments: Sequence[Expr], shared: Substitution | None = None
 ) -> list[Expr]:
-    """The nodes whose results are `shared` are not copied."""
+    """Copies a body onto `arguments`, except for the nodes whose results are `shared`."""
     values = {v: x.value for v, x in zip(body.inputs, arguments, strict=True)} | (shared or {})
     op.replay([node for node in body if values.keys().isdisjoint(node.outputs)], values)
     return [op(values.get(value, value)) for value in body.outputs]
@@ -47,7 +47,7 @@ def taken_branch(
 def both_branches(
     op: Builder, condition: Expr, *, then_branch: ir.Graph, else_branch: ir.Graph
 ) -> Results:
-    """Both run, so neither may do more than compute."""
+    """Runs both branches and selects the results. Neither may have an effect, or fail."""
     for node in (node for branch in (then_branch, else_branch) for node in walk.nodes(branch)):
         is_known = schemas.history(ops.key_of(node)) and node.domain != schemas.ACDC
         if not is_known or is_random(node) or is_training_batch_norm(node) or marks.role(node):
@@ -60,7 +60,7 @@ def both_branches(
 
 
 def _may_fail(op: Builder, node: ir.Node) -> bool:
-    """On some data: by an index out of range, an integer division by zero, or an endless loop."""
+    """Whether a bad index, an integer division by zero or an endless loop may fail a node."""
     schema = schemas.of(node, op.model.opset_imports)
     for index, value in enumerate(node.inputs):
         if value is None or stored_tensor(value) is not None:

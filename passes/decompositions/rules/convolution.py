@@ -78,7 +78,7 @@ def by_groups(
 
 
 def _phases(op: Builder, x: Expr, steps: Sequence[int], into: int) -> Expr:
-    """Each spatial axis is a multiple of its step. Its phases join the batch, or the channels."""
+    """Moves the phases of each spatial axis, a multiple of its step, into the batch or channels."""
     batch, channels, *sizes = idioms.extents(op, x)
     short = [idioms.divided(n, step) for n, step in zip(sizes, steps, strict=True)]
     split = [n for pair in zip(short, steps, strict=True) for n in pair]
@@ -100,7 +100,7 @@ def _phase_order(rank: int, into: int) -> list[int]:
 def by_blocks(
     op: Builder, x: Expr, w: Expr, b: Expr | None = None, *, group: int, **settings: Any
 ) -> Results:
-    """As for the patches of a vision transformer: each block of pixels becomes one."""
+    """Removes the strides by turning each block of pixels into channels, as for patches."""
     window = _sliding(op, x, w, settings)
     if set(window.dilations) != {1} or any(
         k % s for k, s in zip(window.kernel, window.strides, strict=True)
@@ -122,7 +122,7 @@ def by_skipping(op: Builder, x: Expr, w: Expr, b: Expr | None = None, **settings
 def by_phases(
     op: Builder, x: Expr, w: Expr, b: Expr | None = None, *, group: int, **settings: Any
 ) -> Results:
-    """The pixels that a window sees lie in one phase, and each phase is an image of its own."""
+    """Removes the dilations by convolving each phase of the pixels as an image of its own."""
     window = _sliding(op, x, w, settings)
     gaps, rank = window.dilations, len(window.kernel)
     whole = [idioms.divided(n + (d - 1), d) * d for n, d in zip(window.covered, gaps, strict=True)]
@@ -214,7 +214,7 @@ def _transposed_pads(
 
 
 def _spaced(op: Builder, x: Expr, axis: int, stride: int) -> Expr:
-    """With `stride - 1` zeros after each element along an axis."""
+    """Inserts `stride - 1` zeros after each element along an axis."""
     if stride == 1:
         return x
     sizes = idioms.extents(op, x)

@@ -13,13 +13,13 @@ from acdc.passes.decompositions.registry import register_decomposition as decomp
 from acdc.passes.decompositions.rules.layout import size_is
 
 _OPEN_SIZE = 64
-"""What an open size counts for, when the order of products is chosen."""
+"""The size that is assumed for an open axis, when the order of products is chosen."""
 
 
 class Term(NamedTuple):
     x: Expr
     letters: str
-    """One for each axis."""
+    """The letter of each axis."""
 
 
 @decomposition("Einsum")
@@ -53,7 +53,7 @@ def _ordered(op: Builder, term: Term, letters: str) -> Expr:
 
 
 def _diagonals(op: Builder, term: Term) -> Term:
-    """In a flattened square, the diagonal is every (n + 1)th element."""
+    """Takes the diagonal for each repeated letter: every (n + 1)th element of the flat square."""
     x, letters = term
     while twice := next((letter for letter in letters if letters.count(letter) > 1), None):
         pair = [letters.index(twice), letters.rindex(twice)]
@@ -107,7 +107,7 @@ def _with_ones(op: Builder, x: Expr, axis: int, count: int) -> Expr:
 
 
 def _stretched(op: Builder, term: Term, other: Term, inner: str) -> Term:
-    """Einsum broadcasts a size of 1 along a summed axis too, and MatMul does not."""
+    """Expands a summed axis of size 1, which Einsum broadcasts and MatMul does not."""
 
     def wanted(axis: int, letter: str) -> idioms.Extent:
         own = term.x.shape[axis]

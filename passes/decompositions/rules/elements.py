@@ -37,7 +37,7 @@ def is_nan(op: Builder, x: Expr) -> Expr:
 
 
 def select(op: Builder, condition: Expr, a: Expr, b: Expr) -> Expr:
-    """Where, in any type."""
+    """A Where that works in any element type."""
     stand_in = _WHERE_LACKS.get(element_type(a))
     if stand_in is None:
         return op.Where(condition, a, b)
@@ -46,7 +46,7 @@ def select(op: Builder, condition: Expr, a: Expr, b: Expr) -> Expr:
 
 
 def mirrored(op: Builder, x: Expr) -> Expr:
-    """Reverses the order of values, and undoes itself. The lowest integer has no negative."""
+    """Reverses the order of values, and undoes itself, even for the lowest integer."""
     dtype = element_type(x)
     if dtype == ir.DataType.BOOL:
         return op.Not(x)

@@ -70,7 +70,7 @@ def _activated(op: Builder, y: Expr, activation: str | None, numbers: Mapping[st
 def simplified_layer_norm(
     op: Builder, x: Expr, scale: Expr, *, axis: int, epsilon: float
 ) -> tuple[Expr, Expr]:
-    """RMSNormalization by an older name. That op would need opset 23."""
+    """Decomposes this older name of RMSNormalization directly, since that op needs opset 23."""
     wide = idioms.widened(op, x)
     inverse = 1.0 / op.Sqrt(op.ReduceMean(wide * wide, idioms.trailing_axes(x, axis)) + epsilon)
     y = idioms.cast(op, wide * inverse, scale) * scale
@@ -157,7 +157,7 @@ def gated_add(op: Builder, x: Expr, y: Expr, gate: Expr, weight: Expr | None = N
 
 
 def _rms_in_groups(op: Builder, x: Expr, width: idioms.Extent, epsilon: float) -> Expr:
-    """Each run of `width` elements over its root mean square, in float32 at least."""
+    """Divides each run of `width` elements by its root mean square, in float32 at least."""
     rows = op.Reshape(idioms.widened(op, x), [-1, width])
     return rows / op.Sqrt(op.ReduceMean(rows * rows, [1]) + epsilon)
 

@@ -18,7 +18,7 @@ _PADDING_BIAS = -10000.0
 
 
 def _refuse(**options: object) -> None:
-    """Names the first of these inputs and attributes that is set."""
+    """Raises for the first of these inputs and attributes that is set."""
     for name, option in options.items():
         if isinstance(option, Expr) or option:
             raise Error(f"it uses {name}")
@@ -156,7 +156,7 @@ def group_query_attention(
     longest = op.Reshape(idioms.cast(op, longest, INT64), [1])
 
     def first_place(x: Expr) -> Expr:
-        """For each batch entry. A padded prompt starts at zero, though its total is less."""
+        """The first position of `x` in each batch entry. A padded prompt starts at zero."""
         if past_key is None:
             return totals * 0
         if query_counts is None:
@@ -215,7 +215,7 @@ def group_query_attention(
 
 
 def _joined(op: Builder, past: Expr, new: Expr, kept: Expr) -> tuple[Expr, Expr]:
-    """The past and then the new ones, with the place of each. Those after the `kept` come never."""
+    """Joins the past and new keys or values, with their positions. Unkept ones are masked."""
     batch, groups, count, width = idioms.extents(op, new)
     stored = op.ReduceMax(kept, [0, 1], keepdims=0)
     earlier = op.Range(0, stored, 1)
@@ -244,14 +244,17 @@ def _cached(op: Builder, past: Expr | None, new: Expr, kept: Expr, longest: Expr
 
 
 def _evicted(op: Builder, total: Expr, cache: Expr, window: int) -> Expr:
-    """How many of `total` places a windowed cache has dropped. When full, it keeps one window."""
+    """How many of `total` positions a windowed cache has dropped.
+
+    When full, it keeps one window.
+    """
     capacity = op([idioms.extent(op, cache, POSITIONS)], INT64)
     at_once = op.Max(capacity - (window - 1), 1)
     return op.Div(op.Max(total - capacity, 0) + at_once - 1, at_once) * at_once
 
 
 def _slid(op: Builder, past: Expr, new: Expr, kept: Expr, dropped: Expr, left: Expr) -> Expr:
-    """A windowed cache with the new ones, less the `dropped` first ones. It keeps its size."""
+    """Appends `new` to a windowed cache and removes the first `dropped`, keeping its size."""
     room = idioms.extent(op, past, POSITIONS) + idioms.extent(op, new, POSITIONS)
     whole, rows = _cached(op, past, new, kept, op([room], INT64)), heads.places(op, past)
     is_used = rows < left

@@ -9,7 +9,7 @@ from acdc.passes.decompositions.rules.indexing import along
 from acdc.passes.decompositions.rules.layout import entries
 
 _REACH = 3
-"""This far outside the image, no filter reads any of it."""
+"""The distance outside the image from which no filter reads any of it."""
 
 
 @decomposition("GridSample", "com.microsoft::GridSample")
@@ -45,7 +45,7 @@ def _padded_taps(
 
 
 def _reflected(op: Builder, at: Expr, size: Expr, align_corners: int) -> Expr:
-    """The mirrors stand on the outermost pixels, or else at their outer edges."""
+    """Reflects coordinates at the outermost pixels' centers, or else at their outer edges."""
     margin, span = (0, op.Max(size - 1, 1)) if align_corners else (0.5, size)
     distance = op.Abs(at + margin)
     phase = distance - op.Floor(distance / (span * 2)) * (span * 2)
@@ -54,7 +54,7 @@ def _reflected(op: Builder, at: Expr, size: Expr, align_corners: int) -> Expr:
 
 @decomposition("AffineGrid")
 def affine_grid(op: Builder, theta: Expr, size: Expr, *, align_corners: int) -> Results:
-    """Each point is the shift plus its coordinates times their columns of `theta`."""
+    """Computes each point as the shift plus its coordinates times their columns of `theta`."""
     rank = size.shape[0] - 2 if isinstance(size.shape[0], int) else theta.shape[1]
     if not isinstance(rank, int):
         raise Error("the number of its axes is not known")

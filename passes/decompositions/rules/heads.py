@@ -56,7 +56,7 @@ def inverse_root(op: Builder, size: Extent, like: Expr) -> float | Expr:
 
 
 def _by_group(op: Builder, a: Expr, b: Expr) -> Expr:
-    """`a @ b`, where adjacent heads of `a` share one of `b`: their rows are stacked."""
+    """Computes `a @ b` where adjacent heads of `a` share one of `b`, by stacking their rows."""
     if a.shape[HEADS] == b.shape[HEADS]:
         return a @ b
     batch, heads, rows, inner = idioms.extents(op, a)
@@ -75,7 +75,7 @@ def _softmax(op: Builder, scores: Expr, sinks: Expr | None) -> Expr:
 
 
 def split_heads(op: Builder, x: Expr, heads: Extent) -> Expr:
-    """From batch, position and the features of all heads. With four axes it is split already."""
+    """Splits [batch, position, features] into heads, unless it has four axes already."""
     if x.rank == 4:
         return x
     batch, length, width = idioms.extents(op, x)
@@ -113,7 +113,7 @@ def hiding(op: Builder, hidden: Expr, like: Expr, fill: float = -math.inf) -> Ex
 
 
 def write_rows(op: Builder, cache: Expr, update: Expr, rows: Expr, axis: int) -> Expr:
-    """`cache` with `update` at the positions `rows[b]` along an axis, for each batch entry b."""
+    """Writes `update` into `cache` at the positions `rows[b]` of an axis, in batch entry b."""
     sizes, count = idioms.extents(op, cache), idioms.extent(op, update, axis)
     leading, rest = idioms.volume(sizes[:axis]), sizes[axis + 1 :]
     starts = idioms.positions(op, leading) * sizes[axis]

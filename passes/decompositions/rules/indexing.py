@@ -152,7 +152,7 @@ def gather_by_elements(op: Builder, x: Expr, indices: Expr, *, axis: int) -> Res
 
 
 def _sizes(op: Builder, x: Expr) -> list[Extent]:
-    """Without a Gather."""
+    """The sizes of `x`, computed without a Gather."""
     return [
         n if isinstance(n, int) else op.Slice(op.Shape(x), [a], [a + 1])
         for a, n in enumerate(x.shape)

@@ -26,7 +26,7 @@ _WHOLE_FLOATS = 2**24
 """Up to here, float32 holds every integer."""
 
 AS_GROUPS: dict[OpKey, Callable[..., Results]] = {}
-"""For each layer on codes, its spelling as a QDQ group."""
+"""For each op on codes, the rule that expands it into a QDQ group."""
 
 
 def _as_group(*op_names: str) -> Callable[[Function], Function]:
@@ -51,7 +51,7 @@ def _spread(op: Builder, parameter: Expr, axis: int, rank: int) -> Expr:
 def _require_exact(
     op: Builder, w: Expr, zero: Expr | None, outputs: int, summed: Sequence[int]
 ) -> None:
-    """No sum of products with 8-bit codes may outgrow the integers of float32."""
+    """Raises if a sum of products with 8-bit codes could outgrow the integers of float32."""
     count = idioms.volume(idioms.extent(op, w, axis) for axis in summed)
     largest = count * 255 if isinstance(count, int) else math.inf
     if (known := known_array(_centered(op, w, zero, outputs, _INT32))) is not None:
@@ -126,7 +126,7 @@ def conv_in_integers(
 
 
 def _requantized(op: Builder, sums: Expr, scale: Expr, y_scale: Expr, y_zero: Expr | None) -> Expr:
-    """The scales are joined first, as in onnxruntime's kernels, so that ties fall alike."""
+    """Quantizes sums. The scales are joined first, as in onnxruntime, so that ties fall alike."""
     steps = idioms.cast(op, sums, _FLOAT) * (
         scale / _spread(op, idioms.widened(op, y_scale), -2, sums.rank)
     )
@@ -146,7 +146,7 @@ def qlinear_matmul(op: Builder, *inputs: Expr) -> Results:
 
 @decomposition("QLinearConv", "com.microsoft::QLinearConv")
 def qlinear_conv(op: Builder, *inputs: Expr, **settings: Any) -> Results:
-    """In floats where that is exact: they are faster, and gradients pass them."""
+    """Sums in floats where that is exact, since they are faster and gradients pass them."""
     w, w_zero = inputs[3], inputs[5]
     try:
         _require_exact(op, w, w_zero, 0, range(1, w.rank))
@@ -191,7 +191,7 @@ def qgemm(op: Builder, *inputs: Any, alpha: float, transA: int, transB: int) -> 
 
 
 def _real(op: Builder, inputs: Sequence[Any]) -> list[Expr]:
-    """From the codes, the scale and the zero point of each."""
+    """Dequantizes each triple of codes, scale and zero point."""
     return [op.DequantizeLinear(*inputs[i : i + 3]) for i in range(0, len(inputs), 3)]
 
 
@@ -200,7 +200,7 @@ def _coded(op: Builder, y: Expr, like: Expr, scale: Expr, zero: Expr | None = No
 
 
 def _layer(op: Builder, inputs: Sequence[Any], bias: Expr | None, axis: int) -> list[Expr]:
-    """The operands of a product. `axis` is that of the weights' output channels."""
+    """Dequantizes the operands of a product. `axis` is that of the weights' output channels."""
     x, x_scale, x_zero, w, w_scale, w_zero = inputs
     real = [op.DequantizeLinear(x, x_scale, x_zero)]
     real.append(op(op.DequantizeLinear(w, w_scale, w_zero, **_along(w_scale, axis))))
@@ -280,7 +280,7 @@ def qlinear_where(op: Builder, condition: Expr, *inputs: Expr) -> Results:
 
 
 def float_lstm_inputs(op: Builder, *inputs: Any) -> list[Any]:
-    """From those of DynamicQuantizeLSTM, whose matrices are stored transposed."""
+    """The inputs of an LSTM from those of DynamicQuantizeLSTM, whose matrices are transposed."""
     x, w, r, *rest, w_scale, w_zero, r_scale, r_zero = inputs
 
     def real(codes: Expr, scale: Expr, zero: Expr) -> Expr:
@@ -295,5 +295,5 @@ def float_lstm_inputs(op: Builder, *inputs: Any) -> list[Any]:
 
 @decomposition("com.microsoft::DynamicQuantizeLSTM", approximate=True)
 def float_lstm(op: Builder, *inputs: Any, outputs: int, **settings: Any) -> Results:
-    """It does not round its input and its state to 8 bits."""
+    """Approximates the op by an LSTM, which does not round its input and its state to 8 bits."""
     return op.LSTM(*float_lstm_inputs(op, *inputs), outputs=outputs, **settings)

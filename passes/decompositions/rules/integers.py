@@ -24,12 +24,12 @@ def mod(op: Builder, a: Expr, b: Expr, *, fmod: int) -> Results:
 
 
 def _promoted(op: Builder, x: Expr) -> Expr:
-    """In a type for which onnxruntime has all of its arithmetic."""
+    """Casts a narrow integer to int32, for which onnxruntime has all of its arithmetic."""
     return idioms.cast(op, x, ir.DataType.INT32) if element_type(x).bitwidth < 32 else x
 
 
 def _float_remainder(op: Builder, a: Expr, b: Expr) -> Expr:
-    """Exact while the type holds the quotient's digits: the product keeps its rounding error."""
+    """Computes fmod with an error-free product, exactly while the type holds the quotient."""
     x, y = op.Abs(a), op.Abs(b)
     splitter = 2.0 ** (27 if a.dtype == ir.DataType.DOUBLE else 12) + 1
 
@@ -65,7 +65,7 @@ def bitwise_xor(op: Builder, a: Expr, b: Expr) -> Results:
 
 @decomposition("BitShift")
 def bit_shift(op: Builder, x: Expr, count: Expr, *, direction: str) -> Results:
-    """In two steps, since the type holds no power of two that shifts all of its bits out."""
+    """Multiplies or divides twice, since no power of two in the type shifts all its bits out."""
     bits, wide = element_type(x).bitwidth, idioms.cast(op, count, INT64)
     total = op.Where(wide < 0, bits, op.Min(wide, bits))
     powers = op(2 ** np.arange(bits // 2 + 1), x)

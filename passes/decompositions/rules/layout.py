@@ -158,7 +158,7 @@ def tile_by_concat(op: Builder, x: Expr, repeats: Expr) -> Results:
 
 
 def _copies(op: Builder, x: Expr, count: int, axis: int) -> Expr:
-    """By doubling, since a Concat of thousands may have to be replaced in turn."""
+    """Concatenates copies by doubling, since a Concat of thousands may be replaced in turn."""
     if count <= 8:
         return op.Concat(*[x] * count, axis=axis)
     half = _copies(op, x, count // 2, axis)
@@ -178,7 +178,7 @@ def split(op: Builder, x: Expr, sizes: Expr | None = None, *, axis: int, outputs
 
 @decomposition("Concat")
 def concat(op: Builder, *parts: Expr, axis: int) -> Results:
-    """Each part, padded with zeros where the others lie."""
+    """Sums the parts, each padded with zeros where the others lie."""
     if len(parts) > 1 and not (
         element_type(parts[0]).is_floating_point() or parts[0].dtype in _SUMMED
     ):

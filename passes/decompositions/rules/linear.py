@@ -58,7 +58,7 @@ def matmul_by_einsum(op: Builder, a: Expr, b: Expr) -> Results:
 
 @decomposition("Det")
 def det(op: Builder, x: Expr) -> Results:
-    """By minors, each computed once."""
+    """Expands the determinant by minors, each computed once."""
     if not isinstance(n := x.shape[-1], int) or not 0 < n <= _LARGEST_DETERMINANT:
         raise Error(f"that is for matrices of a known size, up to {_LARGEST_DETERMINANT}")
     wide = idioms.widened(op, x)

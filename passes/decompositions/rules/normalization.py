@@ -105,7 +105,7 @@ def group_norm(
 
 
 def _grouped(op: Builder, x: Expr, channels: Sequence[idioms.Extent]) -> Expr:
-    """`x` with its batch axis, then axes of these sizes, and all the rest as one."""
+    """Reshapes `x` to its batch axis, then axes of these sizes, and all the rest as one."""
     sample = idioms.extent(op, op.Flatten(x, axis=1), 1)
     rest = idioms.divided(sample, idioms.volume(channels))
     return idioms.reshape(op, x, [idioms.extent(op, x, 0), *channels, rest])

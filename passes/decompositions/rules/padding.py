@@ -47,7 +47,7 @@ def _margin(op: Builder, x: Expr, axis: int, width: idioms.Extent, filler: Expr)
 def _amounts(
     op: Builder, pads: Expr, axes: Expr | None, rank: int
 ) -> list[tuple[idioms.Extent, idioms.Extent]]:
-    """What comes before and after each axis."""
+    """The amounts of padding before and after each axis."""
     named = list(range(rank)) if axes is None else axes.fact.integers
     if named is not None:
         flat, count = entries(op, pads, 2 * len(named)), len(named)

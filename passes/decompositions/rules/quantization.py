@@ -42,8 +42,10 @@ def dynamic_quantize_linear(op: Builder, x: Expr) -> Results:
 
 
 def dynamic_codes(op: Builder, x: Expr, keepdims: int = 0) -> tuple[Expr, Expr, Expr]:
-    """With their scale and zero point, all as floats. The standard's own body divides by zero
-    where all elements are zero."""
+    """The codes, scale and zero point of DynamicQuantizeLinear, all as floats.
+
+    The standard's own body would divide by zero where all elements are zero.
+    """
     axes = [list(range(x.rank))] if keepdims else []  # to move a Transpose past, RKNN needs them
     low = op.Min(op.ReduceMin(x, *axes, keepdims=keepdims), 0)
     high = op.Max(op.ReduceMax(x, *axes, keepdims=keepdims), 0)
@@ -85,7 +87,7 @@ class BlockedWeights:
 
     op: Builder
     codes: Expr
-    """Each row is padded to whole blocks."""
+    """The quantized weights, with each row padded to whole blocks."""
     zeros: Expr | None
     bits: int
     rows: int
@@ -133,7 +135,7 @@ class BlockedWeights:
 
 
 def _retyped(op: Builder, packed: Expr, bits: int, shape: tuple[int, int]) -> Expr:
-    """The same bytes as a tensor of narrow integers. No op can do that, so they are stored anew."""
+    """Stores the same bytes as a tensor of narrow integers, since no op can reinterpret them."""
     if bits == 8:
         return op.Reshape(packed, shape)
     stored = stored_tensor(packed.value)
@@ -157,7 +159,7 @@ def unpacked_by_arithmetic(
     bias: Expr | None = None,
     **settings: Any,
 ) -> Results:
-    """For opsets without narrow integers. The file keeps the bytes; a runtime folds the rest."""
+    """Unpacks the bytes by arithmetic that a runtime folds, for opsets without narrow integers."""
     bits, rows, width, block_size = _layout(groups, settings)
     blocks = math.ceil(width / block_size)
 

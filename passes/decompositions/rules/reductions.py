@@ -32,7 +32,7 @@ def cumprod(op: Builder, x: Expr, axis: Expr, *, exclusive: int, reverse: int) -
 def running_product(
     op: Builder, x: Expr, axis: idioms.Extent, exclusive: int, reverse: int
 ) -> Expr:
-    """It only multiplies, so its derivatives of every order are right where `x` has zeros."""
+    """A running product without division, so that all its derivatives are right at zeros."""
 
     def step(distance: idioms.Extent, t: Expr) -> list[Expr]:
         return [t * shifted(op, t, axis, distance, reverse, 1)]
@@ -43,7 +43,7 @@ def running_product(
 
 @decomposition("CumSum")
 def cumsum(op: Builder, x: Expr, axis: Expr, *, exclusive: int, reverse: int) -> Results:
-    """A product with a triangle of ones would spread an infinity to the sums before it."""
+    """Sums by doubling. A product with a triangle of ones would spread an infinity backwards."""
     wide, along = idioms.widened(op, x), idioms.as_extent(op, axis)
 
     def step(distance: idioms.Extent, t: Expr) -> list[Expr]:
@@ -71,7 +71,7 @@ def _finite_or_zero(op: Builder, x: Expr) -> Expr:
 
 
 def _real(op: Builder, x: Expr) -> Expr:
-    """`x` in a type that has roots and logarithms."""
+    """Casts `x` to a type that has roots and logarithms."""
     return idioms.widened(op, x) if is_float(x) else idioms.cast(op, x, ir.DataType.DOUBLE)
 
 
@@ -177,7 +177,7 @@ def argmax(op: Builder, x: Expr, *, axis: int, keepdims: int, select_last_index:
 def argmax_by_comparison(
     op: Builder, x: Expr, *, axis: int, keepdims: int, select_last_index: int
 ) -> Results:
-    """The first or last place that is not below the maximum. With a NaN, too, there is one."""
+    """Finds the first or last index that is not below the maximum. A NaN leaves one too."""
     wide, places = idioms.widened(op, x), coordinates(op, x, axis)
     is_below = wide < op.ReduceMax(wide, [axis])
     if select_last_index:
@@ -190,7 +190,7 @@ def argmax_by_comparison(
 def reduce_prod(
     op: Builder, x: Expr, axes: Expr | None = None, *, keepdims: int, noop_with_empty_axes: int
 ) -> Results:
-    """The last of the running products, after a 1 that stands for an empty axis."""
+    """Takes the last of the running products, after a 1 that stands for an empty axis."""
     if not isinstance(count := 0 if axes is None else axes.shape[0], int):
         raise Error("the number of its axes is not known")
     named = [] if axes is None else entries(op, axes, count)

@@ -45,7 +45,7 @@ def roi_align(op: Builder, x: Expr, rois: Expr, images: Expr, **settings: Any) -
 def _bins(
     op: Builder, start: Expr, end: Expr, count: int, extent: Extent, settings: dict[str, Any]
 ) -> _Bins:
-    """A box that takes fewer samples than another repeats its last one."""
+    """The taps of the bins along one axis. A box with fewer samples repeats its last one."""
     span, size = end - start, sampling.length(op, extent, start)
     if settings["coordinate_transformation_mode"] != "half_pixel":
         span = op.Max(span, 1)
@@ -71,7 +71,7 @@ def _bins(
 
 
 def _mean(op: Builder, stack: Expr, rows: _Bins, columns: _Bins) -> Expr:
-    """A matrix product for each axis, whose cost does not grow with the number of samples."""
+    """Averages by a matrix product for each axis, whose cost does not grow with the samples."""
     boxes, (height, width, channels) = idioms.extent(op, rows.places, 0), idioms.extents(op, stack)
 
     def matrices(bins: _Bins, size: Extent) -> Expr:
@@ -84,7 +84,7 @@ def _mean(op: Builder, stack: Expr, rows: _Bins, columns: _Bins) -> Expr:
 
 
 def _largest(op: Builder, stack: Expr, rows: _Bins, columns: _Bins) -> Expr:
-    """Of the weighted pixels, not of the samples that they add up to: so the standard has it."""
+    """Takes the maximum of the weighted pixels, not of the samples, as the standard has it."""
     height, width, channels = idioms.extents(op, stack)
     places = op.Unsqueeze(rows.places * width, [2, 4]) + op.Unsqueeze(columns.places, [1, 3])
     weights = op.Unsqueeze(rows.weights, [2, 4, 5]) * op.Unsqueeze(columns.weights, [1, 3, 5])

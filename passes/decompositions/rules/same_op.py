@@ -15,12 +15,12 @@ from acdc.passes.decompositions.registry import without
 from acdc.passes.decompositions.rules.elements import is_float
 
 SMALL_TABLE = 16
-"""In rows. A converter may trace a model on made-up indices, which must not be out of range."""
+"""The rows below which a table is small: a converter's made-up indices may overrun it."""
 
 
 @without("Gather", "small-table")
 def from_a_longer_table(op: Builder, x: Expr, indices: Expr, *, axis: int) -> Expr:
-    """Whole copies, so that an index from the end still finds its row."""
+    """Gathers from several whole copies, so that an index from the end still finds its row."""
     if not isinstance(rows := x.shape[axis], int) or not rows:
         raise Error("its table is empty")
     return op.Gather(op.Concat(*[x] * math.ceil(SMALL_TABLE / rows), axis=axis), indices, axis=axis)
@@ -34,7 +34,7 @@ def with_all_sizes(op: Builder, x: Expr, shape: Expr, **settings: Any) -> Expr:
 
 
 def has_leading_ones(value: ir.Value) -> bool:
-    """Whether it is a constant that broadcasts as a scalar or a vector would."""
+    """Whether a value is a constant that broadcasts as a scalar or a vector would."""
     tensor = stored_tensor(value)
     return tensor is not None and set(tensor.shape.numpy()[:-1]) == {1}
 
@@ -61,7 +61,7 @@ def on_two_copies(op: Builder, *operands: Expr) -> Expr:
 def by_unit_steps(
     op: Builder, x: Expr, starts: Expr, ends: Expr, axes: Expr | None, steps: Expr
 ) -> Expr:
-    """Each step becomes a row, of which the first elements are kept."""
+    """Slices without a step, by reshaping each step into a row and keeping its first elements."""
     if x.fact.static_shape is None or 0 in (sizes := list(x.fact.static_shape)):
         raise Error("its sizes are open, or 0")
     bounds = [idioms.integers(one, "bounds") for one in (starts, ends, steps)]
@@ -135,7 +135,7 @@ for _op_type in sorted(families.ELEMENTWISE - {"Clip", "Identity"}):
 
 @without("Conv", "channels-in-threes")
 def with_idle_channels(op: Builder, x: Expr, w: Expr, *bias: Expr | None, **settings: Any) -> Expr:
-    """Zeros fill both operands up to a multiple of four."""
+    """Pads the channels of both operands with zeros, up to a multiple of four."""
     if not isinstance(channels := w.shape[1], int):
         raise Error("the number of its channels is not known")
     pads = [0] * (w.rank + 1) + [-channels % 4] + [0] * (w.rank - 2)
@@ -144,7 +144,7 @@ def with_idle_channels(op: Builder, x: Expr, w: Expr, *bias: Expr | None, **sett
 
 @without("Cast", "after")
 def past_the_bytes(op: Builder, x: Expr, *, to: int) -> Expr:
-    """For a runtime that has uint8 only at its borders. An integer wraps, as it did."""
+    """Bypasses a cast to uint8, for a runtime that has it only at its borders. Integers wrap."""
     maker = x.value.producer()
     if x.dtype != ir.DataType.UINT8 or maker is None or maker.op_type != "Cast":
         raise Error("that is for a value that was cast to uint8")

@@ -23,7 +23,7 @@ def scatter(op: Builder, x: Expr, indices: Expr, updates: Expr, *, axis: int) ->
 def assigned_slice(
     op: Builder, x: Expr, indices: Expr, updates: Expr, *, reduction: str
 ) -> Results:
-    """`x[:, a:b] = updates`, as exporters write it."""
+    """Turns `x[:, a:b] = updates`, as exporters write it, into slices and a Concat."""
     places, shape = known_array(indices), x.fact.static_shape
     if places is None or shape is None or not places.size or reduction != "none":
         raise Error("that is for a slice with constant bounds, of a static shape")

@@ -14,7 +14,7 @@ from acdc.passes.decompositions.registry import fallback
 from acdc.passes.decompositions.registry import register_decomposition as decomposition
 
 _LARGEST_TABLE = 2**25
-"""In elements. A table grows with the square of the length."""
+"""The most elements of a table, which grows with the square of the length."""
 
 
 def _table(op: Builder, rows: Extent, columns: Extent, n: Extent, like: Expr) -> tuple[Expr, Expr]:

@@ -15,7 +15,7 @@ Settings = dict[str, Any]
 
 @dataclass(frozen=True)
 class Sliding:
-    """Each list has an entry for each spatial axis."""
+    """The geometry of a sliding window. Each list has an entry for each spatial axis."""
 
     op: Builder
     sizes: Sequence[Extent]
@@ -67,7 +67,7 @@ class Sliding:
 
     @property
     def counts(self) -> list[Extent]:
-        """Rounding up adds a window only if that starts before the input ends."""
+        """The number of windows. Rounding up adds one only if it starts inside the input."""
         found = []
         for n, span, s, before, after in zip(
             self.sizes, self.spans, self.strides, self.before, self.after, strict=True
@@ -82,7 +82,7 @@ class Sliding:
 
     @property
     def covered(self) -> list[Extent]:
-        """From the start of the first window to the end of the last."""
+        """The length from the start of the first window to the end of the last."""
         return [
             (n - 1) * s + span
             for n, s, span in zip(self.counts, self.strides, self.spans, strict=True)
@@ -99,7 +99,7 @@ class Sliding:
         return pad(self.op, x, self.before, self.tight_after, fill)
 
     def taps(self, x: Expr, axis: int) -> list[Expr]:
-        """Of a padded input: what each element of the window sees, along one spatial axis."""
+        """The slices of a padded input that each element of the window sees along an axis."""
         stride, reach = self.strides[axis], self.spans[axis] - 1
         starts = range(0, reach + 1, self.dilations[axis])
         return [
@@ -107,7 +107,7 @@ class Sliding:
         ]
 
     def places(self, sizes: Sequence[Extent]) -> Expr:
-        """[tap, window]: the number of the element that each reads, in an image of these sizes."""
+        """The flat index that each tap of each window reads, in an image of these sizes."""
         op, numbers = self.op, self.op([[0]])
         for size, k, d, count, s in zip(
             sizes, self.kernel, self.dilations, self.counts, self.strides, strict=True
@@ -127,7 +127,7 @@ def pad(
     after: Sequence[Extent],
     fill: float | None = None,
 ) -> Expr:
-    """The spatial axes."""
+    """Pads the spatial axes."""
     if all(isinstance(n, int) and not n for n in (*before, *after)):
         return x
     return op.Pad(x, [0, 0, *before, 0, 0, *after], fill)

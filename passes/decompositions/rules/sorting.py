@@ -51,7 +51,7 @@ def _by_network(op: Builder, keys: Expr, count: int) -> Expr:
 
 
 def _by_counting(op: Builder, keys: Expr) -> Expr:
-    """For an open size. Each element meets every other."""
+    """Sorts by counting the elements that precede each, which works for an open size."""
     places = idioms.positions(op, idioms.extent(op, keys, -1))
     ahead = _precedes(
         op, op.Unsqueeze(keys, [-2]), places, op.Unsqueeze(keys, [-1]), op.Unsqueeze(places, [1])

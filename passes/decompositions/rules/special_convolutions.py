@@ -11,7 +11,7 @@ from acdc.passes.decompositions.registry import register_decomposition as decomp
 
 _CONTRIB_CAUSAL_CONV = ("com.microsoft", "CausalConvWithState")
 _FEW_TAPS = 16
-"""Up to this width, a causal filter is spelled out tap by tap."""
+"""Up to this width, a causal filter is unrolled tap by tap."""
 
 
 @decomposition("DeformConv")
@@ -93,7 +93,7 @@ def causal_conv(
 def _causal_conv(
     op: Builder, x: Expr, w: Expr, bias: Expr | None, past: Expr | None, activation: str, gap: int
 ) -> tuple[Expr, Expr]:
-    """Without Conv, which needs a known number of channels, and takes no empty signal."""
+    """Convolves without Conv, which needs a known number of channels and a nonempty signal."""
     (batch, channels, length), width = idioms.extents(op, x), idioms.extent(op, w, 2)
     if past is None:
         past = idioms.filled(op, [batch, channels, (width - 1) * gap], 0, x)

@@ -21,7 +21,7 @@ _SMALL_ANGLE, _STEEP = 1e-6, 1e17
 
 
 def in_float32(rule: Callable[[Builder, Expr], Expr]) -> Callable[[Builder, Expr], Expr]:
-    """Narrower floats are widened for the whole formula, and rounded once."""
+    """Makes a rule widen narrower floats for its whole formula, and round once."""
 
     @wraps(rule)
     def widened(op: Builder, x: Expr) -> Expr:
@@ -35,7 +35,7 @@ def _with_sign_of(op: Builder, x: Expr, size: Expr) -> Expr:
 
 
 def small_log1p(op: Builder, x: Expr) -> Expr:
-    """For a finite x above -1: the second term gives back what the sum rounded away."""
+    """Computes log1p for a finite x above -1. The second term restores what the sum rounded."""
     total = x + 1
     return op.Log(total) - (total - 1 - x) / total
 
@@ -49,7 +49,7 @@ def log1p(op: Builder, x: Expr) -> Expr:
 @decomposition("Expm1")
 @in_float32
 def expm1(op: Builder, x: Expr) -> Expr:
-    """Near 0, one Newton step on log1p gives back what the exponential rounded away.
+    """Computes exp(x) - 1. Near 0, a Newton step on log1p restores what Exp rounded away.
 
     Further out, the step stays what it was at the bound, which is less than a last bit.
     """
@@ -61,7 +61,7 @@ def expm1(op: Builder, x: Expr) -> Expr:
 @decomposition("Sigmoid", approximate=True, max_error=3e-7)
 @in_float32
 def sigmoid_by_tanh(op: Builder, x: Expr) -> Expr:
-    """Not exact: all the digits of the lower tail cancel."""
+    """Approximates Sigmoid by Tanh, in which all the digits of the lower tail cancel."""
     return op.Tanh(x * 0.5) * 0.5 + 0.5
 
 
@@ -74,7 +74,7 @@ def sigmoid(op: Builder, x: Expr) -> Expr:
 @decomposition("Tanh", approximate=True, max_error=6e-7)
 @in_float32
 def tanh_by_sigmoid(op: Builder, x: Expr) -> Expr:
-    """Not exact: the digits of a small result cancel."""
+    """Approximates Tanh by Sigmoid, in which the digits of a small result cancel."""
     return op.Sigmoid(x * 2) * 2 - 1
 
 
@@ -154,7 +154,7 @@ def cos(op: Builder, x: Expr) -> Results:
 
 @decomposition("Sin")
 def sin(op: Builder, x: Expr) -> Results:
-    """In double, which keeps the digits of an angle when a quarter turn comes off."""
+    """Computes Cos a quarter turn back, in double, which keeps the angle's digits."""
     wide = idioms.cast(op, x, ir.DataType.DOUBLE)
     is_small = op.Abs(wide) < _SMALL_ANGLE
     return idioms.cast(op, op.Where(is_small, wide, op.Cos(wide - math.pi / 2)), x)
@@ -162,7 +162,7 @@ def sin(op: Builder, x: Expr) -> Results:
 
 @decomposition("Atan")
 def atan(op: Builder, x: Expr) -> Results:
-    """By the sine of half the angle, where Asin is not steep."""
+    """Computes Atan from the sine of half the angle, where Asin is not steep."""
     wide = op.Clip(idioms.widened(op, x), -_STEEP, _STEEP)
     length = op.Sqrt(wide * wide + 1)
     return idioms.cast(op, op.Asin(wide / op.Sqrt(length * (length + 1) * 2)) * 2, x)

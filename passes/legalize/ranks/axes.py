@@ -137,7 +137,7 @@ def reduce(
     keepdims: int,
     noop_with_empty_axes: int,
 ) -> Flat:
-    """Each of these gives the same when it takes its axes in turn, unless it rounds to integers."""
+    """Reduces one run of axes at a time, which gives the same unless it rounds to integers."""
     named = idioms.integers(axes.data, "axes") if axes else []
     rounds = node.op_type in ("ReduceL2", "ReduceLogSumExp", "ReduceMean") and not is_float(x.data)
     if (not named and noop_with_empty_axes) or (rounds and len(named) > 1):

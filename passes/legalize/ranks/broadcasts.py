@@ -17,7 +17,7 @@ from acdc.passes.decompositions.rules.layout import entries, size_is
 from acdc.passes.legalize.ranks.flat import Flat, Merger, rule
 
 _OPEN_SIZE = 64
-"""What an open size counts as, when the cheapest axis to repeat along is chosen."""
+"""The size that is assumed for an open axis, to choose the cheapest one to repeat along."""
 _ONLY_SIZES: Any = object()
 """The data of the operand that stands for the target of an Expand."""
 
@@ -28,7 +28,7 @@ class _Broadcast:
     def __init__(
         self, m: Merger, operands: Sequence[Flat], shape: Sequence[Size], kept: int = 0
     ) -> None:
-        """The last `kept` axes of each operand stay as they are."""
+        """Groups the axes, except for the last `kept` of each operand, which stay as they are."""
         self._m, self._shape, self._kept = m, shape[: len(shape) - kept], kept
         self.operands = [
             Flat(x.data, [*[1] * extra, *x.sizes], [*[1] * extra, *x.proven])

@@ -17,7 +17,7 @@ class Flat(NamedTuple):
     """The elements in their order, in whatever shape."""
     sizes: Sequence[Extent]
     proven: Sequence[Size] = ()
-    """What is known of the sizes. A rule gets that, and need not return it."""
+    """What is proven about the sizes. A rule gets that, and need not return it."""
 
     @classmethod
     def of(cls, op: Builder, x: Expr) -> Self:
@@ -30,7 +30,7 @@ class Flat(NamedTuple):
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Flat | list[Flat]])
 RULES: dict[str, Callable[..., Any]] = {}
-"""`rule(merger, node, *inputs, **attributes)` takes and gives Flats."""
+"""Each op's `rule(merger, node, *inputs, **attributes)`, which takes and gives Flats."""
 
 
 def rule(*op_types: str) -> Callable[[_Rule], _Rule]:
@@ -55,11 +55,11 @@ class Merger:
         return idioms.reshape(self.op, data, sizes if sizes else self.op([], idioms.INT64))
 
     def merged(self, x: Flat, groups: Iterable[Iterable[int]]) -> Expr:
-        """With one axis for each group of neighbouring axes."""
+        """Reshapes `x` to one axis for each group of neighbouring axes."""
         return self.shaped(x.data, [idioms.volume(x.sizes[a] for a in group) for group in groups])
 
     def around(self, x: Flat, start: int, stop: int | None = None) -> tuple[Expr, int]:
-        """With these axes as one, those before as one and those after as one; and that axis."""
+        """Merges these axes, those before and those after into one each. Returns the axis too."""
         stop = start + 1 if stop is None else stop
         groups = range(start), range(start, stop), range(stop, x.rank)
         return self.merged(x, filter(None, groups)), int(start > 0)
@@ -70,7 +70,7 @@ class Merger:
         return self.resized(x, axis, apply(data, inner))
 
     def resized(self, x: Flat, axis: int, data: Expr) -> Flat:
-        """The result of an op on `around(x, axis)`."""
+        """Wraps the result of an op on `around(x, axis)`, which may have resized that axis."""
         sizes = list(x.sizes)
         sizes[axis] = idioms.extent(self.op, data, int(axis % x.rank > 0))
         return Flat(data, sizes)

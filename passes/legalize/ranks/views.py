@@ -54,7 +54,7 @@ def reshape(m: Merger, node: ir.Node, x: Flat, shape: Flat, *, allowzero: int) -
 
 
 def _resolved(m: Merger, x: Flat, target: Expr, rank: int, allowzero: int) -> Expr:
-    """A target that is known only in the run, with what its 0 and -1 stand for."""
+    """Resolves the 0 and -1 in a target shape that is known only at run time."""
     op = m.op
     if not allowzero:
         target = op.Where(op.Equal(target, 0), op([*x.sizes, *[0] * rank][:rank]), target)
@@ -84,7 +84,7 @@ def unsqueeze(m: Merger, node: ir.Node, x: Flat, axes: Flat) -> Flat:
 
 @rule("Transpose")
 def transpose(m: Merger, node: ir.Node, x: Flat, *, perm: Sequence[int] | None) -> Flat:
-    """Axes that stay neighbours move as one. Where that is not enough, it takes several steps."""
+    """Transposes with neighbouring axes merged, in several steps if one is not enough."""
     full = list(perm or reversed(range(x.rank)))
     wanted = [axis for axis in full if not size_is(x.sizes[axis], 1)]
     order, data = sorted(wanted), x.data
@@ -98,7 +98,7 @@ def transpose(m: Merger, node: ir.Node, x: Flat, *, perm: Sequence[int] | None) 
 
 
 def _runs(order: list[int], goal: list[int]) -> list[list[int]]:
-    """`order`, cut wherever two axes are not neighbours in `goal` too."""
+    """Cuts `order` wherever two neighbouring axes are no neighbours in `goal`."""
     neighbours, runs = set(pairwise(goal)), [order[:1]]
     for pair in pairwise(order):
         if pair in neighbours:

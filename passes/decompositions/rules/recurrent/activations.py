@@ -11,8 +11,10 @@ from acdc.ir.errors import Error
 class _Kind(NamedTuple):
     function: Callable[..., Expr]
     defaults: tuple[float, ...] = ()
-    """For alpha and beta, as far as the function takes them. These are onnxruntime's: the
-    standard would have ThresholdedRelu start at 1."""
+    """The defaults of alpha and beta, as far as the function takes them.
+
+    These are onnxruntime's: the standard would have ThresholdedRelu start at 1.
+    """
 
 
 _KINDS = {
@@ -31,7 +33,7 @@ _KINDS = {
 
 
 class Gate(NamedTuple):
-    """`value` comes from `argument` by a chain of elementwise ops, each on its first input."""
+    """A gate, whose `value` comes from `argument` by elementwise ops, each on its first input."""
 
     op: Builder
     argument: Expr
@@ -57,7 +59,7 @@ def named(
     betas: Sequence[float] | None,
     clip: float | None,
 ) -> Iterator[Activation]:
-    """Each takes the next alpha and the next beta, if it has a use for them."""
+    """Yields the named activations. Each takes the next alpha and beta, if it uses them."""
     supplies = iter(alphas or ()), iter(betas or ())
     for name in names:
         if name.lower() not in _KINDS:

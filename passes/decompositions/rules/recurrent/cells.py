@@ -9,7 +9,7 @@ from acdc.passes.decompositions.rules.recurrent.activations import Activation, G
 
 
 class Affine(NamedTuple):
-    """`x @ weight.T + bias`"""
+    """The product `x @ weight.T + bias`, with its operands kept for the gradient."""
 
     op: Builder
     x: Expr
@@ -40,7 +40,7 @@ def gates_reset_after(
 def gates_reset_before(
     op: Builder, f: Activation, g: Activation, fed: Expr, recalled: Affine
 ) -> tuple[Gate, Gate, Gate, tuple[Affine, Affine, Affine]]:
-    """The same where the reset gate comes before the product, and each gate's product."""
+    """A GRU's three gates where the reset comes before the product, and each gate's product."""
     _, h, weight, bias = recalled
     wz, wr, wn = split(op, weight, 3, axis=0)
     bz, br, bn = [None] * 3 if bias is None else split(op, bias, 3)

@@ -16,7 +16,7 @@ from acdc.passes.decompositions.rules.recurrent.cells import Affine, plus, split
 RUNS_IN_REVERSE = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 Cell = Callable[..., list[Expr]]
-"""From the activations, `fed`, `recalled`, the peepholes and any cell state to the next states."""
+"""Computes the next states from the activations, `fed`, `recalled`, peepholes and cell state."""
 
 
 @decomposition("RNN")
