@@ -16,23 +16,23 @@ from acdc.ir.shapes import Shapes
 
 
 class Parts(NamedTuple):
-    """Each is fed by name, from the inputs of the whole and the outputs of the earlier ones."""
+    """The parts of a model. Each is fed by name, from the inputs and the earlier parts' outputs."""
 
     before: ir.Model | None
     middle: ir.Model
     after: ir.Model | None
     share: float
-    """The middle's, of the arithmetic."""
+    """The middle part's share of the arithmetic."""
 
 
 class Partitioner:
-    """A set of nodes is a number here, with a bit for each."""
+    """Cuts a model into parts. A set of nodes is an integer here, with a bit for each."""
 
     def __init__(self, model: ir.Model) -> None:
         self._model, self.shapes = model, Shapes(model)
         self._inputs = [value for value in model.graph.inputs if not value.is_initializer()]
         varying, self.nodes = set(self._inputs), list[ir.Node]()
-        """Those that depend on an input. The others go to each part that needs them."""
+        """The nodes that depend on an input. The others go to each part that needs them."""
         for node in model.graph:
             if not varying.isdisjoint(walk.operands(node)):
                 varying.update(node.outputs)
@@ -48,8 +48,11 @@ class Partitioner:
                 self._later[maker] |= self._later[node]
 
     def without(self, excluded: Collection[ir.Node]) -> Parts | None:
-        """An excluded node goes before the middle with all that it needs, or after it with all
-        that needs it. Those that need the least go before."""
+        """Splits off the largest middle part without the `excluded` nodes, if there is one.
+
+        An excluded node goes before the middle with all that it needs, or after it with all that
+        needs it. Those that need the least go before.
+        """
         readers = (n for n in self.nodes if any(one in excluded for one in self._stored([n])))
         own = {*readers, *(node for node in self.nodes if node in excluded)}
         order = sorted(own, key=lambda n: (self._weight(self._earlier[n]), self._earlier[n]))
@@ -83,7 +86,7 @@ class Partitioner:
         return [self.nodes[index] for index in np.flatnonzero(self._flags(bits))]
 
     def _stored(self, nodes: Iterable[ir.Node], more: Iterable[ir.Value] = ()) -> set[ir.Node]:
-        """The nodes that compute their constants."""
+        """The nodes that compute the constants of `nodes`, and the values in `more`."""
         found, pending = set(), [*more, *(x for node in nodes for x in walk.operands(node))]
         while pending:
             maker = pending.pop().producer()

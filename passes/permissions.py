@@ -14,7 +14,7 @@ from acdc.passes.pipeline import Pipeline, watched
 from acdc.passes.result import Result, compile_model
 
 _PERMISSIONS = ("approximate", "assume_finite", "break_qdq", "unpack_weights")
-"""Of two that would each do, the later is named: it risks less."""
+"""The flags that permit more. Of two that would each do, the later, safer one is named."""
 
 
 def compile_or_advise(
@@ -36,13 +36,13 @@ def compile_or_advise(
 
 
 def _blames_custom_op(source: Source, message: str) -> bool:
-    """Only the user's own decompositions replace one, and their search has named its flags."""
+    """Whether a refusal names a custom op, for which the search has named its flags already."""
     nodes = walk.nodes(load(source, weights=False).graph)
     return any(ops.describe(n) in message for n in nodes if not schemas.history(ops.key_of(n)))
 
 
 def _needed(source: Source, options: Options, pipeline: Pipeline) -> list[str]:
-    """None of them can be left out. There are none if all together would not do."""
+    """A minimal set of permissions with which the rewrite succeeds, or none if all would not do."""
 
     def suffice(names: Collection[str]) -> bool:
         granted: dict[str, Any] = dict.fromkeys(names, True)

@@ -18,9 +18,9 @@ class Fit:
     """The relative error of the worst element, if numbers were compared."""
     runs: int
     inputs: str = ""
-    """Says what they were."""
+    """A description of the inputs on which it ran."""
     random_ops: dict[str, int] = field(default_factory=dict)
-    """The comparison had stored noise in their place. The model itself ran there too."""
+    """The random ops that stored noise replaced in the comparison. The model ran there too."""
     manner: str = ""
     """Says what ran, where that was an emulator or a compiler alone."""
 
@@ -28,7 +28,7 @@ class Fit:
 @dataclass
 class Partition:
     share: float
-    """Of the arithmetic, in the part for the target."""
+    """The share of the arithmetic that is in the part for the target."""
     excluded: list[str]
     """The ops that the target could not be given."""
 
@@ -39,9 +39,9 @@ class Narrowing:
 
     products: int
     candidates: int
-    """All products with a frozen matrix, forward and backward."""
+    """The number of all products with a frozen matrix, forward and backward."""
     cosine: float
-    """Between the gradient and that of float32, on the data that it was measured on."""
+    """The cosine between the gradient and that of float32, on the data it was measured on."""
 
     def __str__(self) -> str:
         return (
@@ -58,14 +58,14 @@ class Quantization:
     error: float
     max_error: float
     part: str
-    """Names the part of the outputs with the largest error, which is that one."""
+    """The part of the outputs whose error is the largest, and is `error`."""
     examples: tuple[int, int]
-    """Those that shaped the result, and those that only confirmed it."""
+    """How many examples shaped the result, and how many only confirmed it."""
     is_made_up: bool
     seconds: tuple[float, float]
-    """For one batch, on one thread of onnxruntime's CPU provider."""
+    """The time of one batch, on one thread of onnxruntime's CPU provider."""
     forms: dict[str, int]
-    """How many weights have each."""
+    """How many weights have each scheme."""
     wide: dict[str, str]
     """The layers that still compute in float32 or are stored so, each with the reason."""
     took: float
@@ -77,9 +77,9 @@ class Batching(NamedTuple):
 
     before: int
     inputs: Mapping[str, int] = {}
-    """The axis of the batch in each that has one."""
+    """The axis of the batch in each input that has one."""
     outputs: Mapping[str, int | None] = {}
-    """None where the batch is a new first axis."""
+    """The axis of the batch in each output, or None where it is a new first axis."""
     looped: Mapping[str, int] = {}
     """The ops that run once for each row."""
 
@@ -87,7 +87,7 @@ class Batching(NamedTuple):
 @dataclass
 class Report:
     nodes: tuple[int, int] = (0, 0)
-    """Before and after, as is `opset`."""
+    """The number of nodes before and after. `opset` is such a pair too."""
     opset: tuple[int, int] = (0, 0)
     gradients: dict[str, str] = field(default_factory=dict)
     """From each source to the output that holds its gradient."""
@@ -101,13 +101,13 @@ class Report:
     """Weights that serve several nodes, and those nodes."""
     state: dict[str, str] = field(default_factory=dict)
     loss: dict[str, str] = field(default_factory=dict)
-    """Its kind, and the names of its target and its output."""
+    """The loss's kind, and the names of its target and its output."""
     adapters: list[str] = field(default_factory=list)
     """The matrices that --lora added."""
     trained: list[str] = field(default_factory=list)
     """The weights that the optimizer updates."""
     learning_rate: str | None = None
-    """The name of that input, if there is one."""
+    """The name of the learning rate's input, if there is one."""
     fixed_shapes: dict[str, list[int]] = field(default_factory=dict)
     control_edges: int = 0
     undeclared_ops: list[str] = field(default_factory=list)
@@ -115,7 +115,7 @@ class Report:
     approximated: dict[str, float | None] = field(default_factory=dict)
     """Ops whose replacement is not exact, and the bound on the absolute error of each."""
     requantized: int = 0
-    """The number of tensors whose codes were spelled in another way."""
+    """The number of tensors whose codes were converted to another grid."""
     on_cpu: dict[str, int] = field(default_factory=dict)
     """What the target leaves to the CPU, by op."""
     stripped: dict[str, int] = field(default_factory=dict)
@@ -123,7 +123,7 @@ class Report:
     checks: list[Check] = field(default_factory=list)
     """What verification found, if it was asked for."""
     seconds: dict[str, float] = field(default_factory=dict)
-    """For each pass that ran."""
+    """The time of each pass that ran."""
     class_axis: int | None = None
     """Where cross-entropy found the classes. -1 is the last."""
     matched: dict[str, int] = field(default_factory=dict)
@@ -135,7 +135,7 @@ class Report:
     merged_axes: int = 0
     """The number of nodes that were brought under the limit on ranks."""
     unused_inputs: list[str] = field(default_factory=list)
-    """Those that a cut left without a use, and that are gone."""
+    """The inputs that a cut left without a use, and that are gone."""
     batch: int | str | None = None
     """The size, or the name, that replaced a fixed batch."""
     batching: Batching | None = None
@@ -153,4 +153,4 @@ class Report:
     narrowing: Narrowing | None = None
     quantization: Quantization | None = None
     verified_on: str | None = None
-    """Says on what inputs the `checks` were made."""
+    """A description of the inputs on which the `checks` were made."""

@@ -165,7 +165,7 @@ class _Requantizer:
         return True
 
     def _convert_computed(self, group: Sequence[ir.Node]) -> bool:
-        """The quantizer comes first."""
+        """Moves a quantizer, which comes first in `group`, and its readers to an accepted grid."""
         op, (maker, *readers) = self._op, group
         grid, x = _grid(op, maker), op(walk.inputs(maker)[0])
         if grid is None or grid.scale.size > 1 or maker.outputs[0].is_graph_output():
@@ -221,7 +221,7 @@ class _Requantizer:
 
 
 def _grid(op: Builder, node: ir.Node) -> Grid | None:
-    """None unless it is stored, and holds for a whole tensor or for each channel."""
+    """A quantizer's grid, if it is stored and holds for a whole tensor or for each channel."""
     x, *parameters = walk.inputs(node)
     dtype = op.shapes[node.outputs[0] if ops.key_of(node) == _QUANTIZE else x].dtype
     scale, *zero = map(_array, parameters)

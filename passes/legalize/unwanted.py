@@ -24,7 +24,7 @@ from acdc.passes.policy.traits import traits
 _SYMMETRIC = ". --approximate keeps the group, with symmetric codes"
 _BOOL = ir.DataType.BOOL
 _RETYPED = families.MOVING | families.CHOOSING | families.ELEMENTWISE
-"""These can take other types themselves, so no decomposition is needed on the way there."""
+"""The ops that can take other types themselves, and so need no decomposition for that."""
 
 
 class Replacer:
@@ -43,7 +43,7 @@ class Replacer:
     def replace(
         self, node: ir.Node, is_denied: IsUnwanted, is_stuck: IsUnwanted = lambda _: False
     ) -> None:
-        """Where bools are forbidden, a way without them comes first: masks may need this op.
+        """Decomposes a node, without bools if those are forbidden, since masks may need its op.
 
         A node `is_stuck` if a conversion has no way for it, whatever the policy says of its op.
         """
@@ -87,7 +87,10 @@ class Replacer:
 def replace_unwanted(
     model: ir.Model, context: Context, hopeless: set[OpForm] | None = None
 ) -> bool:
-    """With `hopeless`, a form that has no way joins that set, and is not tried again."""
+    """Decomposes each unwanted node.
+
+    A form that has no way joins `hopeless`, and is not retried.
+    """
     options = context.options
     if model.opset_imports.get("", 0) > (options.opset_limit or math.inf):
         options = replace(options, runtimes=())  # kernels are judged once the opset is lowered
@@ -138,7 +141,7 @@ def replace_unwanted(
 
 
 def replace_avoided(model: ir.Model, context: Context) -> bool:
-    """What a target would leave to the CPU goes where there is an exact way, and else stays."""
+    """Replaces what a target would leave to the CPU, where there is an exact replacement."""
     options = context.options
     if not (avoided := options.avoided):
         return False

@@ -2,7 +2,7 @@
 
 Raising comes first, so that the other passes build for the new opset. Lowering comes after those
 that add ops. It decomposes at the model's own opset, since that says what each node means, and only
-then respells what is left.
+then converts what is left.
 """
 
 from collections.abc import Callable
@@ -30,7 +30,7 @@ from acdc.passes.policy.kernels import missing_kernel
 _GRADIENTS_SINCE = 13
 _AROUND = {("", op_type): [Decomposition(rule)] for op_type, rule in opsets.AROUND.items()}
 _STAY_IN_GROUP = ("Reshape", "Resize")
-"""Their downgrades give the same op other settings, so a QDQ group around it stays whole."""
+"""The ops that are only given other settings when lowered, so a QDQ group stays whole."""
 
 
 def raise_opset(model: ir.Model, context: Context) -> None:
@@ -65,7 +65,7 @@ def lower_opset(model: ir.Model, context: Context) -> bool:
 
 
 def check_opset(model: ir.Model, context: Context) -> None:
-    """The opset holds for the final model, so also for the ops that later passes added."""
+    """Raises if the final model, with the ops that later passes added, is past the opset."""
     target, final = context.options.opset_limit, _latest(model)
     if target is None:
         return
@@ -125,7 +125,7 @@ def _decompose_all(
     obstacle: Callable[[ir.Node], Error | None],
     is_unwanted: Callable[[ir.Node], bool],
 ) -> list[str]:
-    """Returns what is wrong with each node that has to stay."""
+    """Decomposes the nodes that are too new. Returns what is wrong with each that has to stay."""
     findings, options = [], context.options
     too_new = list(filter(obstacle, walk.nodes(op.model.graph)))
     grouped = {n for n in too_new if n.op_type not in _STAY_IN_GROUP and qdq.is_in_group(n)}
@@ -148,7 +148,7 @@ def _decompose_all(
 
 
 def _warn_of_onnxruntime(model: ir.Model, context: Context) -> None:
-    """It lags behind the standard. That is no error: the model may be meant for another runtime."""
+    """Warns if onnxruntime, which lags behind the standard, could not run the model."""
     table, shapes = targets.stock(), Shapes(model)
     if _latest(model) > table.max_opset:
         context.warn(f"onnxruntime {table.version} refuses an opset past {table.max_opset}.")

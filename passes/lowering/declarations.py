@@ -42,7 +42,7 @@ def declarations(model: ir.Model, context: Context) -> None:
 
 
 def may_be_declared(model: ir.Model) -> list[ir.Value]:
-    """The inner values, but for a loop's rows, which declare its result after no iteration."""
+    """The inner values whose shapes may be declared anew, which excludes a loop's stacked rows."""
     found, kept = [], set(model.graph.outputs)
     for node in walk.nodes(model.graph):
         if node.attributes.data and control_flow.is_loop(node):
@@ -58,13 +58,13 @@ def _is_tensor(value: ir.Value) -> bool:
 
 
 def _is_believed(value: ir.Value) -> bool:
-    """Of a custom op's result, nothing else is known."""
+    """Whether a value's declaration is all that is known of it, as for a custom op's result."""
     node = value.producer()
     return node is None or not schemas.history(ops.key_of(node))
 
 
 class _Claims:
-    """What the outputs declare. That is part of the interface, so it stays unless it is false."""
+    """The shapes that the outputs declare. As part of the interface, they stay unless false."""
 
     def __init__(self, shapes: Shapes, outputs: list[ir.Value]) -> None:
         self._shapes = shapes

@@ -1,4 +1,4 @@
-"""Spells control edges and acdc's own ops in plain ONNX, and proves the order that results."""
+"""Lowers control edges and acdc's own ops to plain ONNX, and proves the order that results."""
 
 from collections.abc import Sequence
 
@@ -90,7 +90,7 @@ class _Lowering:
         return done
 
     def _bodies(self, node: ir.Node) -> None:
-        """What must run in a body is gathered in a token, which the node yields."""
+        """Lowers a node's bodies, and makes it yield a token for all that must run in them."""
         done = {body: self.graph(body) for body in walk.bodies(node)}
         op = self._op
         if all(token is None for token in done.values()):

@@ -30,7 +30,7 @@ _SIZES_SINCE = 11  # the opset from which Resize takes them
 
 
 def replace_misinferred(model: ir.Model, context: Context) -> None:
-    """By another form of the same op where that is exact, or else by its decomposition."""
+    """Rewrites each misinferred node as the same op where that is exact, or else decomposes it."""
     if not (misinferred := _misinferred(Shapes(model))):
         return
     if any(node.op_type in ("Resize", "Upsample") for node in misinferred):
@@ -89,7 +89,7 @@ def _resize_to_sizes(
     sizes: Expr | None = None,
     **settings: Any,
 ) -> Expr | None:
-    """The kernel multiplies by a scale in float32, and the inference in double."""
+    """Replaces scales by sizes, since the kernel scales in float32 and the inference in double."""
     if scales is None or scales.constant is None or not scales.constant.size:
         return None
     wanted: list[idioms.Extent] = []
@@ -108,7 +108,7 @@ def _resize_to_sizes(
 def _slice_to_the_start(
     op: Builder, y: Expr, x: Expr, starts: Expr, ends: Expr, *others: Expr | None
 ) -> Expr | None:
-    """Going backwards to the largest integer, the kernel takes all, and the inference nothing."""
+    """Negates the open end of a backward Slice, for which the inference would take nothing."""
     axes, steps = [*others, None, None][:2]
     known, strides = ends.constant, None if steps is None else steps.constant
     if known is None or strides is None:
@@ -118,17 +118,17 @@ def _slice_to_the_start(
 
 
 def _rounding_down(op_type: str) -> Callable[..., Expr]:
-    """The kernel drops a last window that starts in the padding. An older inference counts it."""
+    """A rule that drops `ceil_mode`, where the inference counts a window that the kernel drops."""
     return lambda op, y, x, **settings: op[op_type](x, **settings | {"ceil_mode": 0})
 
 
 def _squeeze_all(op: Builder, y: Expr, x: Expr, axes: Expr | None = None) -> Expr:
-    """The kernel takes an empty list of axes for none."""
+    """Drops an empty list of axes, which the kernel takes for no list at all."""
     return op.Squeeze(x)
 
 
 def _einsum_without_stretching(op: Builder, y: Expr, *operands: Expr, equation: str) -> Expr | None:
-    """The inference takes a letter's first size, even a 1. Such an axis can be summed instead."""
+    """Gives each broadcast axis of size 1 its own letter, lest the inference take that size."""
     if any(x.fact.shape is None for x in operands):
         return None
     terms, result = einsum.expand_equation(equation, [x.rank for x in operands])

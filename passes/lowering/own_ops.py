@@ -1,4 +1,4 @@
-"""The spelling of Assert and StopGradient, in both directions."""
+"""Lowers Assert and StopGradient to plain ONNX, and lifts them back."""
 
 import json
 
@@ -33,7 +33,7 @@ def lower_own_op(op: Builder, node: ir.Node) -> None:
 
 
 def _lower_assert(op: Builder, node: ir.Node) -> None:
-    """Reshape to one element a vector that is empty if the condition fails.
+    """Lowers an Assert to a Reshape, to one element, of a vector that is empty if it fails.
 
     Every provider checks that on the host, while a GPU's lookups check no bounds. The error quotes
     the node's name.
@@ -56,7 +56,7 @@ def _lower_assert(op: Builder, node: ir.Node) -> None:
 
 
 def lift_own_op(node: ir.Node) -> None:
-    """The gates before the node must be gone already."""
+    """Restores a lowered Assert or StopGradient. The gates before it must be gone already."""
     if marks.role(node) == Role.STOP_GRADIENT:
         node.domain, node.op_type, node.version = ACDC, "StopGradient", 1
         marks.unmark(node)

@@ -1,4 +1,4 @@
-"""Spells around the faults of onnxruntime's optimizer, with which a right model goes wrong."""
+"""Works around the faults of onnxruntime's optimizer, with which a right model goes wrong."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ from acdc.passes.lowering.misinferred import replace_misinferred
 from acdc.passes.policy import Policy
 
 _BARRIERS = ("Sum", "Max", "Min", "Mean")
-"""With one input, each is a copy that the optimizer keeps."""
+"""The ops that, with one input, are a copy that the optimizer keeps."""
 _MAY_VANISH = {"Cast", "Dropout", "Expand", "Identity"}
 _HAS_NEUTRAL_OPERAND = {"Add", "Div", "Mul", "Sub"}
 _MOVES_ELEMENTS = {"MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
@@ -31,7 +31,7 @@ def safeguards(model: ir.Model, context: Context) -> None:
 
 
 def write_defaults(model: ir.Model) -> bool:
-    """All but a recurrent op's layout: converters compute those ops in an opset that lacks it."""
+    """Writes out each default attribute but `layout`, which converters' older opsets lack."""
 
     def count() -> int:
         return sum(len(node.attributes) for node in walk.nodes(model.graph))
@@ -65,13 +65,13 @@ def _guard(model: ir.Model, context: Context) -> None:
 
 
 def _padded_filters(pad: ir.Node, shapes: Shapes) -> Iterator[_Use]:
-    """It fuses a Pad into a Conv's own pads, even one that pads the filters."""
+    """Yields a Pad's uses as filters, which the optimizer would fuse into the Conv's own pads."""
     uses = _final_uses(pad.outputs[0], shapes, also="Transpose")
     return ((node, index) for node, index in uses if node.op_type == "Conv" and index)
 
 
 def _moved_signed_codes(node: ir.Node, shapes: Shapes) -> Iterator[_Use]:
-    """It quantizes again what is only moved, and then gets the type of those codes wrong."""
+    """Yields the moves of dequantized values that the optimizer would requantize wrongly."""
     codes, scale, zero = node.inputs[0], node.inputs[1], walk.input_at(node, 2)
     assert codes is not None and scale is not None
     is_typed = shapes.model.opset_imports.get("", 0) >= _TYPED_QUANTIZERS_SINCE

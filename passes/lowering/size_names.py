@@ -35,14 +35,14 @@ def tell_sizes_apart(model: ir.Model) -> None:
     symbol_names, numbers = {size: name for name, size in reversed(meanings.items())}, count(1)
 
     def as_dim(size: Size) -> int | str:
-        """The first size of a name keeps it."""
+        """A number, or a name that no other size has. The first size of a name keeps it."""
         while not isinstance(size, int) and size not in symbol_names:
             if (own := f"{shapes.symbols.name(size) or 'size'}.{next(numbers)}") not in meanings:
                 symbol_names[size] = own
         return size if isinstance(size, int) else symbol_names[size]
 
     def joins_namesakes(node: ir.Node) -> bool:
-        """onnxruntime would know nothing of the result, and so fuse and share less."""
+        """Whether a node joins different sizes of one name, and onnxruntime loses its shape."""
         sizes = {size for value in walk.inputs(node) for size in shapes[value].shape or ()}
         uses = Counter(map(shapes.symbols.name, sizes))
         return any(uses[name] > 1 for name in shared)

@@ -1,4 +1,4 @@
-"""The spelling of a control edge.
+"""How a control edge is expressed in plain ONNX.
 
 A *token* is an empty int64 vector. A *tap* makes one from a node's output, so it exists only after
 that node has run. A *gate* is `Unsqueeze(x, token)`: it inserts no axes, so it yields `x` without
@@ -22,7 +22,7 @@ from acdc.ir.marks import Role
 from acdc.ir.ops import describe
 
 OPSET = 13
-"""The first in which Unsqueeze takes its axes as an input."""
+"""The first opset in which Unsqueeze takes its axes as an input."""
 
 # The types for which onnxruntime has Reshape, Slice, Cast and Unsqueeze.
 _TYPES = {
@@ -41,7 +41,7 @@ def scaffold(nodes: Iterable[ir.Node]) -> None:
 
 
 def scope_for(node: ir.Node) -> str:
-    """The whole name: a file keeps no stem, and lowering it again must give the same names."""
+    """The name prefix for a node's tokens: its whole name, so that lowering again repeats them."""
     return node.name or scope_of(node)
 
 
@@ -74,7 +74,7 @@ def entry(op: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def _is_shape(op: Builder, value: ir.Value) -> bool:
-    """Whether it is a few integers, computed from the sizes of tensors."""
+    """Whether a value is a few integers, computed from the sizes of tensors."""
     pending, seen = [value], {value}
     while pending:
         node, fact = pending[-1].producer(), op.shapes[pending.pop()]

@@ -36,7 +36,7 @@ def origin(values: Iterable[ir.Value]) -> str | None:
 
 
 def derived(op: Builder, tensor: NDArray[Any] | ir.TensorProtocol, weight: str | None) -> Expr:
-    """A constant that still counts as a weight, if it was computed from one."""
+    """Builds a constant that still counts as a weight, if it was computed from `weight`."""
     constant = op.Constant(value=ir.Tensor(tensor) if isinstance(tensor, np.ndarray) else tensor)
     if weight:
         constant.value.meta[_ORIGIN] = weight

@@ -28,11 +28,11 @@ _SCRATCH = 2**24
 _PACKED = 1024
 """From this number of elements on, a stored tensor is kept in its narrow type."""
 _WIDENING = 16
-"""From 2-bit codes to floats."""
+"""How many times larger a weight may become when unpacked: from 2-bit codes to floats."""
 _LONGEST = 200
-"""The nodes that are looked at to foresee a fold."""
+"""The most nodes that are looked at to foresee a fold."""
 _SIZED_BY_INPUTS = {"Compress", "NonZero", "Reshape", "Slice", "Split", "TopK", "Unique"}
-"""Where no size is proven, only these are tried: they cannot make much of little."""
+"""The ops that are folded without a proven size, since they cannot make much of little."""
 
 
 class _Known(NamedTuple):
@@ -49,7 +49,7 @@ class Unpacking(IntEnum):
 
     @classmethod
     def of(cls, options: Options) -> "Unpacking":
-        """A target that takes quantizers has integer kernels, which need their weights' codes."""
+        """What the options unpack. A target's integer kernels keep their weights' codes."""
         if not options.unpack_weights:
             return cls.NONE
         takes_groups = options.runtimes and Policy(options).takes_quantizers
@@ -68,7 +68,7 @@ def fold(op: Builder, is_pinned: Callable[[ir.Node], bool], context: Context) ->
 
 
 def take_decided_branches(op: Builder, ifs: list[ir.Node]) -> bool:
-    """Each whose condition is constant becomes its branch. Returns whether any did."""
+    """Replaces each If of a constant condition by its branch. Returns whether there was one."""
     decided = [
         (node, bool(condition.all()))
         for node in ifs
@@ -86,7 +86,7 @@ def sparing_constants(
     unpacks: Unpacking,
     fed: Container[ir.Value] = (),
 ) -> Callable[[ir.Node], bool]:
-    """What must not replace `node`. Arithmetic on constants may, since it is folded next.
+    """Wraps `is_unwanted` so that it spares arithmetic on constants, which is folded next.
 
     If the node is such arithmetic itself, the optimizer has left it, and would leave that too.
     `fed` has values that are known to follow from an input, which saves walking back to that.
@@ -97,7 +97,7 @@ def sparing_constants(
 
 
 def _will_fold(op: Builder, node: ir.Node, unpacks: Unpacking, fed: Container[ir.Value]) -> bool:
-    """Whether it depends on constants alone, and its results are small enough to be stored."""
+    """Whether a node depends on constants alone, and its results are small enough to be stored."""
     seen, pending, given = {node}, [node], 0
     for maker in pending:  # the nearest first, so that a fed input ends the walk soon
         if len(seen) > _LONGEST or _schema_to_compute(op, maker, unpacks) is None:
@@ -167,7 +167,7 @@ class _Folder:
         return bool(results)
 
     def store(self, node: ir.Node, context: Context) -> bool:
-        """Later nodes come first, so that what only they needed is not stored at all."""
+        """Replaces a computed node by constants, unless the model would grow too much."""
         used = {value: self._known[value] for value in node.outputs if walk.is_used(value)}
         frees = max((known.frees for known in used.values()), default=0)
         growth = sum(known.array.nbytes for known in used.values()) - frees * self._widening
@@ -190,7 +190,7 @@ class _Folder:
         return self._known[value].array if tensor is None else np.asarray(tensor.numpy())
 
     def _share(self, value: ir.Value) -> int:
-        """The bytes that one of its users frees. To unpack, each may take a part of a weight."""
+        """The bytes that one of a value's users frees. To unpack, each takes a part of a weight."""
         users, tensor = len(value.consumers()), constants.readable(value)
         if (
             not self._is_known(value)
@@ -222,7 +222,7 @@ def _unpacks(op: Builder, node: ir.Node) -> bool:
 
 
 def _inline(node: ir.Node, branch: ir.Graph) -> None:
-    """The nodes of the branch move out, and keep their names."""
+    """Replaces an If by the nodes of one branch, which keep their names."""
     graph, results, moved = walk.graph_of(node), list(branch.outputs), list(branch)
     branch.outputs.clear()
     for stored in list(branch.initializers.values()):

@@ -1,4 +1,4 @@
-"""Finds normalizations and GELU as exporters spell them out, and makes each one op.
+"""Finds normalizations and GELU as exporters decompose them, and makes each one op.
 
 Its gradient then takes fewer passes over the tensor, and keeps one value in place of four.
 """
@@ -24,7 +24,7 @@ def fuse(
     pinned: Container[ir.Value],
     is_denied: Callable[[OpKey], bool],
 ) -> bool:
-    """Returns whether the graph changed. An op with a `pinned` value in it stays."""
+    """Fuses the patterns on `path` that hold no `pinned` value. Returns whether any matched."""
     rewriter = Rewriter(
         op,
         lambda node: node.outputs[0] in pinned or edges.has_edges(node),

@@ -1,4 +1,4 @@
-"""A value that a loop carries and never changes is read from outside, where it may be constant."""
+"""Hoists the values that a loop carries unchanged, since outside they may be constant."""
 
 from collections.abc import Callable
 

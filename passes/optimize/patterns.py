@@ -61,7 +61,7 @@ class Pattern:
 
 
 def is_pinned(node: ir.Node, effects: Effects) -> bool:
-    """Whether its place, or its running at all, matters beyond its results."""
+    """Whether a node's place, or its running at all, matters beyond its results."""
     is_marked = node.metadata_props and (edges.has_edges(node) or marks.role(node))
     return bool(is_marked or effects.of(node))
 
@@ -83,7 +83,7 @@ class Rewriter:
         self.op, self.is_pinned, self._is_unwanted = op, is_pinned, is_unwanted
 
     def apply(self, patterns: Iterable[Pattern], nodes: Iterable[ir.Node]) -> int:
-        """In one sweep, so it ends whatever the patterns build. Returns how many were replaced."""
+        """Applies the patterns in one sweep, which always ends. Returns how many matched."""
         by_last_op = defaultdict(list)
         for pattern in patterns:
             for key in pattern._formula.last_ops:
@@ -108,7 +108,7 @@ class Rewriter:
         return False
 
     def replace(self, node: ir.Node, new: Expr, forebears: Sequence[ir.Node] = ()) -> bool:
-        """The new node takes the name of a forebear of its own kind, or else that of `node`."""
+        """Replaces a node unless that adds an unwanted one. `forebears` are the matched nodes."""
         op = self.op
         if edits.needs_copy(node.outputs[0], new.value):
             if is_identity(node):
@@ -126,7 +126,7 @@ class Rewriter:
 
 
 def _inherit(heir: ir.Node, forebear: ir.Node) -> None:
-    """Waivers and `--lora` know a node by its name and its metadata."""
+    """Gives a new node an old one's name and metadata, by which waivers and `--lora` know it."""
     heir.metadata_props.update(forebear.metadata_props)
     if forebear.name:
         heir.name = forebear.name  # as a proposal: the forebear keeps it, if that lives on

@@ -19,11 +19,11 @@ from acdc.passes.optimize.sizes import share_sizes
 from acdc.passes.policy import Policy, Unwanted
 
 _ROUNDS = 32
-"""Each round leaves less. Real models are done after three or four."""
+"""The most rounds of the optimizer. Real models are done after three or four."""
 
 
 def simplify(model: ir.Model, context: Context) -> None:
-    """A model that no other pass edited is left as its author wrote it, unless that is asked."""
+    """Optimizes or tidies the model, unless no pass edited it and nothing asks for that."""
     if context.awaits_optimizer:
         optimize(model, context)
     elif context.is_edited:
@@ -31,7 +31,7 @@ def simplify(model: ir.Model, context: Context) -> None:
 
 
 def optimize(model: ir.Model, context: Context) -> bool:
-    """Returns whether the model changed. It gains no node that the policy denies."""
+    """Optimizes to a fixed point, adding no denied node. Returns whether the model changed."""
     size = _size(model)
     changed = constants.lift(model, context.effects(model), finds_weights=True)
     for _ in range(_ROUNDS):
@@ -77,14 +77,14 @@ def _round(model: ir.Model, context: Context) -> bool:
 
 
 def _shapes_a_stack(op: Builder, node: ir.Node) -> bool:
-    """After no iteration, onnxruntime gives 0 for each open size of what a Loop stacks."""
+    """Whether a node reshapes a Loop's stack, whose open sizes are 0 after no iteration."""
     maker = walk.inputs(node)[0].producer() if node.op_type == "Reshape" else None
     is_stack = maker is not None and maker.op_type == "Loop"
     return is_stack and op(node.inputs[0]).fact.static_shape is None
 
 
 def tidy(model: ir.Model, context: Context) -> None:
-    """What gradients need. It leaves the forward pass as it is, and is quick."""
+    """Quickly cleans up after gradients: dead code, common subexpressions and repeated sizes."""
     effects = context.effects(model)
     pinned = partial(is_pinned, effects=effects)
     remove_dead_code(model, effects)
@@ -99,7 +99,7 @@ def tidy(model: ir.Model, context: Context) -> None:
 
 
 def _skip_final_copies(model: ir.Model, pinned: Callable[[ir.Node], bool]) -> None:
-    """onnxruntime keeps an Identity before an output, and copies, if its input has other uses."""
+    """Removes each Identity before a state's output, for which onnxruntime would copy."""
     copies = []
     for _, output in interface.state_pairs(model):
         while (node := output.producer()) and is_identity(node) and not pinned(node):

@@ -18,7 +18,7 @@ _SIZE_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
 
 
 def share_sizes(rewriter: Rewriter, is_thorough: bool) -> bool:
-    """`is_thorough` also takes sizes straight from a Shape, and goes into subgraphs."""
+    """Reuses sizes. If `is_thorough`, it also picks them from a Shape, and enters subgraphs."""
     with replacing_many(rewriter.op):
         return _Sharing(rewriter, is_thorough).visit(rewriter.op.model.graph, {})
 
@@ -28,7 +28,7 @@ class _Sharing:
         self._rewriter, self._op, self._is_thorough = rewriter, rewriter.op, is_thorough
 
     def visit(self, graph: ir.Graph, firsts: _Firsts) -> bool:
-        """`firsts` has the first value with each shape, each content, and each size in a Shape."""
+        """Shares sizes in a graph. `firsts` has the first value with each shape and content."""
         shapes, changed = self._op.shapes, False
         for value in graph.inputs:
             if (shape := shapes[value].shape) is not None:

@@ -1,4 +1,4 @@
-"""Holds a node's attributes, given or implied, against their limits."""
+"""Checks a node's attributes, given or implied, against their limits."""
 
 from collections.abc import Iterable, Iterator
 
@@ -29,7 +29,7 @@ def breaches(limits: Iterable[AttributeLimit], node: ir.Node, shapes: Shapes) ->
 
 
 def _has(node: ir.Node, name: str, shapes: Shapes) -> bool:
-    """Not so if the op never had the attribute, or lost it before this opset."""
+    """Whether a node's op has an attribute in this opset, or the input that it became."""
     schema = schemas.of(node, shapes.model.opset_imports)
     if name in node.attributes or schema is None:
         return name in node.attributes

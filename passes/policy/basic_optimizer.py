@@ -15,23 +15,23 @@ from acdc.passes import targets
 from acdc.passes.policy.kernels import missing_kernel
 
 _MOST_ELEMENTS = 2**26
-"""onnxruntime folds no result of more than a gigabyte."""
+"""The most elements of a folded result. onnxruntime folds none of more than a gigabyte."""
 _PASSING = ("Cast", "Dropout", "Expand", "Identity")
 _MAY_BE_IDLE = (*_PASSING, "Add", "Div", "Mul", "Slice", "Sub")
 _UNMEASURED = ("GroupNormalization", "Range")
-"""ONNX's inference may give no sizes for their results."""
+"""The ops for whose results ONNX's inference may give no sizes."""
 _NEVER_FOLDED = ("DequantizeLinear", "Dropout")
 _SAFE_IN_FLOAT16 = families.MOVING | {"Cast", "ConstantOfShape"}
-"""The CPU runs most other ops in float16 only between casts, which are added later."""
+"""The ops that fold in float16. The CPU runs most others only between casts, added later."""
 
 
 class Remains:
-    """Of a model without calls of functions. Make a new one after the model was edited."""
+    """What onnxruntime folds or removes in a model without calls. An edit makes it stale."""
 
     def __init__(self, shapes: Shapes) -> None:
         self._shapes, graph = shapes, shapes.model.graph
         self.constants = {v for v in graph.initializers.values() if not v.is_graph_input()}
-        """Stored in the file, or folded."""
+        """The values that are stored in the file, or folded."""
         self.removed: set[ir.Node] = set()
         # acdc proves more shapes than onnxruntime, which knows these to be fixed.
         self._sized = {v for v in walk.values(graph) if not v.producer() and self._is_static(v)}
@@ -54,7 +54,7 @@ class Remains:
         return self._shapes[value].static_shape is not None
 
     def _is_plain(self, value: ir.Value) -> bool:
-        """Whether onnxruntime knows all about it that acdc could derive a shape from."""
+        """Whether onnxruntime knows all about a value that acdc could derive a shape from."""
         is_opaque = self._shapes[value].contents is None
         return value in self.constants or (is_opaque and value in self._sized)
 
@@ -78,7 +78,7 @@ class Remains:
         )
 
     def _is_idle(self, node: ir.Node) -> bool:
-        """Whether its users can take its input in place of its output."""
+        """Whether a node's users can take its input in place of its output."""
         if node.op_type not in _PASSING or _keeps_its_name(node.outputs[0]):
             return False
         given = walk.inputs(node)
@@ -113,7 +113,7 @@ class Remains:
 
 
 def _keeps_its_name(value: ir.Value) -> bool:
-    """An output or a subgraph needs the name, and may inherit it from an idle node further on."""
+    """Whether an output or a subgraph needs a value's name, also through Identity nodes."""
     pending = [value]
     for one in pending:
         users = [use.node for use in one.uses()]

@@ -68,7 +68,7 @@ def refusal(lines: list[str], nodes: Iterable[ir.Node]) -> PolicyError:
 
 
 def check_policy(model: ir.Model, context: Context) -> None:
-    """The policy holds for the final model, so also for the ops that other passes added."""
+    """Raises if the final model, with the ops that other passes added, breaks the policy."""
     lines, culprits = [], list[str]()
     # Lowering has proven the order.
     for found in findings(model, context, (rule for rule in RULES if rule != "unordered-hazard")):

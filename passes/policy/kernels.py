@@ -59,13 +59,13 @@ def _lack(table: KernelTable, node: ir.Node, shapes: Shapes) -> str | None:
 
 
 def _casts_to_float(node: ir.Node, shapes: Shapes) -> bool:
-    """onnxruntime wraps a node that takes float16 in casts, where the CPU has no kernel for it."""
+    """Whether a node takes float16, which onnxruntime casts where the CPU has no kernel for it."""
     return any(shapes[value].dtype == ir.DataType.FLOAT16 for value in walk.inputs(node))
 
 
 @cache
 def _has_body(key: schemas.OpKey, opset: int) -> bool:
-    """A body that was written for an earlier opset counts only if none of its ops has changed."""
+    """Whether an op has a function body in this opset, or an earlier one of unchanged ops."""
     schema = schemas.find(key, opset)
     standard: Any = None if schema is None else schema.standard
     if standard is None or standard.has_context_dependent_function:
@@ -94,7 +94,7 @@ def _lack_in_body(table: KernelTable, node: ir.Node, op: Builder) -> str | None:
 
 
 def _types(node: ir.Node, schema: schemas.Schema, shapes: Shapes) -> Iterator[tuple[str, str]]:
-    """Last to first, since the first value of a type variable is the one that counts."""
+    """Yields a node's types by input name and type variable, last to first, so the first wins."""
     pairs = [
         *((schema.input(index), value) for index, value in enumerate(node.inputs)),
         *((schema.output(index), value) for index, value in enumerate(node.outputs)),

@@ -21,7 +21,7 @@ class Lists:
     def __init__(self, deny: tuple[str, ...], allow_lists: tuple[tuple[str, ...], ...]) -> None:
         self._denied = list(map(forms.parse, deny))
         self._allow_lists = tuple(filter(None, allow_lists))
-        """An op must be on each."""
+        """The allow lists, on each of which an op must be."""
         self.objection, self.forms = cache(self._objection), cache(self._forms)
 
     @property
@@ -59,17 +59,17 @@ class Policy:
         self._every = [self.own, *(lists_of(one.deny, (one.allow,)) for one in options.runtimes)]
 
     def denies(self, key: OpKey) -> bool:
-        """In every form."""
+        """Whether an op is denied in every form."""
         return any(lists.objection(key) for lists in self._every)
 
     def denies_form(self, key: OpKey, own: frozenset[str]) -> bool:
-        """A node with these traits."""
+        """Whether a node of this op with these traits is denied."""
         forms = (form for lists in self._every for form in lists.forms(key))
         return self.denies(key) or any(form.traits <= own for form in forms)
 
     @property
     def takes_quantizers(self) -> bool:
-        """In some form."""
+        """Whether the quantizer ops are allowed in some form."""
         return not any(self.denies(("", op_type)) for op_type in QUANTIZERS)
 
     def denied_forms(self, node: ir.Node, shapes: Shapes) -> Iterator[OpForm]:

@@ -15,7 +15,7 @@ _FOLDED_BYTES = 1 << 20
 
 
 def refusal(model: bytes) -> str | None:
-    """With the optimizer on, as users have it, since some models fail only there."""
+    """The error on loading a model, if any. The optimizer is on, since some fail only there."""
     options = ort.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = _FATAL, 1
     options.enable_cpu_mem_arena = False

@@ -34,7 +34,7 @@ _QUOTED = 500
 
 
 class _Loader:
-    """Starts its process when it is first needed, and again after a crash."""
+    """Loads models in a child process, which it starts when needed and again after a crash."""
 
     def __init__(self, stack: ExitStack) -> None:
         self._stack = stack
@@ -53,7 +53,7 @@ class _Loader:
         return said
 
     def _started(self) -> scratch.Workspace | None:
-        """None where no process can be had. Then a crash of onnxruntime is acdc's too."""
+        """The running child process, or None if none can be had and acdc must load it itself."""
         with suppress(Error, OSError, scratch.Exited):
             if not scratch.has_interpreter():
                 return None
@@ -70,7 +70,7 @@ _SHARED = ContextVar[_Loader | None]("loader", default=None)
 
 @contextmanager
 def one_loader() -> Iterator[_Loader]:
-    """All models that are judged in this block share a process, which is slow to start."""
+    """Shares one child process, which is slow to start, among the models judged in the block."""
     with ExitStack() as stack:
         loader = _SHARED.get() or _Loader(stack)
         stack.callback(_SHARED.reset, _SHARED.set(loader))
@@ -78,7 +78,7 @@ def one_loader() -> Iterator[_Loader]:
 
 
 def unloadable(subject: Subject) -> Iterator[tuple[ir.Node | None, str]]:
-    """The first fault, at which onnxruntime stops."""
+    """Yields the first fault for which onnxruntime refuses to load the model, and its node."""
     tables = [runtime.kernels for runtime in subject.options.runtimes if runtime.kernels]
     if not tables or subject.model.opset_imports.get("", 0) > targets.stock().max_opset:
         return  # the rule on the opset reports that
@@ -101,7 +101,7 @@ def unloadable(subject: Subject) -> Iterator[tuple[ir.Node | None, str]]:
 
 
 def _holds_for(table: targets.KernelTable, said: str) -> bool:
-    """Another provider has other kernels, and a later version may know what this one does not."""
+    """Whether a load error also holds for a target, which may have other kernels or be newer."""
     if table is not targets.stock() and _OF_A_KERNEL.search(said):
         return False
     return not (_numbers(ort.__version__) < _numbers(table.version) and _OF_AGE.search(said))
@@ -112,7 +112,7 @@ def _numbers(version: str) -> list[int]:
 
 
 def _outline(subject: Subject) -> tuple[onnx.ModelProto, dict[str, ir.Node]]:
-    """Without what lacks a kernel, which has its own rule. Also each node, by its outputs."""
+    """The model without its weights and the ops that lack a kernel, and its nodes by output."""
     file, graph = subject.file, subject.model.graph
     model = load.as_stored(file) if file and file.is_file() else save.weightless(subject.model)
     raw_text.disguise(model)

@@ -72,7 +72,7 @@ def _finding(subject: Subject, rule: str, place: ir.Node | ir.Value | None, reas
 def waivers_for(
     options: Options, rule: str, node: ir.Node | None, path: NodePath
 ) -> tuple[Waiver, ...]:
-    """A node is also known by the path that it had in the user's file, as before inlining."""
+    """The waivers that cover a finding, also by the path that its node had in the user's file."""
     if not options.waivers:
         return ()
     key = None if node is None else ops.key_of(node)
@@ -151,7 +151,7 @@ def _element_type(subject: Subject) -> Offences:
 
 
 def _is_required(model: ir.Model, value: ir.Value, allowed: Collection[ir.DataType]) -> bool:
-    """Whether it is a constant, such as axes, that the standard takes in no allowed type."""
+    """Whether a value is a constant, such as axes, that the standard takes in no allowed type."""
     is_stored = value.is_initializer() and not value.is_graph_input()
     if value.is_graph_output() or not (is_stored or is_constant(value.producer())):
         return False
@@ -221,7 +221,7 @@ def _given(graph: ir.Graph) -> Iterable[ir.Value]:
 def _starts_at(
     subject: Subject, place: ir.Node | ir.Value, is_open: Callable[[Fact], bool]
 ) -> bool:
-    """What one value leaves open is open in most that follow, so only the first is reported."""
+    """Whether a node is where something first becomes unknown, so that only it is reported."""
     operands = walk.operands(place) if isinstance(place, ir.Node) else []
     return not any(is_open(subject.shapes[value]) for value in operands)
 

@@ -28,7 +28,7 @@ def objection(
 
 
 def _lost_traits(node: ir.Node, shapes: Shapes, remains: Remains) -> set[str]:
-    """An input that was folded is no longer computed."""
+    """The `computed` traits that a node loses because onnxruntime folds those inputs."""
     schema = schemas.of(node, shapes.model.opset_imports)
     inputs = [(schema and schema.input(i), value) for i, value in enumerate(node.inputs) if value]
     computed = {formal.name for formal, v in inputs if formal and v not in remains.constants}

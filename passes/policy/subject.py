@@ -1,4 +1,4 @@
-"""The model that is judged, in the forms that rules need. The model itself is never edited."""
+"""The model that is judged, and the views of it that rules need. It is never edited."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -27,31 +27,31 @@ class Subject:
 
     @cached_property
     def flat(self) -> ir.Model:
-        """With every call inlined, so that a function is judged by what each caller gives it."""
+        """The model with every call inlined, so a function is judged by what each caller gives."""
         return self._copy(functions.inline)
 
     @cached_property
     def shapes(self) -> Shapes:
-        """Of `flat`."""
+        """What is proven about `flat`."""
         return Shapes(self.flat)
 
     @cached_property
     def remains(self) -> Remains:
-        """Of `flat`, once onnxruntime has loaded it."""
+        """What is left of `flat` once onnxruntime has loaded it."""
         return Remains(self.shapes)
 
     @cached_property
     def program(self) -> ir.Model:
-        """With the calls inlined that hide effects."""
+        """The model with those calls inlined that hide effects."""
         return self._copy(lambda model: inline_effects(model, self.context))
 
     @cached_property
     def effects(self) -> Effects:
-        """Of `program`."""
+        """The effect table of `program`."""
         return self.context.effects(self.program)
 
     def original(self, node: ir.Node) -> ir.Node:
-        """The node of the file that a node of any of these forms stands for."""
+        """The node of the file that a node of `flat` or `program` stands for."""
         if node in self.paths:
             return node
         *_, root = origins.of(node).lineage()

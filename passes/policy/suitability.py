@@ -1,4 +1,4 @@
-"""The one question that decides the forms of a step: does the target run these ops well?"""
+"""Decides whether a target suits a faster way of computing a step: does it run these ops well?"""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -9,17 +9,17 @@ from acdc.passes.policy.lists import Policy
 
 
 class Demands(NamedTuple):
-    """What a faster or leaner form of some computation asks of the target."""
+    """What a faster or leaner way of computing something asks of the target."""
 
     op_types: Collection[str]
     providers: Collection[str]
-    """Those of onnxruntime on which it pays. Without a target, the provider is the CPU's."""
+    """The providers of onnxruntime on which it pays. Without a target, that is the CPU's."""
     is_dynamic: bool = False
     """Whether it needs sizes that are known only at run time, and types and ranks of its choice."""
 
 
 def provider_of(options: Options) -> str:
-    """A GPU's forms run on a CPU too, so that one counts where there are several."""
+    """The provider to build for. Of several it is the GPU's, whose code runs on a CPU too."""
     return next((runtime.name for runtime in options.runtimes if runtime.name != "cpu"), "cpu")
 
 

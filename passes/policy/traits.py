@@ -26,7 +26,7 @@ def traits(node: ir.Node, shapes: Shapes) -> frozenset[str]:
 
 
 def surroundings(node: ir.Node) -> frozenset[str]:
-    """These are no traits of the node itself, which would be the same in a model of its own."""
+    """The traits that come from a node's neighbours, which it would lack in a model of its own."""
     makers = filter(None, (value.producer() for value in walk.inputs(node)))
     return frozenset(f"after={maker.op_type}" for maker in makers) | grouping(node)
 
@@ -36,7 +36,7 @@ def grouping(node: ir.Node) -> frozenset[str]:
 
 
 def _of_inputs(node: ir.Node, schema: schemas.Schema | None, shapes: Shapes) -> Iterator[str]:
-    """An input that can have only one type, such as the condition of Where, gives none."""
+    """Yields the traits of a node's inputs. One that can have only one type gives no type."""
     for index, formal in enumerate(schema.inputs if schema else ()):
         yield from [f"without={formal.name}"] * (formal.optional and not walk.input_at(node, index))
     for index, value in enumerate(node.inputs):
@@ -114,7 +114,7 @@ def _of_shapes(node: ir.Node, shapes: Shapes) -> Iterator[str]:
 
 
 def _of_constants(node: ir.Node, shapes: Shapes) -> Iterator[str]:
-    """Spellings that say no more than a plainer one, but lead converters astray."""
+    """Yields the traits of constant inputs that mislead converters and have a plainer form."""
     inputs = walk.inputs(node)
     if node.domain or len(inputs) < 2:
         return
@@ -151,7 +151,7 @@ def _is_middle_code(zero_point: ir.Value) -> bool:
 
 
 def _is_in_threes(filters: Sequence[int] | None) -> bool:
-    """A vectorized kernel reads such channels three at a time, as it does an image's."""
+    """Whether a vectorized kernel reads these filters' channels in threes, like an image's."""
     if not filters or set(filters[2:]) == {1}:
         return False
     return filters[0] % 4 == 0 and filters[1] > 3 and filters[1] % 3 == 0 and filters[1] % 4 != 0

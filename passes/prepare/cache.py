@@ -31,7 +31,7 @@ class Decoder(NamedTuple):
     mask: ir.Value | None
     positions: ir.Value | None
     caches: dict[ir.Value, ir.Value]
-    """From each input to the output that extends it."""
+    """Maps each cache input to the output that extends it."""
 
 
 def own_caches(graph: ir.Graph) -> list[ir.Value]:
@@ -115,7 +115,7 @@ def fixed_cache(model: ir.Model, context: Context) -> None:
 
 
 def _derive_inputs(op: Builder, decoder: Decoder, held: Expr, length: int) -> Expr:
-    """The mask and the positions, for each row. Returns the next position."""
+    """Derives the mask and the positions of each row from `held`. Returns the next position."""
     count, column = idioms.extent(op, op(decoder.tokens), 1), op.Unsqueeze(held, [1])
     is_filled = idioms.positions(op, count + length) + column > length - 1
     derived = {decoder.mask: is_filled, decoder.positions: idioms.positions(op, count) + column}
@@ -129,7 +129,7 @@ def _derive_inputs(op: Builder, decoder: Decoder, held: Expr, length: int) -> Ex
 
 
 def _derive_inside(op: Builder, decoder: Decoder, held: Expr, length: int) -> Expr:
-    """The same for a decoder without a mask, whose rows all have one position."""
+    """Masks and positions a decoder that takes no mask, whose rows all have one position."""
     graph, tokens, caches = op.model.graph, op(decoder.tokens), decoder.caches
     slotted, count = empty_slots.along_slots(graph, caches), idioms.extent(op, tokens, 1)
     is_filled = idioms.positions(op, count + length) + held > length - 1

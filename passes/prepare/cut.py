@@ -22,7 +22,7 @@ def cut(model: ir.Model, context: Context) -> None:
         return
 
     def chosen(entries: tuple[str, ...], flag: str) -> list[ir.Value]:
-        """A name may hold a comma itself."""
+        """The values that a flag names. A name may hold a comma itself."""
         listed = (n.strip() for e in entries for n in ([e] if e in known else e.split(",")))
         return list(dict.fromkeys(values.named(name, flag) for name in listed if name))
 
@@ -56,7 +56,7 @@ def cut(model: ir.Model, context: Context) -> None:
 
 
 def _remove_what_is_cut_off(model: ir.Model, context: Context) -> None:
-    """Random ops go too, though they otherwise run even when nothing uses their numbers."""
+    """Removes dead code, and the unused random ops too, which otherwise always run."""
     while True:
         remove_dead_code(model, context.effects(model))
         idle = [n for n in model.graph if is_random(n) and not any(map(walk.is_used, n.outputs))]
@@ -66,7 +66,7 @@ def _remove_what_is_cut_off(model: ir.Model, context: Context) -> None:
 
 
 def _declare(value: ir.Value, shapes: Shapes) -> None:
-    """With what is proven. Where no rank is, the file's own declaration has to do."""
+    """Declares a value's proven type and shape, or the file's own rank where none is proven."""
     fact, declared = shapes[value], value.shape
     if fact.type is None or isinstance(fact.type, ir.OpaqueType):
         raise Error(

@@ -14,8 +14,10 @@ _REMEDY = "Export the decoder without fused attention, or with its attention mas
 
 
 def along_slots(graph: ir.Graph, pasts: Collection[ir.Value]) -> set[ir.Value]:
-    """The values with an entry for each slot. A product of two, such as of the attention's weights
-    and the cached values, sums the slots away."""
+    """The values that have an entry for each slot of the cache.
+
+    A product of two, such as of the attention's weights and the cached values, sums the slots away.
+    """
     found = set(pasts)
     for node in graph:
         count = sum(value in found for value in walk.operands(node))
@@ -31,7 +33,7 @@ def along_slots(graph: ir.Graph, pasts: Collection[ir.Value]) -> set[ir.Value]:
 
 
 def hide(op: Builder, slotted: Collection[ir.Value], is_filled: Expr) -> None:
-    """In each Softmax over the slots."""
+    """Masks the empty slots in each Softmax over the slots."""
     graph = op.model.graph
     readers = [node for node in graph if any(value in slotted for value in node.inputs)]
     if not (softmaxes := [node for node in readers if node.op_type == "Softmax"]):

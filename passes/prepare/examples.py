@@ -35,7 +35,7 @@ def one_example(model: ir.Model, context: Context) -> None:
 
 
 def per_example(model: ir.Model, context: Context) -> None:
-    """A target, a seed or a weight for a row has the rows where it has its first size of 1."""
+    """Batches the one-row gradient. Each added input takes the rows on its first axis of size 1."""
     assert context.examples is not None
     size, known = context.examples
     axes = {value: known[value.name] for value in model.graph.inputs if value.name in known}

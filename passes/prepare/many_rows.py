@@ -14,7 +14,7 @@ from acdc.passes.report import Batching
 def enlarge(
     model: ir.Model, axes: Mapping[ir.Value, int], size: int | str, known: Batching
 ) -> Batching:
-    """Each of these inputs has the size 1 on its axis."""
+    """Batches a model along these axes of its inputs, each of which has the size 1."""
     graph, op = model.graph, Builder(model)
     old_nodes, batched_inputs = (
         list(graph),
@@ -61,7 +61,7 @@ def enlarge(
 
 
 def _place(x: Rows) -> int | None:
-    """An axis of size 1, if there is one where a batch usually is. Else the rows are stacked."""
+    """The output axis for the batch: one of size 1 where a batch usually is, or None to stack."""
     shape = x.proven or ()
     if x.axis is not None and shape[x.axis] == 1:
         return x.axis
@@ -93,7 +93,7 @@ def _take_over(
     inputs: Mapping[ir.Value, ir.Value],
     outputs: Mapping[ir.Value, ir.Value],
 ) -> None:
-    """The new nodes and values get the names of those that they stand for, which go."""
+    """Replaces the old nodes and values by the batched ones, which take their names."""
     graph.inputs[:] = [inputs.get(value, value) for value in graph.inputs]
     old_outputs, ends = list(graph.outputs), dict[ir.Value, ir.Value]()
     graph.outputs.clear()

@@ -20,7 +20,7 @@ from acdc.passes.batching.signatures import ParallelAxis
 def keep_one_row(
     model: ir.Model, axes: Mapping[ir.Value, int]
 ) -> tuple[int, dict[str, int | None]]:
-    """Returns the batch size that these inputs had, and the axis on which each output had it."""
+    """Shrinks the batch to one row. Returns its former size, and its axis in each output."""
     counts = {(value.shape or ())[axis] for value, axis in axes.items()}
     if len(counts) > 1 or not isinstance(count := counts.pop(), int):
         raise Error("--shape changes sizes that differ to one batch size. Change only the batch.")
@@ -47,7 +47,7 @@ def keep_one_row(
 
 
 class _Follower:
-    """On each followed axis, the rows lie one after the other."""
+    """Follows the batch axis through the nodes, along which the rows lie one after the other."""
 
     def __init__(self, op: Builder, count: int, axes: dict[ir.Value, int]) -> None:
         self._op, self._count, self.axes = op, count, axes
@@ -115,7 +115,7 @@ class _Follower:
         return node.op_type == "ConstantOfShape"
 
     def _shape(self, node: ir.Node, axis: int) -> None:
-        """What reads it goes on seeing the whole batch's."""
+        """Scales a Shape's result, so that its readers still see the whole batch's size."""
         op, x, y = self._op, self._op(node.inputs[0]), node.outputs[0]
         factors = [self._count if a == axis else 1 for a in range(x.rank)]
         users = list(y.uses())
@@ -144,7 +144,7 @@ class _Follower:
         self.axes[node.outputs[0]] = op(node.outputs[0]).rank + from_the_end
 
     def _pick(self, node: ir.Node, axis: int) -> None:
-        """Constant indices may lead each row to its own elements, as transformers reads a mask."""
+        """Follows a gather whose constant indices lead each row to its own elements."""
         op, (x, indices) = self._op, map(self._op, walk.inputs(node))
         is_nd, known = node.op_type == "GatherND", known_array(indices)
         along = known is not None and (
@@ -170,7 +170,7 @@ class _Follower:
         return quotient(size, self._count) is not None
 
     def _divide(self, node: ir.Node, index: int, place: int) -> None:
-        """One entry of a vector of sizes, unless it is 1, 0 or -1."""
+        """Divides one entry of a vector of sizes by the batch, unless it is 1, 0 or -1."""
         op, sizes = self._op, self._op(node.inputs[index])
         (length,) = sizes.shape
         assert isinstance(length, int)

@@ -14,7 +14,7 @@ from acdc.passes.config.options import Options
 from acdc.passes.context import Context
 
 _CLOSED_DOMAINS = {"", schemas.ACDC}
-"""No op of these can be unknown."""
+"""The domains all of whose ops are known."""
 
 
 def check_op_names(model: ir.Model, context: Context) -> None:

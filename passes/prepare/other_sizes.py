@@ -22,7 +22,7 @@ _ANY_SIZE = {
     *("GlobalMaxPool", "LogSoftmax", "LpNormalization", "MeanVarianceNormalization", "NonZero"),
     *("If", "Pad", "Softmax", "Tile", "Trilu"),
 }
-"""They hold no number that stands for a size."""
+"""The ops that hold no number which stands for a size."""
 _BEHIND_THE_CHANNELS = {
     *("AveragePool", "BatchNormalization", "Conv", "ConvInteger", "ConvTranspose", "DepthToSpace"),
     *("GroupNormalization", "InstanceNormalization", "LpPool", "LRN", "MaxPool", "QLinearConv"),
@@ -31,7 +31,7 @@ _BEHIND_THE_CHANNELS = {
 
 
 def redeclare(model: ir.Model, sizes: Mapping[tuple[ir.Value, int], int | str]) -> None:
-    """After an Error, the model is as it was."""
+    """Changes the inputs' sizes, or raises if a node depends on them and changes nothing."""
     values = [value for graph in walk.graphs(model.graph) for value in walk.values(graph)]
     earlier = Shapes(model)
     before, declared = {value: earlier[value] for value in values}, {v: v.shape for v, _ in sizes}
@@ -66,7 +66,7 @@ class _Proof:
         """The number of terms that each sum had, where that has changed."""
 
     def changed(self, value: ir.Value) -> list[int]:
-        """Its axes that had another fixed size."""
+        """The axes of a value that had another fixed size before."""
         old, new = self._old(value), self._op.shapes[value].shape or [None] * len(self._old(value))
         return [
             a
@@ -135,8 +135,11 @@ class _Proof:
         )
 
     def _pads_for_its_stride(self, node: ir.Node, axes: Iterable[int]) -> int | None:
-        """TensorFlow's "same" padding follows from the size modulo the stride. A causal one
-        lies all in front."""
+        """An axis whose uneven padding suited only the old size, if there is one.
+
+        TensorFlow's "same" padding follows from the size modulo the stride. A causal one lies all
+        in front.
+        """
         strides, pads = walk.attribute(node, "strides"), walk.attribute(node, "pads")
         if not strides or node.op_type == "ConvTranspose":
             return None
@@ -155,7 +158,7 @@ class _Proof:
         return None
 
     def _off_lanes(self, node: ir.Node, index: int, axes: list[int]) -> list[int]:
-        """Those along which the op works, or on which another input keeps its size."""
+        """Those of `axes` along which the op works, or on which another input keeps its size."""
         try:
             signature = signature_of(self._op, node)
         except Error:
@@ -177,7 +180,7 @@ class _Proof:
         return [axis for axis in axes if axis not in free]
 
     def _is_computed(self, x: Expr | None) -> bool:
-        """Whether its numbers follow from the sizes, and have changed with them."""
+        """Whether the numbers in `x` follow from the sizes, and have changed with them."""
         if x is None or x.value not in self._before:
             return False
         old, new = self._before[x.value].contents, x.fact.contents
@@ -240,7 +243,7 @@ class _Proof:
         ends: Expr,
         *more: Expr | None,
     ) -> bool:
-        """A constant bound must count from the nearer end, as in `[1:]`, `[:-1]` and `[:1]`."""
+        """Whether each constant bound counts from the nearer end, as in `[1:]` and `[:1]`."""
         named = more[0].fact.integers if more and more[0] is not None else range(x.rank)
         for bounds in (one for one in (starts, ends) if not self._is_computed(one)):
             if bounds.fact.integers is None or named is None:
@@ -251,7 +254,7 @@ class _Proof:
         return True
 
     def _reshape(self, node: ir.Node, busy: dict[int, list[int]], x: Expr, target: Expr) -> bool:
-        """With constant sizes, the changed axes must all end up in those that it leaves open."""
+        """Whether the target is computed, or leaves open all that the changed axes end up in."""
         if self._is_computed(target):
             return True
         if not (opened := self.changed(y := node.outputs[0])) or 0 not in busy:

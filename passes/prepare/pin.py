@@ -33,7 +33,10 @@ def pin(model: ir.Model, context: Context) -> None:
 
 
 def _parsed(value: ir.Value, text: str) -> NDArray[Any]:
-    """One number fills the input. Several are its elements, in their order."""
+    """Parses the value of `--pin`.
+
+    One number fills the input; several are its elements in order.
+    """
     type_text = printer.type_text(value.type, value.shape)
     wrong = Error(f"--pin cannot make {value.name!r}, which is {type_text}, of {text!r}.")
     if not isinstance(value.type, ir.TensorType) or value.type.dtype.is_string():

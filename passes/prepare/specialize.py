@@ -21,7 +21,7 @@ _ENTRY = r"(\d+|[A-Za-z_]\w*)"
 
 
 def specialize(model: ir.Model, context: Context) -> None:
-    """The values that become inputs later get their sizes then."""
+    """Fixes the sizes of the inputs. The values that a cut makes inputs get theirs then."""
     names = {
         (value, axis): name
         for value in model.graph.inputs
@@ -34,7 +34,7 @@ def specialize(model: ir.Model, context: Context) -> None:
 
 
 def _check_namesakes(model: ir.Model, names: Mapping[_Place, str]) -> None:
-    """Sizes of one name may get different lengths, unless a node needs them to agree."""
+    """Raises if sizes of one name got different lengths, and a node needs them to agree."""
     lengths = defaultdict(set)
     for place, name in names.items():
         if (length := _fixed(place)) is not None:
@@ -60,7 +60,7 @@ def listed(entries: Iterable[str]) -> list[str]:
 
 
 def fix_sizes(model: ir.Model, context: Context, assignments: Iterable[str]) -> None:
-    """A size is also fixed where other inputs have its name, unless the assignments tell apart."""
+    """Applies `--shape`, also to the sizes of the same name in inputs that it does not list."""
     inputs = {walk.name(value): value for value in model.graph.inputs}
     of_inputs: dict[_Place, _Size] = {}
     of_names: dict[_Place, _Size] = {}
@@ -92,7 +92,10 @@ def fix_sizes(model: ir.Model, context: Context, assignments: Iterable[str]) -> 
 
 
 def _is_batch(place: _Place, changed: Mapping[_Place, _Size]) -> bool | None:
-    """A later axis is if a first one changes alike, or if it has the input's first size of 1."""
+    """Whether a changed axis is the batch, or None if it may or may not be.
+
+    A later axis is one if a first axis changes alike, or if it has the input's first size of 1.
+    """
     value, axis = place
     firsts = {(_fixed(other), size) for other, size in changed.items() if not other[1]}
     if axis and (_fixed(place), changed[place]) not in firsts:
@@ -115,7 +118,7 @@ def _sizes(inputs: Iterable[ir.Value]) -> dict[_Place, int | ir.SymbolicDim]:
 
 
 def _fixed_batch(declared: Mapping[_Place, int | ir.SymbolicDim]) -> list[_Place]:
-    """It is 1, or the first size of the first input with several axes. A state has it second."""
+    """Guesses the axes of a fixed batch: the first of each input, or the second of a state."""
     tensors = [value for value, axis in declared if axis == 1]
     firsts = [declared[value, 0] for value in tensors]
     count = 1 if 1 in firsts else next(iter(firsts), None)

@@ -17,7 +17,7 @@ from acdc.ir.cloning import Substitution
 
 SLOT_AXIS = 2
 _SHAPE_OPERANDS = {("Reshape", 1), ("Expand", 1), ("Tile", 1), ("ConstantOfShape", 0)}
-"""They describe tensors as they are now."""
+"""The inputs that describe tensors as they are now, and so keep the count of slots."""
 
 
 def restore(
@@ -27,7 +27,10 @@ def restore(
     surplus: Expr,
     given: Mapping[ir.Value, Expr],
 ) -> None:
-    """`surplus` is the tokens less the slots. `given` has the truth for an input of positions."""
+    """Recomputes from the true position whatever counted the slots and meets a token alone.
+
+    `surplus` is the tokens less the slots. `given` has the true value of an input of positions.
+    """
     graph = op.model.graph
     counted, readers = _trace(op, caches, slotted, given)
     read = [node.inputs[index] for node, index in readers]
@@ -74,7 +77,7 @@ def _trace(
 
 
 def _numbers(node: ir.Node) -> Iterator[tuple[int, ir.Value]]:
-    """The inputs that its elements are computed from."""
+    """Yields the inputs that a node's elements are computed from."""
     for index, value in enumerate(node.inputs):
         if value is not None and (node.op_type, index) not in _SHAPE_OPERANDS:
             yield index, value
@@ -91,7 +94,7 @@ def _picks_other_sizes(op: Builder, node: ir.Node) -> bool:
 
 
 def _again(op: Builder, node: ir.Node, true: Substitution) -> list[Expr]:
-    """A span whose ends both move keeps its length, and is spelled so that this is proven."""
+    """Rebuilds a node on true positions. A span whose ends both move provably keeps its length."""
     inputs = [op(value) for value in walk.inputs(node)]
     moves = [x.value in true for x in inputs]
     if node.op_type == "Range" and moves == [True, True, False]:

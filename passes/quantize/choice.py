@@ -36,7 +36,7 @@ LOSES, GAINS_LITTLE = "its error would be too large", "it would gain too little"
 class Option(NamedTuple):
     scheme: Scheme
     cost: float
-    """Of time and size."""
+    """Its share of the float model's time, plus its share of the size."""
     error: float
 
 
@@ -59,7 +59,7 @@ class Plan(NamedTuple):
     error: float
     """The square of the error that is expected."""
     reasons: dict[Weight, str]
-    """For the weights whose layers compute in float32 though they need not, or are stored so."""
+    """Why a weight's layers compute in float32 though they need not, or why it is stored so."""
 
 
 def narrow_values(eligible: Mapping[ir.Node, Operands]) -> Iterator[tuple[ir.Node, ir.Value]]:
@@ -92,7 +92,7 @@ class Chooser:
         histograms: Mapping[str, Histogram],
         headroom: float,
     ) -> None:
-        """In float16, a value must be able to grow by the factor `headroom`."""
+        """Takes `headroom`, the factor by which a value must be able to grow in float16."""
         self._kernels, self._costs, self._eligible = kernels, costs, eligible
         layers = {layer.node: layer for one in sensitivities for layer in one.weight.layers}
         nodes = walk.nodes(model.graph)
@@ -105,7 +105,7 @@ class Chooser:
         self._grids: dict[str, Grid] = {}
         self._roundings: list[tuple[set[_Unit], float]] = []
         self._borders: list[tuple[set[_Unit], float, bool]] = []
-        """With whether a node that is always wide has the value too."""
+        """For each value: its units, a conversion's cost, and whether a wide node has it too."""
         self._add_values(histograms, headroom)
 
     def within(self, budget: float, least_price: float, may_be_narrow: bool = True) -> Plan:
@@ -124,7 +124,7 @@ class Chooser:
         return best or plan
 
     def at(self, price: float, may_be_narrow: bool = True, spare: float = 0) -> Plan:
-        """`spare` is error to spend on top, where the next lower price would take too much."""
+        """The cheapest plan at this price of error, with `spare` more error to spend on top."""
 
         def total(option: Option) -> float:
             return option.cost + price * option.error
@@ -253,7 +253,7 @@ class Chooser:
             self._roundings.append((units, error))
 
     def _origin(self, value: ir.Value) -> ir.Value:
-        """The value whose rounding it only hands on."""
+        """The value whose rounding this one only hands on."""
         while (node := value.producer()) in self._eligible and node and node.op_type in SAME_CODES:
             value = walk.inputs(node)[0]
             if floats(value) is not None:
@@ -262,7 +262,7 @@ class Chooser:
 
 
 def _spending(chosen: Mapping[_Unit, Option], spare: float) -> dict[_Unit, Option]:
-    """One large weight, such as an embedding, may leave a gap that the smaller ones can fill."""
+    """Spends `spare` error on cheaper options, to fill the gap that a large weight may leave."""
     found = dict(chosen)
 
     def worth(pair: tuple[_Unit, Option]) -> float:
@@ -282,7 +282,7 @@ def _spending(chosen: Mapping[_Unit, Option], spare: float) -> dict[_Unit, Optio
 
 
 def _wide_schemes(weight: Weight, kernels: Kernels) -> Iterator[Scheme]:
-    """Those whose layers take and give float32."""
+    """Yields the narrow schemes for a weight whose layers still take and give float32."""
     if kernels.is_dynamic and weight.kinds - {Kind.TABLE} == {Kind.PRODUCT}:
         yield from (schemes.DYNAMIC, schemes.BY_ROWS)
     stays_packed = kernels.widens_weights or weight.kinds == {Kind.TABLE}

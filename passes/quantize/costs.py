@@ -17,9 +17,9 @@ from acdc.passes.quantize.layers import Kind, Layer
 from acdc.passes.quantize.schemes import Arithmetic, Kernels
 
 _PASS = 10
-"""Reading and writing one element."""
+"""The cost of reading and writing one element."""
 _READING = 4
-"""One weight, which bounds a product with few rows."""
+"""The cost of reading one weight, which bounds a product with few rows."""
 _INTEGER, _HALF = 0.4, 0.5
 _SHORT_SUM = 32
 """The terms that a CPU's integer kernel needs to gain anything."""
@@ -30,11 +30,11 @@ class Costs:
     def __init__(
         self, model: ir.Model, seen: Mapping[str, Sequence[int]], kernels: Kernels
     ) -> None:
-        """`seen` has the shape of each value in a run."""
+        """Takes `seen`, which has the shape of each value in a run."""
         self._shapes, self._seen, self._kernels = Shapes(model), seen, kernels
 
     def border(self, value: ir.Value) -> float:
-        """Narrowing a value, or widening it. With codes, a CPU also changes the layout."""
+        """The cost of narrowing or widening a value. With codes, a CPU also changes the layout."""
         return self._size(value) * _PASS * (1 if self._kernels.type == "float16" else 2)
 
     def of(self, node: ir.Node, arithmetic: Arithmetic, layer: Layer | None = None) -> float:

@@ -7,7 +7,7 @@ Unit = TypeVar("Unit", bound=Hashable)
 
 _NARROW, _WIDE = "narrow", "wide"
 _RESOLUTION, _PROHIBITIVE = 1e9, 1e6
-"""Flows must be whole numbers, since rounding errors would make the cut wrong."""
+"""The scale of costs, and their cap. Flows must be integers, or rounding would spoil the cut."""
 
 
 class Labelling(Generic[Unit]):
@@ -25,7 +25,7 @@ class Labelling(Generic[Unit]):
         self._edges.append((_NARROW, joint, _capacity(cost)))
 
     def narrow(self) -> set[Hashable]:
-        """Where it makes no difference, a unit stays wide."""
+        """The units that the minimum cut labels narrow. On a tie, a unit stays wide."""
         import networkx
 
         graph: networkx.DiGraph[Hashable] = networkx.DiGraph()

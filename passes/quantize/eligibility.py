@@ -12,13 +12,13 @@ from acdc.passes.quantize.layers import Kind, Layer, Weight, floats
 from acdc.passes.quantize.schemes import Kernels
 
 SAME_CODES = {*families.VIEWS, "MaxPool", "Resize", "Slice", "Split", "Transpose"}
-"""They move or pick codes, so their results keep the range of their input."""
+"""The ops that move or pick codes, so that their results keep the range of their input."""
 CLAMPS = {"Clip", "Relu"}
-"""These become the range of the op before them."""
+"""The ops that become the range of the op before them."""
 _ON_CODES = {"Add", "AveragePool", "Concat", "GlobalAveragePool", "LeakyRelu", "Mul", "Sigmoid"}
 _ON_AN_ACCELERATOR = {"HardSigmoid", "HardSwish", "MatMul", "Sub", "Tanh"}
 _GROWING = ("CumSum", "Exp", "Pow", "ReduceL", "ReduceProd", "ReduceSum", "Range")
-"""Longer inputs than the examples would take their results, or their sums, past float16."""
+"""The ops whose results or sums would overflow float16 on longer inputs than the examples."""
 _FLOAT = ir.TensorType(ir.DataType.FLOAT)
 _HALF = np.finfo(np.float16)
 
@@ -33,7 +33,7 @@ class Operands(NamedTuple):
 def eligible(
     model: ir.Model, weights: Sequence[Weight], judged: Collection[str], kernels: Kernels
 ) -> dict[ir.Node, Operands]:
-    """Masks and positions come before any layer, and what is `judged` stays in float32."""
+    """The nodes that may be narrow: those after a layer, and before the `judged` values."""
     shapes, nodes = Shapes(model), list(walk.nodes(model.graph))
     layers = {layer.node: layer for weight in weights for layer in weight.layers}
     ends = [value for node in nodes for value in node.outputs if value.name in judged]
@@ -72,7 +72,7 @@ def _in_float16(node: ir.Node, shapes: Shapes) -> Operands | None:
 
 
 def _fits_float16(value: ir.Value | None) -> bool:
-    """An epsilon must keep its digits. In a larger tensor, the largest element must."""
+    """Whether a value is computed, or a constant whose largest element is a normal float16."""
     if (array := floats(value)) is None:
         return True
     peak = abs(array[np.isfinite(array)]).max(initial=0)

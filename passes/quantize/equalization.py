@@ -19,11 +19,11 @@ from acdc.passes.quantize.sensitivity import Sensitivity
 from acdc.passes.weights.roles import RESCALED
 
 _LINEAR = {"Add", "Identity", "LeakyRelu", "Relu"}
-"""A positive factor passes through these, and through the next if it is one for each map."""
+"""The ops through which a positive factor passes. It passes pooling too, if it is per map."""
 _POOLING = {"AveragePool", "GlobalAveragePool", "MaxPool"}
 _NORMS = {"LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"}
 _POWERS = ((0, 0), (0.25, 0), (0.5, 0), (0.75, 0), (0.5, 0.5), (0.75, 0.25))
-"""Of each channel's peak in the input, and of its peak in the weights."""
+"""The exponents to try, of each channel's peak in the input and of its peak in the weights."""
 _LEFT_BY_COMPENSATION = 0.5
 _LEAST_GAIN = 0.9
 
@@ -43,7 +43,7 @@ class _Region(NamedTuple):
 
 
 def equalize(model: ir.Model, measured: Sequence[Sensitivity], worthwhile: float) -> None:
-    """A product's input may get a Mul of its own, where that saves a `worthwhile` error."""
+    """Equalizes each layer's input, by a Mul of its own if that saves a `worthwhile` error."""
     own = {
         one.weight.layers[0].node: one
         for one in measured
@@ -94,7 +94,7 @@ def _region(
         return len(shape) >= -axis and shape[axis] == channels
 
     def scaled_with(node: ir.Node) -> Iterator[ir.Value | _Stored | None]:
-        """What must take the factor, so that the node's result does. None if nothing can."""
+        """Yields what must take the factor so that the node's result does, or None."""
         inputs = walk.inputs(node)
         if (layer := layers.get(node)) is not None and layer.kind == kind:
             yield _Stored(layer.stored, int(layer.is_transposed))
@@ -168,12 +168,12 @@ def _best(sinks: Sequence[Sensitivity]) -> tuple[Array, float, float]:
 
 
 def _floored(peaks: Array) -> Array:
-    """A channel that the examples hardly reach may yet be reached later."""
+    """Raises small peaks, since a channel that the examples hardly reach may be reached later."""
     return np.asarray(np.maximum(peaks, max(np.median(peaks) / 4, peaks.max() * 1e-4, 1e-20)))
 
 
 def _by_channel(matrix: Array, one: Sensitivity) -> Array:
-    """With an axis each for groups, their rows, their channels, and the places of a filter."""
+    """Reshapes a matrix into groups, their rows, their channels, and the places of a filter."""
     groups = one.weight.layers[0].groups
     return matrix.reshape(groups, len(matrix) // groups, len(one.peaks) // groups, -1)
 

@@ -19,7 +19,7 @@ from acdc.passes.weights import roles
 Array = NDArray[Any]
 
 LEAST_STORED = 1024
-"""Fewer numbers are not worth the nodes that would widen them."""
+"""The fewest elements for which a narrow weight is worth the nodes that widen it."""
 _SHORTEST_ROW = 16
 
 
@@ -36,7 +36,7 @@ class Layer:
     kind: Kind
     node: ir.Node
     index: int
-    """Of the node's input that is the weight."""
+    """The index of the node's input that is the weight."""
     stored: ir.Value
     is_transposed: bool = False
     """Whether the node takes a column for each output."""
@@ -51,7 +51,7 @@ class Layer:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the weight as it is stored."""
+        """The shape of the weight as it is stored."""
         assert self.stored.const_value is not None
         return tuple(self.stored.const_value.shape.numpy())
 
@@ -61,7 +61,7 @@ class Layer:
 
     @property
     def bias(self) -> tuple[ir.Node, int] | None:
-        """Where a stored vector is added to its result."""
+        """The node and the input at which a stored vector is added to the layer's result."""
         users = self.node.outputs[0].consumers()
         places = [(self.node, 2)]
         if self.node.op_type == "MatMul" and [key_of(user) for user in users] == [("", "Add")]:
@@ -74,7 +74,7 @@ class Layer:
 
 @dataclass(eq=False)
 class Weight:
-    """Equal copies, such as an embedding and the output layer tied to it, are one weight."""
+    """A weight and its layers. Equal copies, such as tied embeddings, are one weight."""
 
     name: str
     matrix: Array
@@ -97,7 +97,7 @@ def result_of(node: ir.Node) -> str:
 
 
 def weights(model: ir.Model) -> list[Weight]:
-    """All initializers must be in the main graph."""
+    """Finds the model's float weights. All initializers must be in the main graph."""
     alike: dict[object, list[Weight]] = defaultdict(list)
     namer = names.Namer()
     for stored in model.graph.initializers.values():
@@ -135,7 +135,7 @@ def _is_sliced(stored: ir.Value) -> bool:
 
 
 def _uses(stored: ir.Value) -> Iterator[tuple[ir.Node, int, bool]]:
-    """With whether a Transpose lies between."""
+    """Yields each use of a weight, with whether a Transpose lies between."""
     for node, index in stored.uses():
         is_flip = key_of(node) == ("", "Transpose") and not node.outputs[0].is_graph_output()
         if is_flip and tuple(walk.attribute(node, "perm", (1, 0))) == (1, 0):

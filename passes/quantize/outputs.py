@@ -51,7 +51,7 @@ class Part:
         return f"the {self.meaning.value} of {self.output!r}"
 
     def fitted(self, inputs: Sequence[Mapping[str, Array]], seen: Sequence[Array]) -> "Part | None":
-        """To what it holds for some examples. None if it cannot have that meaning."""
+        """Fits the part to its values for some examples. None if it cannot have that meaning."""
         if not (seen := [np.atleast_1d(y) for y in seen if y.size]):
             return None
         axis = 1 if seen[0].ndim > 3 else -1
@@ -68,7 +68,7 @@ class Part:
         return replace(self, axis=axis, mask=mask, middle=middle, usual=float(usual))
 
     def residuals(self, op: Builder, y: Expr, right: Expr, mask: Expr | None) -> tuple[Expr, Expr]:
-        """With a count. The squared error is the sum of their squares, over the counts' sum."""
+        """The residuals and a count. The squared error is their squares' sum over the counts'."""
         y, right = (op.Reshape(x, [1]) if x.fact.shape == () else x for x in (y, right))
         if self.meaning == Meaning.VALUES:
             is_finite = op.Abs(right) < float(np.finfo(np.float32).max)  # a masked place is not
@@ -94,7 +94,7 @@ class Part:
 
 
 def parts(model: ir.Model) -> list[Part]:
-    """A cache is left out, since its errors show in the other outputs."""
+    """The parts of the outputs that are judged. A cache's errors show in the other outputs."""
     graph, shapes = model.graph, Shapes(model)
     decided, found = _decided(graph), dict[tuple[str, Meaning], Part]()
     outputs = [v for v in graph.outputs if not exporters.names_new_cache(walk.name(v))]
@@ -109,7 +109,7 @@ def parts(model: ir.Model) -> list[Part]:
 
 
 def _decided(graph: ir.Graph) -> set[ir.Value]:
-    """What follows from a choice, as a label or a list of boxes does. It changes by leaps."""
+    """The values that follow from a discrete choice, such as a label, and so change by leaps."""
     found, learned = set[ir.Value](), set[ir.Value]()
     for node in graph:
         if any(name in node.op_type for name in _LAYERS) or walk.bodies(node):
@@ -144,7 +144,7 @@ def _pieces(
 
 
 def _meanings(value: ir.Value, output: str, is_chosen_from: bool, shapes: Shapes) -> list[Meaning]:
-    """Where the graph leaves a doubt, both count."""
+    """What a value may be: logits, scores or plain values. Where there is doubt, both count."""
     source = _source(value)
     if source in ("Sigmoid", "Softmax"):
         return [Meaning.SCORES]
@@ -162,7 +162,7 @@ def _is_flat(value: ir.Value, shapes: Shapes) -> bool:
 
 
 def _source(value: ir.Value) -> str | None:
-    """The op that computed it, but for moves, a bias, and the product of two scores."""
+    """The op that computed a value, seen through moves, a bias, and the product of two scores."""
     while node := value.producer():
         computed = [x for x in walk.inputs(node) if readable(x) is None]
         if is_if(node):

@@ -8,12 +8,12 @@ import numpy as np
 from acdc.passes.quantize.layers import Array
 
 _SHIFT = 19
-"""A bin is the top of a float32: its sign, its exponent and four more bits."""
+"""The bits that a bin drops from a float32: it keeps the sign, the exponent and four more."""
 _BINS = 1 << 32 - _SHIFT
 _EVEN_SHARE = 0.02
-"""Of the weight. Where a gradient vanishes, as far out in a sigmoid, large errors still count."""
+"""The weight that all elements get, so that errors count where a gradient vanishes."""
 _CUT_WEIGHT, _UNSEEN = 4, 1.1
-"""Errors from cutting off all point one way, and later inputs reach further than these."""
+"""The weight of clipping errors, which all point one way, and the margin for later inputs."""
 _ENDS = 2.0 ** -np.arange(0, 7, 0.125)
 _HALF = np.finfo(np.float16)
 
@@ -21,7 +21,7 @@ _HALF = np.finfo(np.float16)
 class Grid(NamedTuple):
     scale: float
     zero: int
-    """Of uint8 codes. Symmetric ones are int8, and have none."""
+    """The zero point of uint8 codes. Symmetric ones are int8, and have none."""
     error: float
 
 
@@ -46,7 +46,7 @@ class Histogram:
 
     @property
     def is_felt(self) -> bool:
-        """Without a gradient, a value acts through choices alone, whose cost is not known."""
+        """Whether a finite gradient reached the value. Without one, its cost is not known."""
         return bool(0 < self._weights.sum() < np.inf and np.isfinite(self.peak))
 
     def error_in_float16(self) -> float:

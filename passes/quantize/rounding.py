@@ -8,7 +8,7 @@ import numpy as np
 from acdc.passes.quantize.layers import Array
 
 _SHRINKINGS = (1, 0.94, 0.88, 0.82)
-"""Of a block's range. With few bits, cutting off its ends pays."""
+"""The factors to try on a block's range. With few bits, cutting off its ends pays."""
 _COLUMNS_AT_ONCE, _ELEMENTS_AT_ONCE = 64, 1 << 18
 _TINY = np.float32(1e-30)
 
@@ -26,14 +26,14 @@ class Format(NamedTuple):
 
     @property
     def resolution(self) -> int:
-        """Its steps, by which tuning paces itself. Those of 4 bits would make it overshoot."""
+        """The number of steps by which tuning paces itself. Those of 4 bits would overshoot."""
         return max(self.high - self.low, 64)
 
     def fits(self, columns: int) -> bool:
         return (self.block or 0) <= columns
 
     def size(self, rows: int, columns: int) -> float:
-        """In bytes. A block has a scale, and a zero point."""
+        """The bytes of a matrix in this format. A block has a scale and a zero point."""
         if self.block is None:
             return rows * (columns + 4)
         return rows * -(-columns // self.block) * (4 + (self.block + 1) * self.bits / 8)
@@ -41,11 +41,11 @@ class Format(NamedTuple):
 
 BYTES = Format(-127, 127)
 PAIRED_BYTES = Format(-64, 64)
-"""Without VNNI, a CPU adds two products with a uint8 in 16 bits, which more would saturate."""
+"""Seven-bit codes, since without VNNI a CPU adds two products in 16 bits, which would saturate."""
 
 
 class Codes(NamedTuple):
-    """A matrix is `(codes - zeros) * scales`. Those two have a column for each block."""
+    """A quantized matrix, `(codes - zeros) * scales`. The last two have a column for each block."""
 
     codes: Array
     scales: Array
@@ -53,7 +53,7 @@ class Codes(NamedTuple):
 
 
 class Factor(NamedTuple):
-    """For some columns: an error `d` in them costs the squared norm of `d[order] @ upper`."""
+    """A Cholesky factor: an error `d` costs the squared norm of `d[order] @ upper`."""
 
     order: Array
     """The columns, the weightiest first."""
@@ -62,7 +62,7 @@ class Factor(NamedTuple):
 
     @classmethod
     def of(cls, moments: Array, first: int) -> "Factor":
-        """`moments` has those of the inputs from the `first` on, for each group."""
+        """Factors each group's `moments`, which are of the inputs from the `first` on."""
         order = np.argsort(np.einsum("gii->i", moments), kind="stable")
         lower = np.linalg.cholesky(moments[:, order[:, None], order].astype(np.float64))
         return cls(order[::-1] + first, lower[:, ::-1, ::-1].astype(np.float32))
@@ -75,7 +75,7 @@ def pivots(factors: Sequence[Factor]) -> Array:
 
 
 def expected_errors(matrix: Array, scheme: Format, costs: Array) -> Array:
-    """For each row, if rounding is noise. `costs` are for each group and column."""
+    """Each row's expected error, if rounding is noise. `costs` are for each group and column."""
     block = scheme.block or matrix.shape[1]
     steps = np.concatenate([_grid(_blocks(part, block), scheme, 1)[0] for part in _parts(matrix)])
     by_block = _blocks(costs, block).sum(-1)[:, None]
@@ -85,7 +85,10 @@ def expected_errors(matrix: Array, scheme: Format, costs: Array) -> Array:
 def rounded(
     matrix: Array, scheme: Format, factors: Sequence[Factor], least: Array | float
 ) -> Codes:
-    """Without `factors`, to the nearest code. No row's scale is below `least`."""
+    """Quantizes a matrix, to the nearest code if there are no `factors`.
+
+    No scale is below `least`.
+    """
     costs = pivots(factors).mean(0) if factors else np.ones(matrix.shape[1], np.float32)
     grids = zip(*(_best_grid(part, scheme, costs) for part in _parts(matrix)), strict=True)
     scales, zeros = map(np.concatenate, grids)
@@ -107,7 +110,7 @@ def rounded(
 def _compensated(
     matrix: Array, scales: Array, zeros: Array, blocks: Array, scheme: Format, factor: Factor
 ) -> Array:
-    """Each column aims off its value by what best undoes the errors before it, as in GPTQ."""
+    """Rounds each column so that it best undoes the errors of those before it, as in GPTQ."""
 
     def by_column(x: Array) -> Array:
         return np.ascontiguousarray(x.reshape(len(factor.upper), -1, x.shape[1]).swapaxes(1, 2))
@@ -154,6 +157,6 @@ def _blocks(rows: Array, size: int) -> Array:
 
 
 def _parts(matrix: Array) -> Iterator[Array]:
-    """Some rows at a time, which stay in the cache."""
+    """Yields some rows at a time, few enough to stay in the cache."""
     count = max(_ELEMENTS_AT_ONCE // matrix.shape[1], 1)
     return (np.ascontiguousarray(matrix[n : n + count]) for n in range(0, len(matrix), count))

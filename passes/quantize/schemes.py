@@ -36,7 +36,7 @@ class Scheme(NamedTuple):
 
     @property
     def gains_by_tuning(self) -> bool:
-        """The errors of the others are noise, which no scale or bias undoes."""
+        """Whether tuning helps. In the other schemes the errors are noise, which it cannot undo."""
         return self.arithmetic == Arithmetic.STATIC or bool(self.codes and self.codes.bits < 8)
 
     def __str__(self) -> str:

@@ -1,7 +1,7 @@
 """What an error in a weight, or in a layer's input, costs at the model's outputs.
 
-Gradients come from a random seed, so that their squares average to the curvature of the error.
-An error `d` in row `r` of a weight then costs `rows[r] * d @ moments @ d`, in Kronecker's scheme.
+Gradients come from a random seed, so that their squares average to the curvature of the error. An
+error `d` in row `r` of a weight then costs `rows[r] * d @ moments @ d`: a Kronecker factorization.
 """
 
 from collections.abc import Mapping
@@ -17,11 +17,11 @@ from acdc.passes.quantize.layers import Array, Kind, Layer, Weight
 from acdc.passes.quantize.rounding import Codes, Factor, Format
 
 _WIDEST = 2304
-"""Wider layers have their moments in several blocks, which bounds the memory and the time."""
+"""The most columns in one block of moments, which bounds the memory and the time."""
 _MOST_POSITIONS = 2048
-"""Of one batch."""
+"""The most positions that are sampled from one batch."""
 _LEAST_DAMPING, _DAMPING = 0.01, 0.5
-"""The second is for as many samples as there are columns."""
+"""The least damping of the moments, and that for as many samples as there are columns."""
 _TINY = 1e-30
 
 
@@ -38,7 +38,7 @@ class Sensitivity:
         self.squares = np.zeros((groups, columns))
         """The diagonal of the moments, times the sum of the group's `rows`."""
         self.peaks: Array = np.zeros(1)
-        """Of each channel of its input."""
+        """The largest magnitude in each channel of the layer's input."""
         self.is_signed = False
         self.whole_rounding = self.row_rounding = 0.0
         """What a product's input costs in 8 bits: with one range for all, and one for each row."""
@@ -107,7 +107,7 @@ class Sensitivity:
         return np.asarray(self.rows.reshape(self._groups, -1).sum(1, keepdims=True) + _TINY)
 
     def _add_rows(self, numbers: Array, g: Array) -> None:
-        """Rows that are looked up take part as they are."""
+        """Accumulates the squared gradients of rows that are looked up, and so have no input."""
         squares = np.square(g)
         np.add.at(self.rows, numbers, squares.sum(1))
         self.squares += squares.sum(0)

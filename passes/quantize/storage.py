@@ -17,11 +17,11 @@ from acdc.passes.quantize.schemes import Arithmetic, Scheme
 
 _FLOAT = ir.DataType.FLOAT
 _IN_INTEGERS = 4
-"""MatMulNBits' accuracy level at which it rounds each block of its input to 8 bits."""
+"""The accuracy level at which MatMulNBits rounds each block of its input to 8 bits."""
 _TINY = 1e-30
 
 Tunable = Callable[[str, Array, Array], Expr]
-"""Takes a name, the numbers, and a small change of each. Gives them as float32."""
+"""Stores numbers as float32, given their name and a small change of each for tuning."""
 
 
 def store(op: Builder, name: str, array: Array) -> Expr:
@@ -40,10 +40,10 @@ class Storage:
         self._codes = codes
         self._is_in_blocks = bool(scheme.codes and scheme.codes.block)
         self._is_transposed = not self._is_in_blocks and all(x.is_transposed for x in weight.layers)
-        """A table keeps its rows, and the layer that is tied to it transposes them on loading."""
+        """Whether it is stored transposed. A table is not: its tied layer transposes on loading."""
 
     def install(self, layer: Layer, node: ir.Node) -> None:
-        """`node` is the layer's in this copy of the model."""
+        """Makes a layer use the narrow weight. `node` is the layer's in this copy of the model."""
         op, arithmetic = self._op, self._form.arithmetic
         op.scope = scope_of(node)
         if layer.kind == Kind.TABLE and arithmetic != Arithmetic.FLOAT16:
@@ -57,7 +57,7 @@ class Storage:
             node.replace_input_with(layer.index, operand.value)
 
     def _replace(self, node: ir.Node, y: Expr, heir: str) -> None:
-        """One of the new nodes has the layer's name, by which adapters find it."""
+        """Replaces a layer. The new `heir` op takes its name, by which adapters find it."""
         name, notes = node.name, dict(node.metadata_props)
         made = next(one for one in self._op.replace(node, y) if one.op_type == heir)
         names.insist_on_node(made, name)
@@ -96,7 +96,7 @@ class Storage:
         return op.Cast(rows, to=_FLOAT) * op.Unsqueeze(scales, [-1])
 
     def _from_blocks(self, packed: Expr, scales: Expr, zeros: Expr, leading: int) -> Expr:
-        """Rows of floats, behind so many `leading` axes."""
+        """Dequantizes blocks of codes into rows of floats, behind so many `leading` axes."""
         assert self._form.codes is not None and self._codes is not None
         op, bits = self._op, self._form.codes.bits
 
@@ -126,7 +126,7 @@ class Storage:
         return sum(bias, y)
 
     def _dynamic_product(self, node: ir.Node) -> Expr:
-        """In the spelling that onnxruntime makes one kernel of."""
+        """Builds a dynamically quantized product, in the pattern that onnxruntime fuses."""
         op = self._op
         x, _, *bias = map(op, walk.inputs(node))
         peaks = None

@@ -12,7 +12,7 @@ _MOST_THREADS = 8
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """BLAS gets one thread for each, since its own would spin, and crawl on a busy machine."""
+    """Maps `work` over threads. BLAS gets one in each, since its own crawl on a busy machine."""
     from threadpoolctl import threadpool_limits
 
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))

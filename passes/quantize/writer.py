@@ -24,7 +24,7 @@ from acdc.passes.quantize.threads import in_parallel
 
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _LARGEST_BIAS = 2.0**30
-"""In steps of a layer's sums, which have 32 bits."""
+"""The largest bias, in steps of a layer's sums, which have 32 bits."""
 
 Offsets = Mapping[str, Array]
 """What tuning has found for some scales and biases, in units of a small change of each."""
@@ -52,7 +52,7 @@ class _Writer:
         self._nodes = {result_of(node): node for node in walk.nodes(model.graph)}
         self._stored: dict[object, Expr] = {}
         self._made: dict[ir.Value, ir.Value] = {}
-        """The narrow scheme of each value that a narrow node gives."""
+        """The narrow version of each value that a narrow node gives."""
         self._entered: dict[tuple[ir.Value, ir.Graph], ir.Value] = {}
         self.tunable: list[str] = []
 
@@ -140,7 +140,7 @@ class _Writer:
         return np.array(grid.scale, np.float32), np.array(grid.zero, dtype)
 
     def _codes(self, one: Sensitivity) -> Codes | None:
-        """A runtime rounds a static layer's bias to the steps of its sums, which must hold it."""
+        """Quantizes a weight, with scales at which a static layer's bias fits its sums."""
         scheme, least = self._plan.schemes[one], np.zeros(1)
         for layer in one.weight.layers if scheme.arithmetic == Arithmetic.STATIC else ():
             if (bias := floats(walk.input_at(layer.node, 2))) is not None and bias.ndim == 1:
@@ -183,7 +183,7 @@ class _Writer:
 
 
 def _grid_of(array: Array, is_symmetric: bool) -> Grid:
-    """For a stored operand. A single number is exact."""
+    """The grid for a stored operand, on which a single number is exact."""
     low, high = min(float(array.min()), 0), max(float(array.max()), 0)
     if is_symmetric:
         return Grid(max(high, -low) / 127 or 1.0, 0, 0)

@@ -37,7 +37,7 @@ def _order(graph: ir.Graph, effects: Effects) -> None:
 
 
 def _order_reads_before_overwrites(model: ir.Model) -> None:
-    """Lets a host give a table and its next value one buffer, so that a row's update is no copy."""
+    """Orders a variable's reads before its write, so that a host can update it in place."""
     pairs = interface.state_pairs(model)
     if pairs:
         analysis, edges = InPlace(model), Edges(model.graph)

@@ -29,7 +29,7 @@ def hidden_state(model: ir.Model, context: Context) -> None:
 
 
 def _overwrites_statistics(node: ir.Node, main: ir.Graph) -> bool:
-    """onnxruntime writes into these inputs, unless the new statistics are the model's outputs."""
+    """Whether onnxruntime would write a BatchNormalization's new statistics into its inputs."""
     if not is_training_batch_norm(node):
         return False
     returned = sum(value.is_graph_output() for value in node.outputs[1:])
@@ -67,7 +67,7 @@ def _pair_inputs_with_outputs(model: ir.Model, context: Context) -> None:
 
 
 def _matching_pairs(graph: ir.Graph, request: str) -> list[tuple[ir.Value, ir.Value]]:
-    """`past.*=present.*`: what each star matches in an input's name fills the output's."""
+    """The pairs for `past.*=present.*`, where each star stands for the same on both sides."""
     source, equals, target = (part.strip() for part in request.partition("="))
     if not equals or source.count("*") != target.count("*"):
         raise Error(f"--state {request!r} is not INPUT=OUTPUT, with equally many stars in both.")

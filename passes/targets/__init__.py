@@ -17,9 +17,9 @@ _FOLDER = Path(__file__).parent
 class Kernel(NamedTuple):
     first: int
     last: int | None
-    """Without one, the kernel serves only the version of the op that came in opset `first`."""
+    """The last opset, or None if it serves only the version of the op that came in `first`."""
     types: Mapping[str, list[str]]
-    """By type variable or input name, as in {"T": ["float", "seq(int64)"]}."""
+    """The allowed types by type variable or input name, as in {"T": ["float", "seq(int64)"]}."""
 
     def serves(self, since: int) -> bool:
         return self.first <= since <= (self.last or self.first)
@@ -27,7 +27,7 @@ class Kernel(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class KernelTable:
-    """Of one provider of onnxruntime."""
+    """The kernels of one provider of onnxruntime."""
 
     provider: str
     version: str
@@ -44,7 +44,7 @@ def shipped() -> dict[str, Path]:
 
 @cache
 def stock() -> KernelTable:
-    """Every build of onnxruntime has this provider, and the others fall back to it."""
+    """The kernels of the CPU provider, which every build has and the others fall back to."""
     return table(_FOLDER / "cpu.json")
 
 

@@ -21,13 +21,13 @@ class LinearModel:
     node: ir.Node
     rows: int
     is_mirrored: bool
-    """The rows of two classes are one row with both signs. That one is the weight."""
+    """Whether the rows of two classes are one row with both signs, which is then the weight."""
 
     def name(self, part: str) -> str:
         return f"{scope_of(self.node)}.{part}"
 
     def weights(self) -> dict[str, NDArray[np.float32]]:
-        """By attribute, in the shapes of scikit-learn's `coef_` and `intercept_`."""
+        """The weights by attribute, in the shapes of scikit-learn's `coef_` and `intercept_`."""
         first = int(self.is_mirrored)
         return {part: x[first:] for part, x in _attributes(self.node, self.rows).items()}
 
@@ -47,7 +47,7 @@ class LinearModel:
 
 
 def linear_model(node: ir.Node) -> LinearModel | None:
-    """None also for the rare forms in which onnxruntime treats the scores in ways of its own."""
+    """Wraps a linear model's node, unless onnxruntime treats its scores in a way of its own."""
     if key_of(node) == _REGRESSOR:
         rows, classes = walk.attribute(node, "targets", 1), None
     elif key_of(node) == _CLASSIFIER and (labels := labels_of(node)) is not None:

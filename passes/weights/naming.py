@@ -18,13 +18,13 @@ _VECTORS = {"Add": "bias", "Mul": "weight"}
 
 class Names(NamedTuple):
     own: list[str]
-    """Those of the weight itself, with the most telling one first."""
+    """The names of the weight itself, with the most telling one first."""
     layers: list[str]
-    """Those of the layers that use it."""
+    """The names of the layers that use it."""
 
 
 def names_of(weight: ir.Value) -> Names:
-    """A weight that its exporter only numbered is named after its layer, as PyTorch names it."""
+    """A weight's names. One that its exporter only numbered is named after its layer."""
     stored = walk.name(weight)
     # PyTorch keeps one of several equal weights, and makes the others copies of it.
     copies = [walk.name(node.outputs[0]) for node in weight.consumers() if is_identity(node)]
@@ -46,7 +46,7 @@ def fits(pattern: str, names: Iterable[str]) -> bool:
 
 
 def nearest(pattern: str, named: Iterable[Sequence[str]]) -> str:
-    """A sentence for a pattern that matched none of these. Each has its best name first."""
+    """A hint for a pattern that matched no weight. Each weight's best name comes first."""
     every = list(named)
     examples = ", ".join(repr(names[0]) for names in every[:3])
     hint = did_you_mean(pattern, (name for names in every for name in names))
@@ -65,7 +65,7 @@ def _places(node: ir.Node, index: int) -> Iterator[tuple[str, str]]:
 
 
 def _biases(layer: ir.Node) -> list[str]:
-    """A bias keeps its name, also in a file whose nodes have lost theirs."""
+    """The names of a layer's biases, which survive in a file whose nodes have lost theirs."""
     added = [node for node in layer.outputs[0].consumers() if node.op_type == "Add"]
     beside = [*layer.inputs[2:3], *(value for node in added for value in node.inputs)]
     return [walk.name(value) for value in beside if value and walk.name(value).endswith(".bias")]

@@ -13,9 +13,9 @@ from acdc.ir.quantized import is_code_type, is_quantized_op
 from acdc.ir.variables import is_state_op, is_write
 
 LITERAL = "/acdc.constant"
-"""In the name of an initializer that the optimizer made of what was no weight."""
+"""Marks the name of an initializer that the optimizer made of what was no weight."""
 RESCALED = "/equalized"
-"""In the name of a weight whose channels were scaled, so that no other model's adapter fits it."""
+"""Marks the name of a weight whose channels were scaled, so that no other adapter fits it."""
 
 _ROLES: dict[str, dict[str, tuple[str, ...]]] = {
     "a BatchNorm statistic": {"BatchNormalization": ("input_mean", "input_var")},

@@ -76,7 +76,7 @@ def gather(model: ir.Model, named: Container[str] = (), linear_models: bool = Tr
 
 
 def weights_in_constants(model: ir.Model) -> set[ir.Value]:
-    """Those that are named like a parameter, or are a layer's, or the bias behind such a layer."""
+    """The constants that are named like a parameter, or are a layer's weight or bias."""
     uses = {
         value: list(roles.final_uses(value, through={"Transpose"}))
         for value, tensor in constants(model).items()

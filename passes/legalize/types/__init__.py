@@ -18,7 +18,7 @@ from acdc.passes.optimize.simplify import optimize
 
 
 def refuse_overflow(model: ir.Model, context: Context) -> None:
-    """Before any repair, since those hide what a layer was."""
+    """Refuses integer layers whose sums overflow float16, before a repair hides what they were."""
     if context.options.types and _halves(StandIns(context.options)):
         refuse_integer_sums(model)
 

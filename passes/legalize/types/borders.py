@@ -32,7 +32,7 @@ def in_type(
 
 
 def retype_boundaries(model: ir.Model, context: Context, stand_ins: StandIns) -> None:
-    """What enters or leaves a graph gets its new type, and a cast on the side of the old nodes."""
+    """Retypes what enters or leaves each graph, with a cast on the side of the old nodes."""
     shapes, main = Shapes(model), model.graph
     made, taken = list(_made(model)), list(_taken(model))
     old = {
@@ -53,7 +53,7 @@ def retype_boundaries(model: ir.Model, context: Context, stand_ins: StandIns) ->
 
 
 def _made(model: ir.Model) -> Iterator[ir.Value]:
-    """The inputs of graphs, and the results of their holders. A Loop's own two keep their types."""
+    """Yields the inputs of graphs, but a Loop's first two, and the results of their holders."""
     yield from (v for v in model.graph.inputs if model.ir_version > 3 or not v.is_initializer())
     for node in _holders(model):
         yield from node.outputs

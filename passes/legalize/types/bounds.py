@@ -11,7 +11,7 @@ from acdc.passes.optimize.constants import readable
 
 _KEEP_BOUNDS = families.MOVING | {"Abs", "Max", "Min", "Neg", "ReduceMax", "ReduceMin", "Relu"}
 _DEPTH = 24
-"""Of the ops that lead from integers to a mask."""
+"""The most ops that are followed from a mask back to its integers."""
 
 
 class Bounds:
@@ -20,7 +20,7 @@ class Bounds:
         self.known: dict[ir.Value, float] = {}
 
     def of(self, value: ir.Value, depth: int = _DEPTH) -> float:
-        """On the size of its elements. It is infinite also if one may be NaN."""
+        """A bound on the magnitude of a value's elements. It is infinite if one may be NaN."""
         if value not in self.known:
             dtype, found = (
                 self._shapes[value].dtype,

@@ -33,7 +33,7 @@ _TAKE_EPSILONS = families.COMPARING | {*_ADDING, "Clip", "Max", "Min", "Where"}
 _SCALING = ("Conv", "ConvTranspose", "DequantizeLinear", "Div", "Einsum", "Gemm", "MatMul", "Mul")
 _DIVIDING = (("Div", 1), ("Mod", 1), ("QuantizeLinear", 1))
 _WORST_ROUNDING = 2.0**-5
-"""Of a factor, as a share of itself. The smallest floats have only a few digits."""
+"""The largest relative error allowed in a factor. The smallest floats have few digits."""
 
 
 def fit_extremes(model: ir.Model, context: Context, stand_ins: StandIns) -> None:
@@ -45,7 +45,7 @@ def fit_extremes(model: ir.Model, context: Context, stand_ins: StandIns) -> None
 
 
 def fit_masks(model: ir.Model, context: Context) -> bool:
-    """For a runtime that computes in float16, where a row of masked places would be all NaN."""
+    """Shrinks masks for a runtime that computes in float16, where a masked row would be NaN."""
     if not any(runtime.float16 for runtime in context.options.runtimes):
         return False
     narrower, changes = {ir.DataType.FLOAT: ir.DataType.FLOAT16}, []
@@ -58,7 +58,7 @@ def fit_masks(model: ir.Model, context: Context) -> bool:
 
 
 def _extremes(model: ir.Model, context: Context, narrower: Narrower) -> list["_Constant"]:
-    """All are judged on the graph as it was, and the tests for a mask after the masks."""
+    """Each use of a constant that does not fit, with the tests for a mask after the masks."""
     op = Builder(model)
     hiding, policy = Hiding(op.shapes), Unwanted(context.options, op.shapes)
     found = [
@@ -100,7 +100,7 @@ def _has_extremes(array: Array, dtype: ir.DataType) -> bool:
 
 
 class _Constant:
-    """As one node uses it."""
+    """One node's use of a constant that does not fit a narrower float."""
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class _Constant:
         self._op, self._hiding, self._value, self._dtype = op, hiding, value, dtype
         self._array, (self.node, self._index) = tensor.numpy(), use
         self._level = float(dtype.max) / 2
-        """Of a mask. Half of the range is left for the scores, so that no row becomes infinite."""
+        """A mask's magnitude. Half of the range is left for the scores, lest a row overflow."""
         self._is_split = False
 
     def is_large(self) -> bool:
@@ -149,7 +149,7 @@ class _Constant:
         return list(self._value.uses()) if _is_fill(self._value) else [(self.node, self._index)]
 
     def _without_small(self) -> Array:
-        """An epsilon stays above zero. Small weights beside larger ones are just rounded."""
+        """Raises a tiny epsilon to the least positive number, and leaves weights to round."""
         array, least = self._array, least_positive(self._dtype)
         sizes, ends = _sizes(array), [end for use in self._takers() for end in uses.ends(use)]
         for node, index in ends:
@@ -169,7 +169,7 @@ class _Constant:
         return np.where(is_lost, np.sign(array) * least, array).astype(array.dtype)
 
     def _without_large(self, array: Array) -> Array:
-        """A bound becomes the largest number, and a mask a large one."""
+        """Shrinks a bound to the largest number and a mask to a large one, or else raises."""
         sizes = _sizes(array)
         if not (large := array[sizes > self._dtype.max].astype(np.float64)).size:
             return array
@@ -191,7 +191,7 @@ class _Constant:
         return not self._value.is_graph_output() and all(holds(*use) for use in self._takers())
 
     def _require_mask(self, large: Array) -> None:
-        """`large` is 0 in the places that it does not hide."""
+        """Raises unless the constant acts as a mask. `large` is 0 where it hides nothing."""
         node, hiding, distinct = self.node, self._hiding, np.unique(large[large != 0])
         levels = levels_of((np.sign(distinct) * self._level).tolist())
         if len(distinct) > 1 and (distinct.max() > 0 or large.all(axis=-1).any()):
@@ -214,14 +214,14 @@ class _Constant:
             hiding.require([(node, self._index)], levels)
 
     def _require_added(self) -> None:
-        """A product that goes straight into a Softmax is its scores, at a low temperature."""
+        """Raises unless the product is added to scores, as a mask is and a temperature is not."""
         for use in self._hiding.uses(self.node.outputs[0]):
             for node, _ in uses.ends(use, lambda n, i: uses.moves(n, i) or n.op_type == "Cast"):
                 if node.op_type not in (*_ADDING, "Shape") and "Attention" not in node.op_type:
                     raise Error(f"it reaches {origins.blame(node)}")
 
     def _multiply_in_steps(self) -> None:
-        """The other factor may be small, so the product is limited and not the constant."""
+        """Multiplies by several factors that fit, and clamps the product, which may be small."""
         op, dtype = self._op, self._dtype
         enough = self._level / least_positive(dtype)
         factor = self._array.astype(np.float64).clip(-enough, enough)

@@ -15,15 +15,15 @@ from acdc.passes.legalize.types.spans import Spans
 from acdc.passes.legalize.types.uses import Use, numbers
 
 Levels = frozenset[float]
-"""For each sign that the large elements of a value may have: the one that is nearest to zero."""
+"""For each sign, the large element of a value that is nearest to zero."""
 
 _STILL_HIDES = 1000
-"""No scores differ by as much, and Exp has long been 0 there."""
+"""The least magnitude that still masks: no scores differ by as much."""
 _BLIND = {
     *("ArgMax", "ArgMin", "BiasSoftmax", "Erf", "Exp", "Hardmax", "IsInf", "IsNaN", "Shape"),
     *("Sigmoid", "Sign", "Size", "Softmax", "Tanh"),
 }
-"""They give the same for all large numbers of one sign."""
+"""The ops that give the same for all large numbers of one sign."""
 _PASS_ON = families.MOVING | {
     *("ConstantOfShape", "Dropout", "LogSoftmax", "ScatterElements", "ScatterND", "TopK", "Where"),
 }
@@ -49,7 +49,7 @@ class Hiding:
         """The constants that a mask is tested for, each with the level that the mask has there."""
 
     def require(self, uses: Iterable[Use], levels: Levels) -> None:
-        """An Error says where the size of the large elements would show."""
+        """Follows large elements through their uses, and raises where their size would show."""
         pending = [(use, levels) for use in uses]
         for use, given in pending:
             if (use, given) not in self._seen:
@@ -59,7 +59,7 @@ class Hiding:
                     pending += ((later, left) for y in results for later in self.uses(y))
 
     def uses(self, value: ir.Value, seen: tuple[ir.Value, ...] = ()) -> Iterator[Use]:
-        """Also beyond the end of a branch or a loop's body."""
+        """Yields a value's uses, also beyond the end of a branch or a loop's body."""
         yield from value.uses()
         if not value.is_graph_output() or value in seen:
             return
@@ -83,7 +83,7 @@ class Hiding:
         return list(node.outputs)
 
     def _after(self, node: ir.Node, index: int, levels: Levels) -> Levels:
-        """Those of the node's results."""
+        """The levels of a node's results, given those of one input. Raises if their size shows."""
         kind, others = node.op_type, [x for i, x in enumerate(node.inputs) if x and i != index]
         if kind in _BLIND or self._is_attention_mask(node, index):
             return frozenset()
@@ -131,13 +131,13 @@ class Hiding:
 
 
 def _rivals(value: ir.Value | None, level: float) -> bool:
-    """Whether it is a constant with finite elements of that sign, and about as large or larger."""
+    """Whether a value is a constant with finite elements about as large as `level`, or larger."""
     known = numbers(value)
     return known is not None and bool((np.isfinite(known) & (known / level > 0.5)).any())
 
 
 def _is_beyond(value: ir.Value, levels: Levels) -> bool:
-    """Such a constant is made smaller too, as the mask is."""
+    """Whether a constant is so far beyond the mask that it is shrunk too, as the mask is."""
     return all(_rivals(value, 4 * n) for n in levels if _rivals(value, n))
 
 

@@ -121,7 +121,7 @@ class Masks:
         return idioms.reshape(op, chosen, op(fact.static_shape, idioms.INT64))
 
     def _kept(self, x: Expr, share: Expr) -> Expr:
-        """`x` where the share is 1, and 0 elsewhere. Zero by zero puts a chosen NaN back."""
+        """Gives `x` where the share is 1, and 0 elsewhere. Zero by zero restores a chosen NaN."""
         if self._is_finite(x):
             return x * share
         numbers = self._positive_part(x * share) - self._positive_part(-(x * share))
@@ -134,7 +134,7 @@ class Masks:
         return all(self._bounds.of(value) < math.inf for value in checked)
 
     def _is_promised(self, value: ir.Value) -> bool:
-        """`--assume-finite` is about data. It does not outweigh what the constants show."""
+        """Whether `--assume-finite` covers a value. It does not outweigh what constants show."""
         return self._assumes_finite and readable(value) is None and not carries_infinity(value)
 
 

@@ -1,4 +1,4 @@
-"""Each node in the types that stand for its own."""
+"""Rebuilds each node in the types that stand in for its own."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -49,15 +49,15 @@ _READ_CONTAINERS = {
     "SequenceLength",
 }
 _WIDELY_LOADED = 18
-"""A target of few types is no likelier to load a later opset, so a type is no reason for one."""
+"""The latest opset that a retyped op may ask for, since a target may not load a later one."""
 
 Stored = dict[tuple[ir.Value, tuple[int, ...]], ir.Value]
-"""By a constant, and by the signs with which it may be cut down to the new type's range."""
+"""The retyped initializers, by their constant and the signs with which it may saturate."""
 
 
 class Retyping(Conversion):
     def __init__(self, op: Builder, context: Context, stored: Stored) -> None:
-        """`stored` gains the initializer that stands for each constant."""
+        """Takes `stored`, to which it adds the initializer that stands for each constant."""
         super().__init__(op, context)
         self._types, self._stored = StandIns(context.options), stored
         self._masks, self._spans = Masks(op, context.options), Spans(op.shapes)
@@ -100,7 +100,7 @@ class Retyping(Conversion):
         ]
 
     def _refuse_shared_containers(self, node: ir.Node) -> None:
-        """No Cast can stand at the border of a sequence, so only its one maker may retype it."""
+        """Raises for a sequence or an optional that is passed on, since no Cast can retype it."""
 
         def needs_change(value: ir.Value) -> bool:
             fact = self.op.shapes[value]
@@ -227,7 +227,7 @@ class Retyping(Conversion):
         return results
 
     def _in_newest_form(self, node: ir.Node, inputs: Sequence[Expr | None]) -> list[Expr | None]:
-        """For a later opset, in which some of its attributes may be inputs."""
+        """Rebuilds a node for a later opset, in which some of its attributes may be inputs."""
         every, settings = calls.arguments(self.op, node)
         former = (None if x is None else x.constant for x in every[len(inputs) :])
         return list(self.op[node.op_type](*inputs, *former, outputs=len(node.outputs), **settings))

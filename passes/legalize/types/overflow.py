@@ -1,4 +1,4 @@
-"""Respells what would leave float16's range on the way to a result that does not."""
+"""Rewrites what would leave float16's range on the way to a result that does not."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ from acdc.passes.optimize.patterns import Pattern
 
 _LEAST, _LEAST_NORMAL, _LARGEST = 2.0**-24, 2.0**-14, 65504
 _LONGEST = 10**6
-"""The terms for which a sum of open length has room."""
+"""The number of terms that is assumed for a sum of open length."""
 _INTEGER_LAYERS = ("ConvInteger", "MatMulInteger", "QGemm", "QLinearConv", "QLinearMatMul")
 
 _Step = Callable[..., Expr]
@@ -40,7 +40,7 @@ def _headroom(x: Expr, axes: Expr | None) -> float:
 
 
 def _norm(kind: str, square: _Step, floor: _Step | None, power: float, root: _Step) -> Pattern:
-    """`root(floor(kind(square(x)), epsilon))`, on an `x` that is scaled to at most 1."""
+    """A pattern that scales `x` to at most 1 in `root(floor(kind(square(x)), epsilon))`."""
 
     def bare(op: Builder, x: Expr, axes: Any = None, *, keepdims: int) -> Expr:
         return root(op, op[kind](square(op, x), axes, keepdims=keepdims))
@@ -96,7 +96,7 @@ def _length(op: Builder, x: Expr, axes: Expr | None, *, keepdims: int) -> Expr |
 
 
 def _average(op: Builder, x: Expr, axes: Expr, count: Expr, *, keepdims: int) -> Expr | None:
-    """The number of terms may not fit either, so it never becomes a tensor."""
+    """Rewrites a sum over a count, so that neither the sum nor its number of terms overflows."""
     if x.dtype != ir.DataType.FLOAT or not axes.fact.integers:
         return None
     if (terms := _terms(x, axes)) and (known := count.constant) is not None:
@@ -109,7 +109,7 @@ def _average(op: Builder, x: Expr, axes: Expr, count: Expr, *, keepdims: int) ->
 
 
 def _log_of_floored(op: Builder, x: Expr, floor: Expr, ceiling: Expr | None = None) -> Expr | None:
-    """The logarithm of a floor fits where the floor does not."""
+    """Moves a tiny floor behind the logarithm, where it fits float16."""
     known = floor.constant
     if x.dtype != ir.DataType.FLOAT or known is None or not 0 < known.min(initial=1) < _LEAST:
         return None
@@ -118,7 +118,7 @@ def _log_of_floored(op: Builder, x: Expr, floor: Expr, ceiling: Expr | None = No
 
 
 def _log_of_sum(op: Builder, x: Expr, epsilon: Expr) -> Expr | None:
-    """Such an epsilon shows in no float16 but zero, so it is a floor."""
+    """Treats an added epsilon as a floor, since it is too small to change any float16 but zero."""
     known = epsilon.constant
     return _log_of_floored(op, x, epsilon) if known is not None and (known < _LEAST).all() else None
 
@@ -134,7 +134,7 @@ def _scaled_first(factor: Callable[[float], float]) -> Callable[..., Expr | None
 
 
 def refuse_integer_sums(model: ir.Model) -> None:
-    """A layer on 8-bit codes casts its sums to floats before it scales them."""
+    """Raises for a layer on 8-bit codes, whose sums overflow float16 before they are scaled."""
     for node in walk.nodes(model.graph):
         if node.op_type.startswith(_INTEGER_LAYERS):
             raise PolicyError(

@@ -44,7 +44,7 @@ class Spans:
         return self._known[value]
 
     def unwrapped(self, value: ir.Value, depth: int = _DEPTH) -> Span | None:
-        """What its node would give in a type without limits."""
+        """The span that a value's node would give in a type without limits."""
         dtype, node = self._shapes[value].dtype, value.producer()
         if (tensor := readable(value)) is not None:
             return _of_tensor(tensor)

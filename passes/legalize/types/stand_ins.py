@@ -21,7 +21,7 @@ class StandIns:
         return dtype is not None and dtype not in self._allowed
 
     def get(self, dtype: ir.DataType | None) -> ir.DataType | None:
-        """None if the type is allowed, or if nothing may stand for it."""
+        """The stand-in for a type, or None if it is allowed or nothing may stand for it."""
         found = self._best(dtype) if dtype is not None and self.forbids(dtype) else None
         return (
             None if dtype and found and is_lossy(dtype, found) and not self._approximate else found
@@ -38,7 +38,7 @@ class StandIns:
         )
 
     def narrows(self, dtype: ir.DataType | None) -> bool:
-        """Whether it is a float whose stand-in holds fewer numbers."""
+        """Whether a type is a float whose stand-in holds fewer numbers."""
         return dtype in _FLOATS and (new := self.get(dtype)) is not None and is_lossy(dtype, new)
 
     def _best(self, dtype: ir.DataType) -> ir.DataType | None:
@@ -58,6 +58,6 @@ class StandIns:
 
 
 def is_lossy(old: ir.DataType, new: ir.DataType) -> bool:
-    """Integers are taken to fit in 32 bits, as ids, sizes and indices do. Constants are checked."""
+    """Whether a stand-in loses precision. Integers are taken to fit in 32 bits, as ids do."""
     is_tiny_float = old.is_floating_point() and old.bitwidth <= 8
     return not (new.is_integer() or is_tiny_float or holds_all(new, old))

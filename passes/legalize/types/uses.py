@@ -19,7 +19,7 @@ _LEAST_NORMAL = 2.0**-14
 
 
 def numbers(value: ir.Value | None) -> NDArray[np.float64] | None:
-    """Those of a stored tensor."""
+    """The elements of a stored tensor, as doubles."""
     tensor = None if value is None else readable(value)
     return None if tensor is None else tensor.numpy().astype(np.float64)
 

@@ -19,7 +19,7 @@ _SHOW_ROUNDING = families.COMPARING | {"Cast", "CastLike", "Ceil", "Floor", "Rou
 
 
 def wrapped(op: Builder, spans: Spans, new: Expr, old: ir.Value) -> Expr:
-    """`new`, which stands for `old`, brought back into the range of that one's type."""
+    """Wraps `new`, which stands for `old` in a wider integer, into the range of the old type."""
     node, fact, wide = old.producer(), op.shapes[old], new.dtype
     if node is None or node.op_type in _NEVER_WRAP or not (narrow := fact.dtype) or not wide:
         return new
@@ -40,13 +40,13 @@ def wrapped(op: Builder, spans: Spans, new: Expr, old: ir.Value) -> Expr:
 
 
 def _holds_sizes(x: Expr) -> bool:
-    """Those are taken to fit in 32 bits."""
+    """Whether `x` holds sizes of tensors, which are taken to fit in 32 bits."""
     contents = x.fact.contents
     return contents is not None and x.constant is None and None not in contents.ravel().tolist()
 
 
 def witness_of_rounding(cast: ir.Node) -> str | None:
-    """The user's node for whose sake the user's cast rounds, as a cast back to float is.
+    """Names the user's node that would show a cast's rounding, such as a cast back to float.
 
     A cast before arithmetic only picks its precision, and more of that does no harm.
     """

@@ -78,5 +78,5 @@ def _is_all(x: Expr, number: float) -> bool:
 
 
 def _alone(x: Expr, other: Expr, result: Expr) -> Expr | None:
-    """`x`, unless the other operand broadcasts it."""
+    """Returns `x` as the result, unless the other operand broadcasts it."""
     return x if other.fact.shape == () or idioms.same_shape(x, result) else None

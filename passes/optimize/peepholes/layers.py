@@ -1,4 +1,4 @@
-"""What a layer can take in: a padding before it, and a scale and a shift after it."""
+"""Folds into a layer the padding before it, and the scale and the shift after it."""
 
 import math
 from collections.abc import Callable
@@ -31,7 +31,7 @@ def product_with_bias(op: Builder, x: Expr, w: Expr, b: Expr) -> Expr | None:
 def product_between_views(
     op: Builder, x: Expr, w: Expr, b: Expr, shape: Expr, result: Expr
 ) -> Expr | None:
-    """The two views can as well give and take a matrix."""
+    """Turns a product between two views into a Gemm, by making them give and take a matrix."""
     maker, sizes, target = x.value.producer(), x.fact.static_shape, result.fact.static_shape
     if maker is None or maker.op_type not in VIEWS or not sizes or not target or 0 in target:
         return None
@@ -113,7 +113,7 @@ def _array(x: Expr) -> Array | None:
 
 
 def _is_only_rounded(stored: Array, exact: Array) -> bool:
-    """A weight that underflows may meet a large input, so each must keep its own digits."""
+    """Whether each weight kept its own digits. One that underflows may meet a large input."""
     with np.errstate(all="ignore"):
         return bool(np.all(abs(stored - exact) <= abs(exact) * float(np.finfo(stored.dtype).eps)))
 

@@ -44,7 +44,7 @@ def gather_of_all(op: Builder, x: Expr, indices: Expr, *, axis: int, result: Exp
 
 @peephole(lambda op, x, indices: op.Gather(x, indices, axis=0))
 def default_axis(op: Builder, x: Expr, indices: Expr, result: Expr) -> Expr | None:
-    """Converters know an embedding by the spelling that leaves it out."""
+    """Drops `axis=0`, since converters know an embedding by a Gather without it."""
     node = result.value.producer()
     return op.Gather(x, indices) if node and "axis" in node.attributes else None
 
@@ -57,7 +57,7 @@ def gather_nd_of_all(op: Builder, x: Expr, indices: Expr, result: Expr) -> Expr 
 
 
 def _counts_through(indices: Expr, sizes: Sequence[Size]) -> bool:
-    """Whether they name each place once, in order. That is how exporters spell a mask's view."""
+    """Whether indices name each place once, in order, as exporters write a view of a mask."""
     tensor, known = readable(indices.value), [n for n in sizes if isinstance(n, int)]
     if tensor is None or len(known) < len(sizes) or tensor.size != math.prod(known) * len(known):
         return False
@@ -66,7 +66,7 @@ def _counts_through(indices: Expr, sizes: Sequence[Size]) -> bool:
 
 
 def _viewed(op: Builder, x: Expr, like: Expr) -> Expr | None:
-    """`x` in the shape of `like`, by one op on constants."""
+    """Gives `x` the shape of `like` by one op on constants, if that is possible."""
     if idioms.same_shape(x, like):
         return x
     old, new = x.fact.shape, like.fact.shape
@@ -92,9 +92,10 @@ def _extra_ones(longer: Sequence[Size], shorter: Sequence[Size]) -> list[int]:
 
 
 def _reshaped(op: Builder, x: Expr, like: Expr) -> Expr | None:
-    """In a target, 0 copies the input's size and -1 takes what is left.
+    """Reshapes `x` like `like` by a constant target, if that is possible.
 
-    Together they fail on an empty tensor, so they are joined only as the model had joined them.
+    In a target, 0 copies the input's size and -1 takes what is left. Together they fail on an empty
+    tensor, so they are joined only as the model had joined them.
     """
     old, new = x.fact.shape or (), like.fact.shape
     if new is None or 0 in new:
@@ -119,7 +120,7 @@ def _target(op: Builder, y: Expr) -> list[Size | None]:
 
 
 def _with_same_target(op: Builder, x: Expr, result: Expr) -> Expr | None:
-    """The later Reshape alone, unless its target copies a size."""
+    """Applies the later Reshape directly to `x`, unless its target copies a size."""
     node = result.value.producer()
     if node is None or node.op_type != "Reshape" or len(node.inputs) < 2:
         return None
@@ -150,7 +151,7 @@ def two_transposes(op: Builder, x: Expr, *, p: Any, q: Any) -> Expr | None:
 
 @peephole(lambda op, x, *, perm: op.Transpose(x, perm=perm))
 def transpose_of_ones(op: Builder, x: Expr, *, perm: Any, result: Expr) -> Expr | None:
-    """If only axes of size 1 move, it is a view, and may merge with one."""
+    """Turns a Transpose that moves only axes of size 1 into a view, which may merge with one."""
     if perm is None or x.fact.shape is None:
         return x if perm is not None and list(perm) == sorted(perm) else None
     moved = [axis for axis in perm if x.shape[axis] != 1]
@@ -177,7 +178,7 @@ def two_slices(op: Builder, x: Expr, result: Expr) -> Expr | None:
 
 
 def _ranges(op: Builder, node: ir.Node | None) -> dict[int, _Range] | None:
-    """By axis, if a Slice has only constant bounds."""
+    """A Slice's start, end and step by axis, if they are all constant."""
     assert node is not None
     x, *bounds = calls.arguments(op, node)[0]
     known = [None if bound is None else bound.fact.integers for bound in bounds]
@@ -194,7 +195,7 @@ def _ranges(op: Builder, node: ir.Node | None) -> dict[int, _Range] | None:
 
 @peephole(lambda op, *, axis: op.Concat(..., axis=axis))
 def nested_concats(op: Builder, *, axis: int, result: Expr) -> Expr | None:
-    """Without the parts that are empty, and with those of a Concat that nothing else uses."""
+    """Drops a Concat's empty parts, and absorbs each inner Concat that nothing else uses."""
     node, shape = result.value.producer(), result.fact.shape
     assert node is not None
 
