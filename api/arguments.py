@@ -23,7 +23,7 @@ _KINDS: dict[Any, tuple[Any, str]] = {
 
 
 def check_types(function: Callable[..., Any], given: Mapping[str, Any]) -> None:
-    """`given` has a value for each parameter of `function`."""
+    """Raises if a value in `given` does not fit the annotation of its parameter in `function`."""
     for name, parameter in inspect.signature(function).parameters.items():
         value, hint = given[name], parameter.annotation
         if value is None and parameter.default is not parameter.empty:

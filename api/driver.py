@@ -40,7 +40,7 @@ Names = str | Iterable[str]
 File = str | os.PathLike[str]
 
 _OF_THE_RUN = ("seed", "head", "pooling")
-"""`train` has these flags in another sense than `rewrite`."""
+"""The flags that `train` has in another sense than `rewrite`."""
 
 
 def rewrite(
@@ -322,7 +322,7 @@ def _real_data(
 
 
 def _as_flags(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The flags among these, as `Options` holds what Python may give in richer forms."""
+    """Picks the flags from these arguments, converted to the forms that `Options` holds."""
     flags = {name: x for name, x in given.items() if name in FLAGS - {"loss"}}
     loaded = flags["load"]
     return flags | {"lr_for": _pairs(flags["lr_for"]), "load": loaded and os.fspath(loaded)}

@@ -41,7 +41,7 @@ class Quantizing:
     type: str | None
     max_error: float | None
     folder: Folder | None = None
-    """Where the model is one of several that generate together."""
+    """The export's folder, if the model is one of several that generate together."""
 
     def __post_init__(self) -> None:
         if self.type is None:
@@ -54,7 +54,7 @@ class Quantizing:
             raise Error(f"--quantize {self.type} measures on real examples. Give --data.")
 
     def of_each(self, asked: Mapping[Path, Options]) -> dict[Path, Result]:
-        """The models of one folder."""
+        """Quantizes each model of one folder."""
         shares_data, folder = self.rewriting.examples is not None and len(asked) > 1, None
         if shares_data and any(map(is_decoder, asked)):
             folder = Folder.of(Folder.of(next(iter(asked))).root)
@@ -130,7 +130,7 @@ class Quantizing:
 
 
 def _take_over(report: Report, earlier: Report) -> None:
-    """What the rewrite in floats did."""
+    """Merges into `report` what the earlier rewrite in floats did."""
     report.nodes = earlier.nodes[0], report.nodes[1]
     report.opset = earlier.opset[0], report.opset[1]
     report.checks = [*earlier.checks, *(x for x in report.checks if x not in earlier.checks)]

@@ -33,7 +33,7 @@ _PARTITION = "--partition cuts out the largest part without those, and leaves on
 
 @dataclass(frozen=True)
 class Rewriting:
-    """The arguments that are no `Options`."""
+    """Runs a rewrite. Its fields are the arguments that are no `Options`."""
 
     pipeline: Pipeline
     engine: Engine
@@ -51,7 +51,7 @@ class Rewriting:
     progress: bool
 
     def of_each(self, asked: Mapping[Path, Options]) -> dict[Path, Result]:
-        """The models of one folder."""
+        """Rewrites each model of one folder."""
         each = self.for_each(asked, self.examples is not None)
         return {path: own.of_model(path, options) for path, own, options in each}
 
@@ -74,7 +74,7 @@ class Rewriting:
         end = time.monotonic() + self.time_limit
 
         def hurried() -> "Rewriting":
-            """A search that fails leaves time for the next."""
+            """A copy with half of the time left, so that a failed search leaves some."""
             return replace(self, time_limit=max(end - time.monotonic(), 1e-3) / 2)
 
         def attempt(part: Source, policy: Options, border: RealData) -> Result:

@@ -19,7 +19,7 @@ Wrt = int | Sequence[int] | Any
 
 
 def gradients(ys: Any, xs: Any, seeds: Any = None, *, allow_unused: bool = False) -> Any:
-    """In a graph or a traced function: the gradients of the sum of `ys`, nested as `xs` is."""
+    """The gradients of the sum of `ys`, nested as `xs` is. It needs a graph or a trace."""
     if (scope := mode.current().scope) is None:
         raise Error("eager ops keep no record to differentiate. Use acdc.grad on a function.")
     targets = [ops.Identity(y).value for y in nests.present(ys)]
@@ -79,7 +79,7 @@ def value_and_grad(python: Callable[..., Any], wrt: Wrt = 0) -> Any:
 
     @functools.wraps(python, updated=())
     def with_tensors(*args: Any, **kwargs: Any) -> Any:
-        """A Python number that is differentiated is data, and no constant of the trace."""
+        """Passes each differentiated Python number as data, not as a constant of the trace."""
         if any(not isinstance(place, int) or not 0 <= place < len(args) for place in places):
             raise Error(f"wrt holds variables, or positions among the {len(args)} arguments.")
         given = [nests.mapped(_data, x) if i in places else x for i, x in enumerate(args)]
@@ -95,7 +95,7 @@ def _data(x: Any) -> Any:
 
 
 def grad(python: Callable[..., Any], wrt: Wrt = 0) -> Any:
-    """As `value_and_grad`, without the value."""
+    """A function that returns the gradient of `python`'s scalar result, as in `value_and_grad`."""
     both = value_and_grad(python, wrt)
     return functools.wraps(python, updated=())(lambda *args, **kwargs: both(*args, **kwargs)[1])
 

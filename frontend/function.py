@@ -28,9 +28,9 @@ class _Traced(NamedTuple):
     program: Program
     inputs: list[ir.Value]
     results: Any
-    """Only its structure matters."""
+    """The nesting of the results. Its leaves mean nothing."""
     arguments: Any
-    """Keeps alive the variables whose ids are in its key."""
+    """The variables whose ids are in the trace's key, which this keeps alive."""
 
 
 def _is_data(x: Any) -> bool:
@@ -60,7 +60,7 @@ class Function:
         self._lock = threading.RLock()
 
     def __get__(self, instance: Any, owner: type) -> "Function":
-        """As a method, it has traces of its own for each object."""
+        """Binds it as a method, which has traces of its own for each object."""
         if instance is None:
             return self
         bound = Function(self._python.__get__(instance, owner), self._specs)
@@ -152,7 +152,7 @@ def _declaration(value: ir.Value) -> ir.Value:
 def function(
     python: Callable[..., Any] | None = None, *, signature: Sequence[Any] | None = None
 ) -> Any:
-    """Decorates a function of tensors. `signature` has a `Spec`, or a nest of them, for each."""
+    """Decorates a function of tensors, to be traced. `signature` has `Spec`s for its parameters."""
     if python is None:
         return functools.partial(function, signature=signature)
     return Function(python, signature)

@@ -34,7 +34,7 @@ class Spec:
 
 
 def finish(scope: Scope, results: Any) -> Program:
-    """The outputs are named after the keys of `results`, or `output`."""
+    """Ends a trace with `results` as its outputs, named after their keys or else `output`."""
     named = nests.named_leaves(results, "" if isinstance(results, dict) else "output")
     present = {name: x for name, x in named if x is not None}
     given = [x if isinstance(x, Tensor) else as_array(x) for x in present.values()]
@@ -67,7 +67,7 @@ class Graph:
         return Symbolic(self._scope, Spec(shape, dtype).declare(self._scope.trace, name))
 
     def run(self, outputs: Any = None, feeds: Mapping[Tensor, Any] | None = None) -> Any:
-        """Every effect in the graph happens, in order. Returns arrays, nested as `outputs` is."""
+        """Runs the graph, with every effect in order. Returns arrays, nested as `outputs` is."""
         given = {}
         for x, content in (feeds or {}).items():
             if not isinstance(x, Symbolic) or x.scope is not self._scope or x.node is not None:

@@ -9,7 +9,7 @@ from acdc.ir.errors import Error
 
 
 def indexed(ops: Any, x: Any, key: Any) -> Any:
-    """Integers, slices, None, an ellipsis, and one array of integers or one vector of booleans."""
+    """Indexes by integers, slices, None, an ellipsis, and one array of integers or booleans."""
     entries = list(key) if isinstance(key, tuple) else [key]
     entries = [
         np.asarray(e, None if e else np.int64) if isinstance(e, list) else e for e in entries

@@ -43,7 +43,7 @@ class _ByName(dict[str, Variable]):
 
 
 class LoadedModel:
-    """Call it with the model's inputs, in order or by name. It returns its outputs, in order."""
+    """A model as a function of its inputs, in order or by name, that returns its outputs."""
 
     def __init__(self, source: files.Given) -> None:
         path, model = files.path_of(source), files.load(source)
@@ -67,7 +67,7 @@ class LoadedModel:
         added = {n for v, n in self._state.items() if n.name == walk.name(v) + interface.NEXT}
         self._outputs = [v for v in graph.outputs if v not in added and v.name != interface.DONE]
         self.inputs, self.outputs = list(self._inputs), list(map(walk.name, self._outputs))
-        """Their names."""
+        """The names of the model's inputs and outputs."""
         are_tensors = all(isinstance(value.type, ir.TensorType) for value in given)
         self._traced = function(
             self._replay,
@@ -120,7 +120,7 @@ class LoadedModel:
 
 
 def load(model: files.Given) -> LoadedModel:
-    """`model` is a path or a ModelProto."""
+    """Loads a model, given as a path or a ModelProto, as a function with variables."""
     return LoadedModel(model)
 
 

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 
 class Mode(NamedTuple):
     scope: Scope | None = None
-    """What takes the ops. Without one they run at once."""
+    """The scope that takes the ops. Without one they run at once."""
     home: Scope | None = None
-    """That of the enclosing `Graph`, to which `init_scope` lifts."""
+    """The scope of the enclosing `Graph`, to which `init_scope` lifts."""
     outermost: Scope | None = None
     in_function: bool = False
 

@@ -16,7 +16,7 @@ def _children(nest: Any) -> list[tuple[Any, Any]] | None:
 
 
 def named_leaves(nest: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Each with its path, as in `batch.images.0`."""
+    """Yields each leaf with its path, as in `batch.images.0`."""
     children = _children(nest)
     if children is None:
         yield name, nest

@@ -50,7 +50,7 @@ def trace_loss(
 
 
 def examples_of(arrays: Mapping[str, Any]) -> Batch:
-    """A batch of such arrays, of any sizes."""
+    """Describes a batch with the types and ranks of these arrays, and any sizes."""
     given = {name: as_array(x) for name, x in arrays.items()}
     return {
         name: (ir.DataType.from_numpy(x.dtype), ir.Shape([None] * x.ndim))

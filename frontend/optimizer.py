@@ -21,7 +21,7 @@ from acdc.ir.files import checkpoint
 from acdc.passes.training import optimizers
 
 _Slots = dict[int, tuple[Variable, dict[str, Variable]]]
-"""By the id of each variable, which is kept so that the id stays its own."""
+"""Each variable and its slots, by its id. The variable is kept so that the id stays its own."""
 
 
 class Optimizer:
@@ -34,7 +34,7 @@ class Optimizer:
         self._update = function(self._trace_update)
 
     def apply(self, gradients: Any, variables: Any, lr: Any = None) -> None:
-        """One step. `gradients` is nested as `variables` is; None leaves a variable alone."""
+        """Takes one step. `gradients` is nested as `variables` is; None skips a variable."""
         pairs = zip(nests.leaves_like(variables, gradients), nests.leaves(variables), strict=True)
         given = [(tensor(g, v.dtype), v) for g, v in pairs if g is not None]
         for g, variable in given:

@@ -13,13 +13,13 @@ from acdc.runtime.replicas.world import World
 class Group:
     world: World
     ranks: range
-    """Those that live in this process."""
+    """The ranks of the replicas that live in this process."""
 
 
 class Placement(NamedTuple):
     group: Group | None = None
     rank: int | None = None
-    """None outside any replica."""
+    """The rank of the running replica, or None outside any."""
     mirrors: bool = False
     """Whether all processes are here together, so that they can agree on an initial value."""
 

@@ -30,7 +30,7 @@ class _Runnable(NamedTuple):
 
 
 class Program:
-    """Its model takes each variable as an input."""
+    """A traced model, which takes each variable as an input, and those variables."""
 
     def __init__(self, model: ir.Model, variables: Mapping[str, Variable]) -> None:
         model.graph.inputs[:] = [
@@ -78,7 +78,7 @@ class Program:
         ]
 
     def _open(self) -> _Runnable:
-        """A variable that was never written is a constant, which onnxruntime can pack and fuse."""
+        """Compiles the model, with each variable that was never written as a constant."""
         written = set(self._written)
         constant = {v for v in self._variables.values() if v not in written and not v._was_written}
         result = self._rewritten(constant, prune=True)

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class Replicas:
-    """Under MPI each process is one replica. Otherwise `size` of them take turns in this one."""
+    """A set of replicas. Under MPI each process is one; otherwise `size` take turns in this one."""
 
     def __init__(self, size: int | None = None) -> None:
         world = join()
@@ -30,7 +30,7 @@ class Replicas:
 
     @property
     def rank(self) -> int:
-        """That of the replica which is running."""
+        """The rank of the replica that is running."""
         group, rank, _ = placement.current()
         if group is not self._group or rank is None:
             raise Error(f"{mode.site()}: there is a rank only inside replicas.run().")
@@ -43,7 +43,7 @@ class Replicas:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """A variable that is made inside has a component for each replica. All start equal."""
+        """Gives each variable made in the block a component for each replica, all equal."""
         self._require_outside("scope")
         with (
             self._group.world.failing_together(),

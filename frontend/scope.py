@@ -34,7 +34,7 @@ class Symbolic(Tensor):
     def __init__(self, scope: Scope, value: ir.Value, node: ir.Node | None = None) -> None:
         self.scope, self.value, self.site = scope, value, mode.site()
         self.node = node or value.producer()
-        """What `control_dependencies` waits for."""
+        """The node that `control_dependencies` waits for."""
 
     @property
     def fact(self) -> Fact:
@@ -53,7 +53,7 @@ class Symbolic(Tensor):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """In a loss, an open size is a scalar tensor. Programs elsewhere rely on None."""
+        """The sizes. An open one is None, or a scalar tensor inside a loss."""
         if not self.scope.trace.extends:
             return self._sizes()
         return tuple(_Size.of(self, a) if n is None else n for a, n in enumerate(self._sizes()))
@@ -80,7 +80,7 @@ class Symbolic(Tensor):
 
 
 class _Size(Symbolic):
-    """Like a Python number, it takes the type of the tensor that it meets, and so do its sums."""
+    """An open size. Like a Python number, it and its sums take the type of a tensor they meet."""
 
     __slots__ = ()
     _is_number = True
@@ -175,7 +175,7 @@ class Scope:
         return self.snapshot(variable)
 
     def evaluate(self, x: Any) -> Any:
-        """The value now, of something that needs no input."""
+        """Computes the present value of something that needs no input."""
         return self.trace.evaluate(x) if isinstance(x, Symbolic) else x
 
     @contextmanager
@@ -193,7 +193,7 @@ class Scope:
             self._awaited = before
 
     def add_input(self, fact: Fact) -> Symbolic:
-        """Of a body."""
+        """Adds an input to a body."""
         value = ir.Value(type=fact.type, shape=fact.declared_shape)
         names.propose(value, f"{mode.site()}/input")
         self.graph.inputs.append(value)
@@ -201,7 +201,7 @@ class Scope:
         return Symbolic(self, value)
 
     def outputs(self, results: Sequence[Any]) -> list[ir.Value]:
-        """A copy of each, with its type declared, which no other name or graph has a claim on."""
+        """Copies each result to a new value with a declared type, fit to be an output."""
         given = list(map(self.value_of, results))
         copies = self.build(lambda op: list(map(op.Identity, given)))
         for copy in copies:

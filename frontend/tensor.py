@@ -184,7 +184,7 @@ class Tensor:
         return _reduced(ops.ReduceMean, real, axis, keepdims)
 
     def reshape(self, *shape: Any) -> Tensor:
-        """As in NumPy. A size may be a tensor."""
+        """Reshapes as NumPy does. A size may be a tensor."""
         sizes = list(shape[0] if len(shape) == 1 and isinstance(shape[0], list | tuple) else shape)
         has_zero = any(not isinstance(size, Tensor) and size == 0 for size in sizes)
         return ops.Reshape(self, sizes, allowzero=has_zero)  # type: ignore[no-any-return]
@@ -263,7 +263,7 @@ def _read_only(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def as_array(x: Any, dtype: DTypeLike | None = None) -> NDArray[Any]:
-    """Python's floats become float32, and its integers int64."""
+    """Converts to an array. Python's floats become float32, and its integers int64."""
     array = np.asarray(x)
     if array.dtype == object and not all(isinstance(item, str) for item in array.flat):
         raise Error(f"a tensor is made from an array, a number or a list of those, not {x!r}.")
@@ -277,7 +277,7 @@ def as_array(x: Any, dtype: DTypeLike | None = None) -> NDArray[Any]:
 
 
 def tensor(x: Any, dtype: DTypeLike | None = None) -> Tensor:
-    """A copy of an array, a number or a list; or a variable's present value."""
+    """A tensor with a copy of an array, a number or a list, or with a variable's present value."""
     scope = mode.current().scope
     if not isinstance(x, Tensor):
         copy = np.array(as_array(x, dtype))

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 class Trace:
     def __init__(self, extended: ir.Model | None = None) -> None:
-        """Ops go into a new model, or to the end of one that is being rewritten."""
+        """Starts a new model, or appends to the `extended` one that is being rewritten."""
         self.model, self.extends = extended or empty_model(), extended is not None
         self.model.opset_imports[ACDC] = 1
         self.shapes = Shapes(self.model)
@@ -46,7 +46,7 @@ class Trace:
         return self._handles[variable]
 
     def stored(self, name: str, tensor: ir.TensorProtocol) -> ir.Value:
-        """An initializer, which is neither copied nor read."""
+        """The initializer for a tensor, which is neither copied nor read."""
         if id(tensor) not in self._stored:
             shape = tensor.shape.numpy()
             value = ir.val(self._namer.fresh(name), tensor.dtype, shape, const_value=tensor)
@@ -54,7 +54,7 @@ class Trace:
         return self._stored[id(tensor)]
 
     def program(self, outputs: Sequence[tuple[str, ir.Value]], effects: bool = True) -> Program:
-        """A copy of all that is traced so far, which may go on."""
+        """A program from a copy of all that is traced so far. Tracing may go on."""
         graph = self.model.graph
         graph.outputs[:] = [value for _, value in outputs]
         names.settle(self.model)

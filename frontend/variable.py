@@ -12,7 +12,7 @@ from acdc.ir.errors import Error
 
 
 class Variable(Tensor):
-    """Any op that takes a variable reads it at that point. Its type and shape are fixed."""
+    """A tensor of fixed type and shape that can be written. An op reads it when it takes it."""
 
     __slots__ = ("__weakref__", "_lock", "_was_written", "name")
     _group: placement.Group | None = None
@@ -63,7 +63,7 @@ class Variable(Tensor):
         return super().numpy()
 
     def assign(self, value: Any) -> Tensor:
-        """Each write returns the new value."""
+        """Replaces the value. Like every write, it returns the new value."""
         return self._write("Assign", self._operand(value))
 
     def assign_add(self, value: Any) -> Tensor:
@@ -76,7 +76,7 @@ class Variable(Tensor):
         return self._write("ScatterUpdate", tensor(indices), self._operand(rows))
 
     def scatter_add(self, indices: Any, rows: Any) -> Tensor:
-        """Rows with the same index add up."""
+        """Adds `rows` at `indices`. Rows with the same index add up."""
         return self._write("ScatterAdd", tensor(indices), self._operand(rows))
 
     def __iadd__(self, value: Any) -> Self:  # type: ignore[misc]
@@ -107,7 +107,7 @@ class Variable(Tensor):
 
 
 class _Distributed(Variable):
-    """One component for each replica. A trace holds only a handle, so all replicas can share it."""
+    """A variable with a component for each replica. A trace holds only a handle to it."""
 
     def _start(self, array: NDArray[Any]) -> None:
         self._group, _, mirrors = placement.current()

@@ -17,13 +17,13 @@ class Adapter(NamedTuple):
     packages: Mapping[str, str] = {}
     """Each module that it needs, with the package that has it. The first is the runtime's own."""
     apart: str = ""
-    """If it needs other versions of acdc's packages: the page on its own environment."""
+    """The page of the docs on its own environment, if it needs other versions of packages."""
     chip: str | None = None
-    """The default, if it compiles for one. Its file then has `manner(chip)`, to say what ran."""
+    """The default chip, if it compiles for one. Its file then has `manner(chip)`."""
     compares: bool = True
     """False if it only builds the model."""
     is_provider: bool = False
-    """Of onnxruntime, whose basic optimizer runs first."""
+    """Whether it is a provider of onnxruntime, whose basic optimizer runs first."""
 
     def advice(self, lacking: Sequence[str], python: Path | None) -> str:
         if self.apart and python is None:

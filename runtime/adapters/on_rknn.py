@@ -40,7 +40,7 @@ def left_to_the_cpu() -> list[tuple[str, str]]:
 
 @lru_cache(1)
 def _compiled(model: Path, chip: str, sizes: tuple[tuple[str, tuple[int, ...]], ...]) -> RKNN:
-    """It takes a scalar only if it is told that that has the size 1."""
+    """Compiles the model for a chip. It takes a scalar only if `sizes` gives it the size 1."""
     told = {"inputs": [n for n, _ in sizes], "input_size_list": [list(s) for _, s in sizes]}
     os.chdir(model.parent)  # it leaves copies of the model in the working folder
     with _output_to(log := model.with_suffix(".log")), _briefly():
@@ -59,7 +59,7 @@ def _compiled(model: Path, chip: str, sizes: tuple[tuple[str, tuple[int, ...]], 
 
 @contextmanager
 def _briefly() -> Iterator[None]:
-    """The toolkit's messages are whole tracebacks, of which the end tells most."""
+    """Shortens the toolkit's errors, which are whole tracebacks, to their end."""
     try:
         yield
     except ValueError as error:
@@ -68,7 +68,7 @@ def _briefly() -> Iterator[None]:
 
 @contextmanager
 def _output_to(log: Path) -> Iterator[None]:
-    """Of its C++ too."""
+    """Redirects stdout and stderr to a file, also those of the toolkit's C++."""
     messages = os.dup(2)
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)

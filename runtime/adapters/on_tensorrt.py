@@ -35,7 +35,7 @@ def run(model: Path, inputs: dict[str, Any], outputs: list[str], chip: str) -> l
 
 
 def _profile(network: Any, inputs: dict[str, Any]) -> Any:
-    """An engine is built for a range of sizes. This one holds just those of the inputs."""
+    """An optimization profile that holds just the sizes of these inputs."""
     profile = _BUILDER.create_optimization_profile()
     for tensor in map(network.get_input, range(network.num_inputs)):
         x = inputs[tensor.name]

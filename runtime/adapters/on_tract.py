@@ -1,4 +1,4 @@
-"""tract."""
+"""The tract runtime, through its Python package."""
 
 from pathlib import Path
 from typing import Any

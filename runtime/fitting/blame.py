@@ -24,22 +24,22 @@ Nodes = Sequence[ir.Node]
 class Blame(NamedTuple):
     fault: Fault
     culprit: Part
-    """The smallest."""
+    """The smallest part that shows the fault."""
     setting: Part
-    """With the nodes around it that bring its inputs and outputs to usual types and ranks."""
+    """That part with the nodes that bring its inputs and outputs to usual types and ranks."""
 
 
 class Blamer:
     def __init__(
         self, whole: Whole, fault: Fault, trials: Trials, suspects: Collection[str] = ()
     ) -> None:
-        """What stands for the user's nodes that are `suspects` is tried first."""
+        """Takes the labels of the user's nodes that are `suspects`, to try those first."""
         self.whole, self._fault, self._trials = whole, fault, trials
         self._suspects = [n for n in whole.nodes if origins.given_label(n) in suspects][-1:]
         self._seen: dict[tuple[frozenset[ir.Node], bool], Fault | None] = {}
 
     def blame(self) -> Blame | None:
-        """None if the fault shows in no part, not even in that of all nodes."""
+        """Finds the smallest part that shows the fault, or None if no part does."""
         ends = [node for node in self.whole.nodes if self.whole.ends(node)]
         hinted = ([self._end_after(node)] for node in (*self._suspects, *self._named()[:_HINTS]))
         suspects = next((nodes for nodes in hinted if self.shows(nodes, True)), ends)
@@ -53,7 +53,7 @@ class Blamer:
         return Blame(fault, setting, setting)
 
     def shows(self, nodes: Nodes, is_closed: bool) -> Fault | None:
-        """A fault of the same kind. Wrong numbers in a part do not explain a crash."""
+        """The fault that these nodes show alone, if it is of the same kind as the whole's."""
         key = frozenset(nodes), is_closed
         if key not in self._seen:
             try:
@@ -90,7 +90,7 @@ def _family(fault: Fault) -> str:
 
 
 def _fewest(nodes: Nodes, fails: Callable[[Nodes], bool], first: Nodes = ()) -> Nodes:
-    """`nodes` are taken to fail."""
+    """A small subset of `nodes` that still fails, given that they all do."""
     for node in [node for node in first if node in nodes][:_HINTS]:
         if len(nodes) > 1 and fails([node]):
             return [node]
@@ -103,7 +103,7 @@ def _fewest(nodes: Nodes, fails: Callable[[Nodes], bool], first: Nodes = ()) -> 
 
 
 def _across(nodes: Nodes, middle: int, fails: Callable[[Nodes], bool]) -> Nodes:
-    """The cause has nodes on both sides of the middle."""
+    """A small subset that fails, where the cause has nodes on both sides of the middle."""
     end = bisect_left(range(len(nodes)), True, middle + 1, key=lambda n: fails(nodes[:n]))
     start = bisect_left(range(middle), True, 1, key=lambda n: not fails(nodes[n:end])) - 1
     kept = list(nodes[start:end])

@@ -85,7 +85,7 @@ class Chain:
         self._cases = [case for case in islice(self._inputs, _CASES) if case.is_declared]
 
     def around(self, refusal: PolicyError, attempt: Attempt) -> Result:
-        """`refusal` is that of the whole model."""
+        """Partitions the model around the nodes that `refusal` blames, until a part is accepted."""
         nodes, shapes = list(self._whole.model.graph), self._partitioner.shapes
         excluded = self._alike([n for n in nodes if origins.given_label(n) in refusal.culprits])
         if self._options.static_shapes:  # a refusal names only the first
@@ -111,7 +111,7 @@ class Chain:
         raise refusal
 
     def _alike(self, culprits: Collection[ir.Node]) -> set[ir.Node]:
-        """A search stops at the first node of a form, and the others would follow one by one."""
+        """All nodes of the culprits' forms, since a search would find them only one by one."""
         shapes = self._partitioner.shapes
         keys = set(map(ops.key_of, culprits))
         forms = {(ops.key_of(node), traits(node, shapes)) for node in culprits}

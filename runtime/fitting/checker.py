@@ -1,4 +1,4 @@
-"""Holds a rewritten model against the original, on onnxruntime and on the other runtime."""
+"""Checks a rewritten model against the original, on onnxruntime and on the other runtime."""
 
 import math
 from collections import Counter
@@ -35,7 +35,7 @@ from acdc.runtime.judge.reference import Case, Reference, sized_like
 from acdc.runtime.judge.tally import Tally, succeeded
 
 _BATCHES = 8
-"""Of real data. Most runtimes convert the model again for each."""
+"""The most batches of real data. Most runtimes convert the model again for each."""
 _RUNS_OF_THE_FILE = 2
 _NOTABLE = 2e-2
 """An error that is worth a note in any precision."""
@@ -88,7 +88,7 @@ class RuntimeChecker:
         return random_nodes(result.model) if self._trials.runner.compares else []
 
     def require_right(self, result: Result) -> None:
-        """On onnxruntime. A fault of a repair must not be blamed on the other runtime."""
+        """Checks a result on onnxruntime, lest a repair's fault be blamed on the runtime."""
         model = Candidate([self.compared(result).clone()], self._engine, "onnxruntime")
         tally = Tally()
         allowed = max(self._precision, model.precision, precision.of_approximations(result.report))
@@ -100,7 +100,7 @@ class RuntimeChecker:
                 raise VerificationError([*tally.checks().values()], self._inputs.advice(case))
 
     def examine(self, result: Result) -> Fault | DeadEnd | None:
-        """A DeadEnd is the fault of a random op. The case of another comes first from now on."""
+        """Runs a result on the other runtime. A random op's fault comes as a DeadEnd."""
         if dead_end := self._wrong_draw(result):
             return dead_end
         if fault := self.fault(result, self._cases):
@@ -118,7 +118,7 @@ class RuntimeChecker:
         return None
 
     def _failure_of_the_file(self, result: Result) -> DeadEnd | None:
-        """Only a copy was compared, so the model with its random ops must run too."""
+        """Runs the model with its random ops, since only a copy without them was compared."""
         cases = (case for case in self._cases if case.is_declared and self.drawing(result))
         try:
             for case in islice(cases, _RUNS_OF_THE_FILE):
@@ -128,7 +128,7 @@ class RuntimeChecker:
         return None
 
     def fault(self, result: Result, cases: Sequence[Case]) -> Fault | None:
-        """What acdc approximated gives the runtime no leave to be further off itself."""
+        """The runtime's fault on these cases. acdc's approximations allow it no more error."""
         model, allowed = self.compared(result), self._allowed(result)
         if precision.of_approximations(result.report) > allowed:
             own = Reference(model.clone(), self._engine)

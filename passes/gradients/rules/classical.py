@@ -17,7 +17,7 @@ from acdc.passes.gradients.rules.layout import by_position
 
 
 def _like(op: Builder, g: Expr, x: Expr) -> Expr:
-    """These ops give float32 for any input, and most a matrix for a vector."""
+    """Gives `g` the type and shape of `x`, since these ops give float32, and most a matrix."""
     return idioms.reshape_like(op, idioms.cast(op, g, x), x)
 
 
@@ -177,7 +177,7 @@ def _through_kernel(
     kernel_type: str,
     kernel_params: Sequence[float] | None,
 ) -> Expr:
-    """`pull` is the gradient of the kernel's value, for each row and support vector."""
+    """The input's gradient from `pull`, that of the kernel for each row and support vector."""
     gamma, offset, degree = kernel_params or (0, 0, 0)
     rows = op.Flatten(idioms.cast(op, x, pull), axis=-1)
     if kernel_type == "RBF":

@@ -53,7 +53,7 @@ def conv_transpose(
 
 
 def _suits_winograd(window: Window, x: Expr, w: Expr) -> bool:
-    """Its transforms pay off over many channels and pixels. A frozen filter is fast as it is."""
+    """Whether Winograd's method pays off: over many channels and pixels, with trained filters."""
     sizes, filters = as_attribute([*window.wide, *window.narrow]), w.fact.static_shape
     if x.dtype != ir.DataType.FLOAT or sizes is None or filters is None:
         return False

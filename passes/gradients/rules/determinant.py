@@ -10,7 +10,7 @@ from acdc.passes.gradients.registry import Gradients
 from acdc.passes.gradients.registry import register_gradient as vjp
 
 _SMALL = range(2, 7)
-"""For these sizes, the determinants of all minors cost less than a loop."""
+"""The sizes for which the determinants of all minors cost less than a loop."""
 
 
 @vjp("Det")
@@ -32,7 +32,7 @@ def _by_minors(op: Builder, x: Expr, n: int) -> Expr:
 
 
 def _by_elimination(op: Builder, x: Expr, n: idioms.Extent) -> Expr:
-    """Gauss-Jordan in Bareiss's form, which ends with the adjugate in place of the inverse.
+    """The cofactors, by Bareiss's elimination, which ends with the adjugate.
 
     A step divides only by the pivot before its own. With the largest pivots first, that is zero
     only where the rank is below n - 1, and all cofactors are zero.

@@ -19,7 +19,7 @@ _BEFORE_LAYERS |= {"AveragePool", "GlobalAveragePool", "MaxPool"}
 
 
 def only_where(op: Builder, condition: Expr, g: Expr) -> Expr:
-    """A selection, not a product with a mask: that would turn an infinite `g` into NaN."""
+    """Selects `g` or zero. A product with a mask would turn an infinite `g` into NaN."""
     return op.Where(condition, g, 0)
 
 
@@ -131,7 +131,7 @@ def reciprocal(op: Builder, g: Expr, y: Expr, x: Expr) -> Gradients:
 
 @vjp("Sqrt")
 def sqrt(op: Builder, g: Expr, y: Expr, x: Expr) -> Gradients:
-    """The slope at zero counts as 0. Exporters spell out norms, whose gradient would be 0 * inf."""
+    """Counts the slope at zero as 0, since a decomposed norm's gradient would be 0 * inf."""
     return g / op.Where(op.Equal(y, 0), math.inf, y + y)
 
 
@@ -233,7 +233,7 @@ def relu(op: Builder, g: Expr, y: Expr, x: Expr) -> Gradients:
 
 
 def _feeds_a_layer(value: ir.Value, depth: int = 3) -> bool:
-    """Then an infinite gradient has come through a matrix product, and is lost to NaN already."""
+    """Whether a value goes only to layers, which turn an infinite gradient into NaN anyway."""
     users = [node for node in value.consumers() if node.graph is not None]  # not those just built
     return any(
         node.op_type in _LAYERS

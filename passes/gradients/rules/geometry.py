@@ -60,7 +60,7 @@ def max_roi_pool(
 
 
 def _rounded(op: Builder, at: Expr) -> Expr:
-    """With halves away from zero."""
+    """Rounds with halves away from zero."""
     below = op.Floor(op.Abs(at))
     return op.Sign(at) * op.Where(op.Abs(at) - below < 0.5, below, below + 1)
 

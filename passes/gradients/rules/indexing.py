@@ -10,7 +10,7 @@ from acdc.passes.gradients.registry import register_gradient as vjp
 from acdc.passes.gradients.rules.layout import by_position, put_back
 
 _FEW_ROWS = 512
-"""Up to here, a product with a one-hot matrix is faster than a scatter."""
+"""The most rows for which a product with a one-hot matrix is faster than a scatter."""
 
 
 @vjp("Gather")

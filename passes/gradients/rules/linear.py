@@ -37,7 +37,7 @@ def matmul(op: Builder, g: Expr, y: Expr, a: Expr, b: Expr) -> Gradients:
 
 
 def _matmul_of_unknown_ranks(op: Builder, g: Expr, a: Expr, b: Expr) -> Gradients:
-    """As for known ranks, but whether an operand is a vector is found during the run."""
+    """MatMul's gradients where only the run shows whether an operand is a vector."""
     a_lacks, b_lacks = (op.Max(2 - op.Shape(op.Shape(x)), 0) for x in (a, b))
     left = idioms.reshape(op, a, [op.Expand([1], a_lacks), op.Shape(a)])
     right = idioms.reshape(op, b, [op.Shape(b), op.Expand([1], b_lacks)])
@@ -112,7 +112,7 @@ def einsum_(op: Builder, g: Expr, y: Expr, *operands: Expr, equation: str) -> Gr
 
 
 def _on_diagonals(op: Builder, g: Expr, x: Expr, term: str) -> Expr:
-    """Where a letter repeats, only the elements with equal indices took part."""
+    """Zeroes `g` off the diagonal of each repeated letter, where no element took part."""
 
     def indices(place: int) -> Expr:
         counted = idioms.positions(op, idioms.extent(op, x, place - len(term)))

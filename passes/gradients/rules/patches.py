@@ -41,7 +41,7 @@ def filter_gradient(window: Window, x: Expr, g: Expr) -> Expr:
 
 
 def shared_shifts(window: Window, x: Expr, g: Expr, shape: Sequence[int], group: int) -> Expr:
-    """With channels first, and groups. Where that copies less, `g` takes the last axis's shifts.
+    """The filters' gradient with channels first and groups, in which `g` may share the shifts.
 
     A kernel of 3 x 3 then needs three copies of each, in place of nine of the image.
     """
@@ -76,7 +76,7 @@ def shared_shifts(window: Window, x: Expr, g: Expr, shape: Sequence[int], group:
 
 
 def pointwise_filter_gradient(op: Builder, x: Expr, g: Expr, w: Expr, area: int) -> Expr:
-    """For a kernel of one pixel, a product for each image needs no copy of it."""
+    """The filters' gradient for a kernel of one pixel: a product for each image, without a copy."""
     rows, columns = (op.Reshape(t, [0, 0, area]) for t in (g, x))
     products = rows @ idioms.swap_axes(op, columns, 1, 2)
     return idioms.reshape_like(op, op.ReduceSum(products, [0], keepdims=0), w)

@@ -75,7 +75,7 @@ def _share_out(op: Builder, settings: Settings, g: Expr, window: Window) -> Expr
 def _never_empty(
     op: Builder, g: Expr, window: Window, spread: Callable[[Expr, Window], Expr]
 ) -> Expr:
-    """An input smaller than its window gives an empty result, which few kernels take."""
+    """Applies `spread`, padding an empty `g` first, since few kernels take an empty input."""
     wide, narrow = list(window.wide), list(window.narrow)
     for axis, (least, count) in enumerate(zip(window.least_sizes, window.narrow, strict=True)):
         may_be_empty = isinstance(least, int) and least > window.strides[axis]
@@ -107,7 +107,7 @@ def global_lp_pool(op: Builder, g: Expr, y: Expr, x: Expr, *, p: int) -> Gradien
 def _through_norm(
     op: Builder, g: Expr, y: Expr, x: Expr, p: int, spread: Callable[[Expr], Expr]
 ) -> Expr:
-    """sign(x) * (|x| / y) ** (p - 1), which is zero where the norm is."""
+    """The gradient through a p-norm: sign(x) * (|x| / y) ** (p - 1), or 0 where the norm is."""
     if p == 1:
         return op.Sign(x) * spread(g)
     wide_g, wide_y, wide_x = (idioms.widened(op, t) for t in (g, y, x))
@@ -119,7 +119,7 @@ def _through_norm(
 
 
 def _restated(op: Builder, pooled: Expr, like: Expr) -> Expr:
-    """States a shape that it has already. ONNX may infer another, and then refuse the model."""
+    """Reshapes to the shape it has already, lest ONNX infer another and refuse the model."""
     return idioms.reshape(op, pooled, idioms.shape_of(op, like))
 
 

@@ -200,7 +200,7 @@ def _block_sums(op: Builder, x: Expr, axis: int, blocks: idioms.Extent, block_si
 
 
 def _centered(op: Builder, codes: Expr, zero: Expr | None, axis: int = 0) -> Expr:
-    """`codes - zero` in floats. onnxruntime would fold a Cast of weights, and keep the result."""
+    """Computes `codes - zero` in floats, without a Cast that onnxruntime would fold and keep."""
     if zero is None or zero.rank > 1:
         steps = op.DequantizeLinear(codes, op(1.0))
         return steps if zero is None else steps - _real(op, zero)

@@ -19,7 +19,7 @@ Formula = Callable[[Builder, Expr, Expr, Expr, Total], Expr]
 
 
 def _reduction(*op_names: str) -> Callable[[Formula], Formula]:
-    """The formula sees `g` and `y` with the reduced axes kept, and `total` sums over those."""
+    """Registers a formula that sees `g` and `y` with the reduced axes kept, and sums by `total`."""
 
     def register(formula: Formula) -> Formula:
         @vjp(*op_names)
@@ -135,7 +135,7 @@ def reduce_prod(
 
 
 def _product_of_others(op: Builder, x: Expr, axes: Iterable[int]) -> Expr:
-    """Those before each element times those after it. `y / x` fails at zero and on underflow."""
+    """The product of all elements but each, without `y / x`, which fails at zero."""
     others = op(1, x)
     for axis in axes:
         before, after = (running_product(op, x, axis, True, reverse) for reverse in (False, True))

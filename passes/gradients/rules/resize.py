@@ -26,7 +26,7 @@ _REPEATING = {
         for rounding in ("round_prefer_floor", "round_prefer_ceil")
     ),
 }
-"""With these and a whole scale, the mode `nearest` repeats each element that many times."""
+"""The settings with which `nearest` repeats each element, given a whole scale."""
 
 
 @vjp("Resize")

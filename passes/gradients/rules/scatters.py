@@ -66,7 +66,7 @@ def _is_last(op: Builder, shape: Expr, indices: Expr, axis: int) -> Expr:
 def _extreme(
     op: Builder, g: Expr, y: Expr, x: Expr, indices: Expr, updates: Expr, axis: int
 ) -> tuple[Expr, Expr]:
-    """Ties share the gradient."""
+    """The gradients of a scatter by max or min, in which ties share the gradient."""
     stayed, won = op.Equal(x, y), op.Equal(updates, op.GatherElements(y, indices, axis=axis))
     ties = idioms.add_at(op, idioms.cast(op, stayed, g), indices, idioms.cast(op, won, g), axis)
     share = g / ties
@@ -77,7 +77,7 @@ def _extreme(
 def _product(
     op: Builder, g: Expr, y: Expr, x: Expr, indices: Expr, updates: Expr, axis: int
 ) -> tuple[Expr, Expr]:
-    """An update's slope is the product of the others. Zeros cannot be divided out, but counted."""
+    """The gradients of a scatter by product. Zeros are counted, as they cannot be divided out."""
     base, factors = idioms.widened(op, x), idioms.widened(op, updates)
 
     def combined(terms: Expr, reduction: str) -> Expr:

@@ -38,7 +38,7 @@ def dft(
 
 
 def _adjoint(op: Builder, g: Expr, n: Extent, axis: Extent, inverse: int) -> Expr:
-    """Of a complex transform of length `n`. The bins that `g` lacks count as zeros."""
+    """The adjoint of a complex transform of length `n`. The bins that `g` lacks count as zeros."""
     length, along = (k if isinstance(k, int) else op.Squeeze(k, [0]) for k in (n, axis))
     wide = idioms.widened(op, g)
     opposite = op.DFT(wide, length, along, inverse=not inverse)
@@ -47,7 +47,7 @@ def _adjoint(op: Builder, g: Expr, n: Extent, axis: Extent, inverse: int) -> Exp
 
 
 def _like_components(op: Builder, numbers: Expr, x: Expr) -> Expr:
-    """The real parts only, if `x` is real."""
+    """Drops the imaginary parts if `x` is real."""
     return op.Slice(numbers, [0], [idioms.extent(op, x, -1)], [-1])
 
 

@@ -19,7 +19,7 @@ Settings = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Window:
-    """Each list has an entry for each spatial axis."""
+    """The geometry of a sliding window. Each list has an entry for each spatial axis."""
 
     op: Builder
     kernel: Sequence[Extent]
@@ -28,13 +28,13 @@ class Window:
     wide: Sequence[Extent]
     narrow: Sequence[Extent]
     pads: Sequence[Extent]
-    """Of the wide tensor: all that go before, then all that go after. A negative one crops."""
+    """The wide tensor's pads: all before, then all after. A negative one crops."""
 
     @classmethod
     def between(
         cls, op: Builder, wide: Expr, narrow: Expr, kernel: Sequence[Extent], settings: Settings
     ) -> Self:
-        """With the pads that the node spells out. What auto_pad means depends on the op."""
+        """The window between two tensors, with the node's explicit pads but no `auto_pad`."""
         rank = len(kernel)
         explicit = settings["pads"] if settings["auto_pad"] == "NOTSET" else None
         return cls(
@@ -48,7 +48,7 @@ class Window:
         )
 
     def padded_by(self, totals: Sequence[Extent], auto_pad: str) -> Self:
-        """With each total split in two. SAME_UPPER puts the odd element after, all else before."""
+        """Splits each total into two pads. Only SAME_UPPER puts the odd element after."""
         rounding = int(auto_pad != "SAME_UPPER")
         before = [idioms.divided(total + rounding, 2) for total in totals]
         after = [total - pad for total, pad in zip(totals, before, strict=True)]
@@ -67,18 +67,18 @@ class Window:
 
     @property
     def spans(self) -> list[Extent]:
-        """From the window's first element to its last."""
+        """The length from the window's first element to its last."""
         return [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]
 
     @property
     def least_sizes(self) -> list[Extent]:
-        """Those of the wide tensor into which, once it is padded, one window just fits."""
+        """The least sizes of the wide tensor into which one window fits after padding."""
         rank = len(self.kernel)
         return [span - sum(self.pads[axis::rank]) for axis, span in enumerate(self.spans)]
 
     @property
     def fitting_taps(self) -> list[Extent]:
-        """onnxruntime rounds towards zero, so it keeps a sole window that hangs over the end."""
+        """The taps that fit, since onnxruntime keeps a sole window that hangs over the end."""
         taps = list(self.kernel)
         for axis, (least, size) in enumerate(zip(self.least_sizes, self.wide, strict=True)):
             if self.strides[axis] > 1 and not (isinstance(least, int) and least <= 1):
@@ -90,7 +90,7 @@ class Window:
 
     @property
     def covered(self) -> list[Extent]:
-        """From the start of the first window to the end of the last."""
+        """The length from the start of the first window to the end of the last."""
         steps = zip(self.narrow, self.strides, self.spans, strict=True)
         return [(count - 1) * stride + span for count, stride, span in steps]
 
@@ -111,7 +111,7 @@ class Window:
 
     @property
     def _is_even(self) -> bool:
-        """cuDNN takes no other pads."""
+        """Whether the pads are the same at both ends. cuDNN takes no others."""
         rank = len(self.kernel)
         return as_attribute(self.pads[:rank]) == as_attribute(self.pads[rank:])
 
@@ -172,7 +172,7 @@ class Window:
         return self.op.Conv(wide, filters, group=group, pads=pads, strides=strides, dilations=gaps)
 
     def _turned(self, filters: Expr, group: int) -> Expr:
-        """Mirrored, and with inputs and outputs exchanged within each group."""
+        """Mirrors the filters, and exchanges their inputs and outputs within each group."""
         op, back = self.op, [-1] * len(self.kernel)
         mirrored = op.Slice(filters, back, [-idioms.END] * len(back), self.axes, back)
         if group == 1:
@@ -191,7 +191,7 @@ def as_attribute(sizes: Sequence[Extent]) -> list[int] | None:
 
 
 def _regrouped(op: Builder, x: Expr, group: int) -> Expr:
-    """[batch, group * channel, ...] as [channel, group * batch, ...]."""
+    """Rearranges [batch, group * channel, ...] as [channel, group * batch, ...]."""
     if group == 1:
         return idioms.swap_axes(op, x, 0, 1)
     batch, channels, *image = idioms.extents(op, x)

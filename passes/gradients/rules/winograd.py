@@ -26,13 +26,16 @@ _OF_SPAN = np.linalg.inv(_evaluation(_SPAN)).T
 
 
 def gradients(op: Builder, g: Expr, x: Expr, w: Expr, margins: list[int]) -> tuple[Expr, Expr]:
-    """The input's gradient is `g`, with these margins, convolved with the turned filter."""
+    """The gradients of `x` and `w`.
+
+    The first convolves `g`, padded by `margins`, with `w` turned.
+    """
     filters, channels, *_ = idioms.extents(op, w)
     batch, size = idioms.extent(op, x, 0), _size(x)
     counts = [-(-length // _TILE) for length in size]
 
     def evaluated(image: Expr, before: list[int], span: int, matrix: np.ndarray) -> Expr:
-        """As [point, tile, channel]."""
+        """Evaluates each tile at the points, giving [point, tile, channel]."""
         height, width = padded = [(count - 1) * _TILE + span for count in counts]
         after = [n - m - pad for n, m, pad in zip(padded, _size(image), before, strict=True)]
         corners = grid(op, [batch, *counts], [height * width, _TILE * width, _TILE])

@@ -47,7 +47,7 @@ class CellGradients(NamedTuple):
     weight: Expr
     bias: Expr
     rest: Sequence[Expr]
-    """Of the op's inputs from the initial state on."""
+    """The gradients of the op's inputs from the initial state on."""
 
 
 def _join(op: Builder, *gates: Expr) -> Expr:
@@ -67,7 +67,7 @@ def simple(op: Builder, layer: Layer, *absent: None) -> CellGradients:
 
 
 def gru_reset_after(op: Builder, layer: Layer, *absent: None) -> CellGradients:
-    """With `linear_before_reset`, as PyTorch and cuDNN have it."""
+    """The gradients of a GRU with `linear_before_reset`, as PyTorch and cuDNN have it."""
     steps, (f, g), fed, recalled, g_h = layer
     update, reset, new, hn = gates_reset_after(op, f, g, fed, recalled)
     to_update, to_new = back(update, recalled.x - new.value), back(new, 1 - update.value)
@@ -87,7 +87,7 @@ def gru_reset_after(op: Builder, layer: Layer, *absent: None) -> CellGradients:
 
 
 def gru_reset_before(op: Builder, layer: Layer, *absent: None) -> CellGradients:
-    """The reset gate scales the state before its product, so each step needs two products."""
+    """The gradients of a GRU whose reset gate comes first, which takes two products a step."""
     steps, (f, g), fed, recalled, g_h = layer
     update, reset, new, parts = gates_reset_before(op, f, g, fed, recalled)
     h, (wz, wr, wn) = recalled.x, (part.weight for part in parts)

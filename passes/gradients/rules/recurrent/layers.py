@@ -47,7 +47,7 @@ def lstm(
 def quantized_lstm(
     op: Builder, g: Incoming, y: Outputs, *inputs: Any, **settings: Any
 ) -> Gradients:
-    """That of the float LSTM which it stands for."""
+    """The gradient of the float LSTM that the op stands for."""
     to_x, _, _, *others = as_results(
         lstm(op, g, y, *float_lstm_inputs(op, *inputs), layout=0, **settings)
     )

@@ -8,7 +8,7 @@ from acdc.ir.build.expr import Expr
 
 
 class Steps:
-    """Sequences are [step, batch, feature], in the order of processing, with their padding last."""
+    """The steps of one direction. Sequences are [step, batch, feature], with padding last."""
 
     def __init__(
         self, op: Builder, x: Expr, lengths: Expr | None, width: idioms.Extent, reverse: bool
@@ -26,11 +26,11 @@ class Steps:
         return idioms.filled(self._op, self._shape, fill, self.zero_state)
 
     def reordered(self, sequence: Expr) -> Expr:
-        """From the op's order to that of processing, or back."""
+        """Converts a sequence from the op's order to that of processing, or back."""
         return self._op.ReverseSequence(sequence, self._lengths) if self._reverse else sequence
 
     def unpadded(self, sequence: Expr) -> Expr:
-        """With zeros for the padding, which may hold anything."""
+        """Zeroes a sequence's padding, which may hold anything."""
         inside = self._times < self._op.Unsqueeze(self._lengths, [1])
         return self._op.Where(inside, sequence, 0) if self._padded else sequence
 
