@@ -103,7 +103,7 @@ class Kernel:
         return results
 
     def submit(self, *arguments: Any) -> Future[list[Any]]:
-        """Run it on another thread."""
+        """Runs the kernel on another thread, and returns a future."""
         return _POOL.submit(self, *arguments)
 
     def _plan(self, kinds: Hashable, arguments: Sequence[Any]) -> _Plan:
@@ -151,7 +151,7 @@ class Kernel:
         )
 
     def _note_fallback(self, model: ir.Model) -> None:
-        """onnxruntime itself moves a node to the CPU, without a word."""
+        """Logs a warning if the op falls back to the CPU, which onnxruntime does silently."""
         if not self._may_run_elsewhere:
             return
         provider = self._engine.provider
@@ -174,7 +174,7 @@ def sequence_types(session: ort.InferenceSession) -> dict[str, np.dtype[Any]]:
 
 @cache
 def _is_expanded(key: schemas.OpKey) -> bool:
-    """onnxruntime runs an op without a kernel by its function body, which may need every size."""
+    """Whether an op has no kernel, and so runs by a function body that may need every size."""
     return not any((kernel.domain, kernel.op_name) == key for kernel in runtime_kernels())
 
 

@@ -195,7 +195,7 @@ def _cases(
     engine: Engine,
     is_narrowed: bool,
 ) -> Cases:
-    """Inputs that suit the model as it was asked for."""
+    """The cases to compare on, with inputs that suit the model as it was asked for."""
     model = sized_like(compared, asked.model)
     own = {walk.name(value): value for value in fed(model)}
     given = feeds.checked(given, {walk.name(v): v for v in asked.model.graph.inputs} | own)

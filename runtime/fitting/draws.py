@@ -16,8 +16,10 @@ from acdc.runtime.judge.noise import StoredNoise
 
 _SHAPE = (1, 4, 32, 32)
 _SLIP = 320
-"""The ranks by which two sorted samples may part. Those of one distribution do in under one of
-10^10 trials, by Kolmogorov and Smirnov."""
+"""The most ranks by which two sorted samples may part.
+
+Two from one distribution exceed that in under one of 10^10 trials, by Kolmogorov and Smirnov.
+"""
 _ROUNDING = 0.01
 
 

@@ -91,13 +91,13 @@ class DeadEnd(NamedTuple):
 
 
 def first_obstacle(error: Error) -> str:
-    """Of those that a refusal lists."""
+    """The first of the obstacles that a refusal lists."""
     lines = [line.strip() for line in error.args[0].rpartition("of a repair:")[2].splitlines()]
     return re.sub(r" \(\S+ is denied\)$", "", lines[min(1, len(lines) - 1)])
 
 
 def open_sizes_error(runtime: str, model: ir.Model) -> FitError:
-    """Names the inputs: `--shape batch=1` may have been given, and have left other sizes open."""
+    """The error for a runtime that takes no open sizes, with a `--shape` for each such input."""
     flags = (
         f"--shape {x.name}={','.join(str(n) if isinstance(n, int) else '?' for n in x.shape)}"
         for x in fed(model)

@@ -14,7 +14,10 @@ from acdc.runtime.fitting.runners import Layer
 
 
 def forms_of(model: ir.Model, layers: Sequence[Layer]) -> set[str]:
-    """Of the nodes that give floats. A layer whose name is no node's stands for all of its op."""
+    """The forms of the float nodes that the runtime left to the CPU.
+
+    A layer whose name is no node's stands for all nodes of its op.
+    """
     nodes, shapes = list(walk.nodes(model.graph)), Shapes(model)
     named = {layer.name for layer in layers} & {node.name for node in nodes if node.name}
     unnamed = {layer.op for layer in layers if layer.name not in named}

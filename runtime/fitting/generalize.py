@@ -1,4 +1,4 @@
-"""From the nodes that failed and those that did not, the traits that make the difference."""
+"""Finds the traits that tell the nodes which failed from those that did not."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -10,12 +10,12 @@ from acdc.passes.config.values import TYPES
 Traits = frozenset[str]
 
 _COMMON = ("float", "opset=")
-"""Most nodes have these, so they explain little."""
+"""The traits that most nodes have, and that so explain little."""
 _UNUSUAL = frozenset(WORDS) - {"broadcast", "centered", "negative-axis", "several-axes"}
 
 
 def weakness(trait: str) -> int:
-    """A type or an unusual attribute is a likelier cause than a rank, or a value of an axis."""
+    """How unlikely a trait is as a cause: a type is likelier than a rank or an axis."""
     if trait == _COMMON[0] or trait.startswith(_COMMON[1]):
         return 5
     if trait in TYPES or trait in WORDS or trait.startswith(("to=", "scalar=", "outputs=")):
@@ -54,7 +54,7 @@ def explanations(failing: Collection[Traits], passing: Collection[Traits]) -> li
 
 
 def _modes(traits: Traits) -> Traits:
-    """Those that were set, and are not the default. A rank alone is seldom the whole cause."""
+    """The traits that name a mode or an unusual setting, since a rank alone is seldom a cause."""
     named = (one for one in traits if "=" in one and one.partition("=")[0] in traits)
     return frozenset(one for one in named if weakness(one) == 1) | traits & _UNUSUAL
 

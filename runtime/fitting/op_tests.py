@@ -23,9 +23,9 @@ class OpTest(NamedTuple):
     opset: int
     arrays: dict[str, Any]
     fed: tuple[str, ...]
-    """The other arrays are stored."""
+    """The names of the arrays that are fed. The others are stored."""
     pattern: tuple[onnx.NodeProto, ...] = ()
-    """All the nodes, if it has others around it. Without a remedy, they are a group."""
+    """All the nodes, if the op has others around it. Without a remedy, they are a QDQ group."""
     remedy: str = ""
     """For a pattern: a form to deny, or a key of [policy] to set."""
 
@@ -51,7 +51,7 @@ class OpTest(NamedTuple):
 
 
 def usual() -> Iterator[OpTest]:
-    """From `forms.txt`."""
+    """Yields the tests in `forms.txt`, which has the nodes that exporters usually write."""
     for line in files(__package__).joinpath("forms.txt").read_text(encoding="utf-8").splitlines():
         if line and not line.startswith("#"):
             given, call, *remedy = line.split(" | ")
@@ -85,7 +85,7 @@ def _drawn(info: onnx.ValueInfoProto, random: np.random.Generator) -> Any:
 
 
 def standard() -> Iterator[OpTest]:
-    """With the first input fed, and with all but the integers."""
+    """Yields the standard's node tests, with the first input fed and with all but integers."""
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings(action="ignore"):
@@ -120,6 +120,6 @@ def in_other_types(test: OpTest) -> Iterator[OpTest]:
 
 
 def _whole(x: Any, dtype: Any) -> Any:
-    """No integer is zero, since it may be a divisor."""
+    """Converts floats to bools, or to integers that are never zero, since they may divide."""
     numbers = np.ceil(np.abs(np.nan_to_num(x).clip(-9, 9)) * 2 + 0.1) * np.where(x < 0, -1, 1)
     return np.asarray(x > 0 if dtype == np.bool_ else numbers, dtype)

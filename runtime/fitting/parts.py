@@ -17,7 +17,7 @@ from acdc.runtime.judge.reference import Arrays, Case, Reference
 
 _USUAL_RANKS = range(1, 5)
 _PERTURBED_RUNS = 3
-"""Parts are many, and a false alarm in one only misleads the search."""
+"""The perturbed runs for a part: few, since a false alarm only misleads the search."""
 _PLAIN = Engine()
 
 
@@ -30,26 +30,26 @@ def has_open_sizes(model: ir.Model) -> bool:
 
 
 def feeds_for(model: ir.Model, inputs: Arrays) -> dict[str, Any]:
-    """In its types and its order, and none for a weight."""
+    """The inputs that a model must be fed, in its types and its order."""
     return inputs_of(model, {name: inputs[name] for name in map(walk.name, fed(model))})
 
 
 def case_of(model: ir.Model, inputs: Arrays, engine: Engine = _PLAIN) -> Case:
-    """In which the model is its own reference."""
+    """A case in which the model is its own reference."""
     reference = Reference(model.clone(), engine)
     reference.perturbed_runs = _PERTURBED_RUNS
     return reference.case(feeds_for(model, inputs))
 
 
 def declare_outputs(model: ir.Model, case: Case) -> None:
-    """As they were in that case. Some runtimes refuse an output without a type."""
+    """Declares the outputs as they were in a case. Some runtimes refuse one without a type."""
     for value, y in zip(model.graph.outputs, case.expected.values(), strict=True):
         value.type, value.shape = ir.TensorType(ir.DataType.from_numpy(y.dtype)), ir.Shape(y.shape)
 
 
 class Part(NamedTuple):
     nodes: list[ir.Node]
-    """Of the whole."""
+    """Its nodes, as they are in the whole model."""
     model: ir.Model
     case: Case
 
@@ -72,21 +72,21 @@ class Whole:
         return {**self._inputs, **reference.run(self._inputs)}
 
     def forget_values(self) -> None:
-        """They are many times the model's size, and are computed again if need be."""
+        """Frees the inner values, which are large, and are computed again if need be."""
         vars(self).pop("_values", None)
 
     def is_usual(self, value: ir.Value) -> bool:
-        """Whether any runtime can take it as an input, so that a cut there adds no fault."""
+        """Whether any runtime can take a value as an input, so that a cut there adds no fault."""
         x = self._values.get(walk.name(value))
         is_float = isinstance(x, np.ndarray) and x.dtype == np.float32 and value in self.varying
         return is_float and self._true(value).size > 1 and self._true(value).ndim in _USUAL_RANKS
 
     def ends(self, node: ir.Node) -> bool:
-        """Whether a part may end with it."""
+        """Whether a part may end with this node."""
         return any(y.is_graph_output() or self.is_usual(y) for y in node.outputs if y.name)
 
     def part(self, chosen: Sequence[ir.Node], is_closed: bool) -> Part:
-        """It grows backwards to values that are tensors, and `usual` ones if it `is_closed`."""
+        """The part with these nodes, grown back to tensors, and to usual ones if `is_closed`."""
 
         def can_cut(value: ir.Value) -> bool:
             is_tensor = isinstance(self._values.get(walk.name(value)), np.ndarray)
@@ -118,7 +118,7 @@ class Whole:
         return value.is_graph_output() or any(user not in own for user in users)
 
     def _outermost(self, node: ir.Node) -> ir.Node | None:
-        """None for a node in a body: whether its holder is in the part is not worth knowing."""
+        """The node if it is in the main graph, or None if it is in a body."""
         return node if node.graph is self.model.graph else None
 
     def _true(self, value: ir.Value) -> Any:
@@ -126,7 +126,10 @@ class Whole:
         return self._values[walk.name(value)] if tensor is None else tensor.numpy()
 
     def _declare(self, value: ir.Value, original: ir.Value) -> None:
-        """A size that is open in the whole stays open, since that may be the fault."""
+        """Declares a part's value.
+
+        A size that is open in the whole stays open: it may be the fault.
+        """
         x, proven = self._true(original), self.shapes.declaration(original)
         dtype = self.shapes[original].dtype or ir.DataType.from_numpy(x.dtype)
         value.type = ir.TensorType(dtype)

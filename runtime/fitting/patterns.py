@@ -26,7 +26,7 @@ _PERMITTED = {"approximate": True, "break_qdq": True}
 
 
 def mended_for(pattern: OpTest, table: Document, trials: Trials) -> Document:
-    """With the pattern's remedy, if the pattern is wrong by this table, and right with that."""
+    """Adds the pattern's remedy to the table, if the pattern is right only with it."""
     mended = copy.deepcopy(table)
     if pattern.remedy in KEYS:
         mended["policy"][pattern.remedy] = True
@@ -40,7 +40,7 @@ def mended_for(pattern: OpTest, table: Document, trials: Trials) -> Document:
 
 
 def _is_right(pattern: OpTest, table: Document, trials: Trials) -> bool | None:
-    """None if the table cannot be met."""
+    """Whether the pattern runs right under this table, or None if the table cannot be met."""
     runtime = Runtime.read(table["runtime"] | {"allow": []}, Path())  # --op measures only some
     config = Config(policy=read_policy(table["policy"], "[policy]"), runtime=runtime)
     proto = onnx.shape_inference.infer_shapes(pattern.model())

@@ -37,14 +37,14 @@ _OPSETS = (13, 17, 21, 23)
 _CONVERTING = default_pipeline().only("raise_opset", "opset")
 _RANKS = (4, 5, 6)
 _BASIC = ("Conv", "Sigmoid")
-"""They show a limit on opsets, whichever ops are measured."""
+"""The ops that are always tried for a limit on opsets, whichever are measured."""
 _LOGIC = {"And", "Not"}
 _FLOAT = ir.DataType.FLOAT
 _AT_BORDERS = {*families.VIEWS, "Cast"}
 _NEVER_AVOIDED = {*families.VIEWS, *QUANTIZERS}
 _RETYPED_PER_OP = 3
 _HOPELESS = 6
-"""An op whose first forms all fail is given up. The usual ones come first."""
+"""An op is given up once so many of its first, most usual forms have all failed."""
 _SELDOM = 0.25
 """A type or a rank whose models pass less often than this is ruled out altogether."""
 
@@ -54,7 +54,7 @@ class Finding(NamedTuple):
     traits: Traits
     passed: bool
     floats: frozenset[ir.DataType] = frozenset()
-    """The types of those that it takes or gives."""
+    """The float types that the node takes or gives."""
     is_on_cpu: bool = False
     needs_defaults: bool = False
 
@@ -115,7 +115,7 @@ def _judged_in(group: OpTest) -> set[str]:
 
 
 def _of_groups(trials: Trials, groups: Iterable[OpTest], opset: int) -> list[Finding]:
-    """A group's failure is not held against a node whose form is right in another."""
+    """Measures QDQ groups. A failure does not count against a form that is right in another."""
     found: list[Finding] = []
     for group in groups:
         if (model := _in_opset(group, opset)) is None:
@@ -130,7 +130,7 @@ def _of_groups(trials: Trials, groups: Iterable[OpTest], opset: int) -> list[Fin
 
 
 def _uses_cpu(trials: Trials, test: OpTest, opset: int) -> bool:
-    """Just after its run. Views and casts of another op come of how a model of one node is fed."""
+    """Whether the latest run left the op to the CPU. Views and casts around it do not count."""
     if all(layer.op in _AT_BORDERS - {test.op} for layer in trials.on_cpu):
         return False
     usual = op_tests.USUAL_OPSET  # kernels for later ones follow only slowly
@@ -140,7 +140,7 @@ def _uses_cpu(trials: Trials, test: OpTest, opset: int) -> bool:
 
 
 def _avoided(found: Iterable[Finding]) -> list[str]:
-    """Of the nodes on float32 that were right. Integers are mostly sizes, which suit the host."""
+    """The forms on float32 that ran right, but on the CPU. Integers suit the host anyway."""
     sides: dict[str, dict[bool, set[Traits]]] = defaultdict(lambda: {False: set(), True: set()})
     integral: dict[str, set[Traits]] = defaultdict(set)
     for one in (one for one in found if one.passed and one.op not in _NEVER_AVOIDED):
@@ -158,7 +158,7 @@ def _avoided(found: Iterable[Finding]) -> list[str]:
 
 
 def _latest_opset(trials: Trials, usual: Sequence[OpTest]) -> int:
-    """The last before one in which some of the usual nodes stop working."""
+    """The last opset before one in which some of the usual nodes stop working."""
     firsts = {test.op: test for test in reversed(usual)}
 
     def is_right(test: OpTest, opset: int) -> bool | None:
@@ -179,7 +179,7 @@ def _latest_opset(trials: Trials, usual: Sequence[OpTest]) -> int:
 
 
 def _measured(trials: Trials, candidates: Iterable[OpTest], opset: int) -> Iterator[Finding]:
-    """One of each form. What onnxruntime does not run, or the opset cannot express, is skipped."""
+    """Measures one test of each form, if onnxruntime runs it and the opset can express it."""
     seen = set()
     for test in candidates:
         if (model := _in_opset(test, opset)) is None:
@@ -241,7 +241,10 @@ def _document(runner: Runner, opset: int, found: list[Finding]) -> dict[str, Any
     found = [finding for finding in found if finding.op in allowed]
 
     def is_seldom(trait: str) -> bool:
-        """Codes that only quantizers take are still a type that the runtime has."""
+        """Whether a trait's models seldom pass.
+
+        Codes that only quantizers take count as passing.
+        """
         own = [finding for finding in found if trait in finding.traits]
         if trait in ("int8", "uint8") and any(f.passed and f.op in QUANTIZERS for f in own):
             return False
@@ -249,7 +252,7 @@ def _document(runner: Runner, opset: int, found: list[Finding]) -> dict[str, Any
         return len(verdicts) > 2 and sum(verdicts) < _SELDOM * len(verdicts)
 
     def is_lacking_rank(rank: int) -> bool:
-        """Nothing can replace a Reshape, so without it only a limit on ranks is of use."""
+        """Whether the runtime lacks a rank, as it does if Reshape fails on it."""
         views = [f.passed for f in found if f.op == "Reshape" and f"rank={rank}" in f.traits]
         return is_seldom(f"rank={rank}") or (bool(views) and not any(views))
 

@@ -61,7 +61,7 @@ def remedies(blamer: Blamer, blame: Blame | None) -> Iterator[Rules]:
 
 
 def _forms(blamer: Blamer, culprit: ir.Node) -> Iterator[OpForm]:
-    """Other nodes of the op are tried too, so that those which work may stay."""
+    """Yields the forms to deny, which spare the other nodes of the culprit's op that work."""
     whole = blamer.whole
     own = traits(culprit, whole.shapes)
     kinds = {

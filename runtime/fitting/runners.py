@@ -26,7 +26,7 @@ _IN_CHILD = "ACDC_IN_ADAPTER"
 _STARTUP = 300
 """The seconds that importing a runtime may take."""
 _KEPT = 2000
-"""The characters at the end of a runtime's messages, where the cause tends to be."""
+"""How many characters are kept from the end of a runtime's messages, where the cause is."""
 
 Arrays = Mapping[str, Any]
 
@@ -37,21 +37,21 @@ class Fault(Exception):
         self.kind, self.detail = kind, " ".join(click.unstyle(detail).split())
 
     def is_like(self, other: "Fault") -> bool:
-        """A message's numbers hold the time of day. Those of a wrong output are the fault."""
+        """Whether two faults are the same. Numbers count only in those of a wrong output."""
         idle = r"\d+" if self.kind != DIFFERS else ""
         plain = (re.sub(idle, "", fault.detail) for fault in (self, other))
         return self.kind == other.kind and len(set(plain)) == 1
 
 
 class Layer(NamedTuple):
-    """As a runtime calls it. Its converter may have made it of other nodes."""
+    """A layer as a runtime names it. Its converter may have made it of other nodes."""
 
     op: str
     name: str
 
 
 class Runner(ABC):
-    """It works inside a `with` block, which no process and no file of it outlives."""
+    """Runs models elsewhere, inside a `with` block that no process or file of it outlives."""
 
     name: str
     version = ""
@@ -64,17 +64,17 @@ class Runner(ABC):
 
     @abstractmethod
     def run(self, model: Path, inputs: Arrays, outputs: Sequence[str], seconds: float) -> list[Any]:
-        """Raises a Fault. The model's folder is its to write in."""
+        """Runs a model, in whose folder it may write. Returns its outputs, or raises a Fault."""
 
     @contextmanager
     def folder(self) -> Iterator[Path]:
-        """A temporary one, for a model to run."""
+        """Yields a temporary folder for a model to run in."""
         parent = self._workspace.folder
         with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as folder:
             yield Path(folder)
 
     def close(self) -> None:
-        """The next run starts afresh."""
+        """Stops the process, so that the next run starts afresh."""
         self._workspace.stop()
 
     def start(self) -> None:
@@ -126,7 +126,7 @@ def chosen(
 
 
 def _interpreter(given: Path) -> Path:
-    """Links stay, since a virtual environment's interpreter is one."""
+    """The interpreter that `--python` names. Links stay, since a virtual environment's is one."""
     places = [given / "bin", given / "Scripts", given] if given.is_dir() else []
     found = (shutil.which("python", path=place) for place in places)
     if (program := next(filter(None, found), None) or shutil.which(given)) is None:
@@ -219,7 +219,7 @@ class Command(Runner):
 
 
 def write_arrays(path: Path, arrays: Arrays) -> None:
-    """As `numpy.savez`, whose own keywords could not be names."""
+    """Writes an .npz file. Unlike `numpy.savez`, it takes any name for an array."""
     with zipfile.ZipFile(path, "w") as archive:
         for name, x in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

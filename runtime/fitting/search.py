@@ -35,11 +35,11 @@ _REWRITES, _AGAINST_THE_TABLE = 8, 2
 """How often one of the user's nodes may be blamed again, and one that the table has no way for."""
 _ROUNDS_OF_FALLBACKS = 3
 _SHARE_OF_TABLE = 0.4
-"""Of the time. A table may rule out more than it must, and so lead the search astray."""
+"""The share of the time for a search from the table, which may rule out too much."""
 
 
 class _Hopeless(Exception):
-    """Going back to try other remedies would only use the time up."""
+    """Ends a search, since going back to try other remedies would only use the time up."""
 
 
 def fit(
@@ -51,7 +51,7 @@ def fit(
     data: RealData | None,
     engine: Engine,
 ) -> tuple[Result, Options]:
-    """The result that ran right, and the options that give it."""
+    """Fits a model to a runtime. Returns the result that ran right, and its options."""
     engine = replace(engine, optimize=False, heartbeat=trials.heartbeat)
     pipeline = watched(pipeline, lambda *_: trials.heartbeat())
     trials.end_at(1)
@@ -78,7 +78,7 @@ def fit(
 
 
 def _table_for(runner: Runner) -> list[str]:
-    """That of its major version, if there are several."""
+    """The runtime's shipped table, if any: that of its major version, if there are several."""
     names = (runner.name + runner.version.partition(".")[0], runner.name)
     return [name for name in names if name in targets.shipped() and runner.version][:1]
 
@@ -104,7 +104,7 @@ class _Search:
         self._blamed: DeadEnd | None = None
 
     def compiled(self, rules: Rules, obstacles: list[str]) -> Result | None:
-        """None if the rules cannot be met, or give a model that has been tried."""
+        """Rewrites under these rules. None if they cannot be met, or give a model tried before."""
         self._trials.time_left()
         try:
             result = compile_model(self._source, with_policy(self._options, rules), self._pipeline)
@@ -128,7 +128,7 @@ class _Search:
         return result
 
     def run_first(self, starts: Sequence[Rules]) -> tuple[Result, Options] | None:
-        """From the first rules that can be met."""
+        """Searches from the first of these rules that can be met."""
         for rules in starts:
             if result := self.compiled(rules, []):
                 return self.run(rules, result)
@@ -137,7 +137,7 @@ class _Search:
     def run(
         self, rules: Rules, result: Result, earlier: Sequence[DeadEnd] = ()
     ) -> tuple[Result, Options] | None:
-        """`earlier` are the faults on the way to these rules."""
+        """Runs a result, and tightens the rules until it is right. `earlier` has past faults."""
         trials, model = self._trials, self._checker.compared(result)
         trials.say(f"Running {len([*walk.nodes(model.graph)])} nodes on {self._name}")
         with trials.of_the_whole():
@@ -188,7 +188,7 @@ class _Search:
         return None
 
     def _off_the_cpu(self, rules: Rules, result: Result) -> tuple[Rules, Result]:
-        """From a result that is right. A replacement may bring in other ops that fall back."""
+        """Tries to leave fewer layers to the CPU, starting from a result that is right."""
         trials, best = self._trials, (rules, result)
         fewest = len(trials.on_cpu)
         with suppress(OutOfTime):
@@ -207,7 +207,7 @@ class _Search:
     def _without_those_ops(
         self, rules: Rules, result: Result, dead_end: DeadEnd, earlier: Sequence[DeadEnd]
     ) -> tuple[Result, Options] | None:
-        """Some random ops can be spelled with another."""
+        """Denies the random ops at fault, since some can be expressed by another."""
         self._latest, nodes = dead_end, dead_end.nodes or self._checker.drawing(result)
         self._trials.say(f"It {dead_end.fault.kind} {dead_end.place}")
         stricter = joined(rules, {"deny": [ops.name_of(node) for node in nodes]})
@@ -226,7 +226,7 @@ class _Search:
         blame: Blame | None,
         obstacles: list[str],
     ) -> Iterator[tuple[Rules, Result]]:
-        """Each remedy is tried on the small part first. Those that cure it come first."""
+        """Yields each remedy with its result, first those that cure the small part."""
         detours = []
         for more in remedies(blamer, blame):
             if joined(rules, more) == rules:
@@ -245,7 +245,7 @@ class _Search:
     def _cures(
         self, blame: Blame, options: Options, more: Rules, obstacles: list[str]
     ) -> bool | None:
-        """None if it changes nothing in the part, or nothing about its fault."""
+        """Whether a remedy cures the part, or None if it changes neither it nor its fault."""
         setting, policy = blame.setting, options.policy()
         proto = save.whole_proto(setting.model)
         try:

@@ -2,12 +2,12 @@
 
 _MARGIN = 10
 _OVERHEAD = 20
-"""The work that any run is, however small its model. Unless it shows slower, a unit takes 1 s."""
+"""The units of work of any run, however small. At first, a unit is taken to need 1 s."""
 _LEAST = 10
 
 
 def work_of(nodes: int, size: int) -> float:
-    """`size` counts the bytes of the model, and of its inputs and outputs."""
+    """A run's units of work. `size` has the bytes of the model, its inputs and its outputs."""
     return _OVERHEAD + nodes / 10 + size / 2**20
 
 
@@ -16,9 +16,9 @@ class AdaptiveTimeout:
         self._pace = self._most_work = 0.0
 
     def note(self, work: float, seconds: float) -> None:
-        """Of a run that gave its outputs."""
+        """Records the time of a run that gave its outputs."""
         self._pace, self._most_work = max(self._pace, seconds / work), max(self._most_work, work)
 
     def seconds(self, work: float) -> float:
-        """A compiler's time may grow faster than its model, so a new record gets more."""
+        """The time to allow. A record amount of work gets more, as compilers are not linear."""
         return max(_MARGIN * self._pace * work, _LEAST if work <= self._most_work else work)

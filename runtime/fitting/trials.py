@@ -25,7 +25,7 @@ from acdc.runtime.judge.reference import Arrays, Case
 from acdc.runtime.judge.tally import Tally, succeeded
 
 TIME_LIMIT = 600
-"""The default, in seconds."""
+"""The default limit, in seconds."""
 _SILENCE = 10
 """The seconds after which a run is worth a line of progress."""
 _SIMPLEST = """<ir_version: 7, opset_import: ["": 13]>
@@ -41,17 +41,18 @@ class OutOfTime(Exception):
 
 class Trials:
     def __init__(self, runner: Runner, limit: float, progress: bool) -> None:
-        """The limit holds once `end_at` is called."""
+        """Takes a `limit` in seconds, which holds once `end_at` is called."""
         if not limit > 0:
             raise Error("--time-limit must be above zero.")
         self.runner, self.limit, self.count = runner, limit, 0
         self._works, self._count_at_start = False, 0
         self.tally = Tally()
-        """Of the latest model's cases."""
+        """The verdicts on the latest model's cases."""
         self.precision: Precision | None = None
-        """The runtime's own. At the latest, it is measured when an output first differs."""
+        """The runtime's precision, which is measured when an output first differs, if not before.
+        """
         self.on_cpu: Sequence[Layer] = ()
-        """What the latest model left there."""
+        """The layers that the latest model left to the CPU."""
         self.skipped = 0
         """The cases of the latest model for which there was no time."""
         self._start, self._progress = time.monotonic(), progress
@@ -59,12 +60,12 @@ class Trials:
         self._timeout = AdaptiveTimeout()
 
     def end_at(self, share: float) -> None:
-        """Of the limit, counted from the start."""
+        """Sets the deadline at this share of the limit, counted from the start."""
         self._deadline = self._start + self.limit * share
 
     @contextmanager
     def of_the_whole(self) -> Iterator[None]:
-        """No earlier model has a say in its verdict, and it may take all the time that is left."""
+        """Runs the whole model in a fresh process, with all the time that is left."""
         if self.count > self._count_at_start:
             self.runner.close()
         self._count_at_start, share = self.count, self._deadline
@@ -80,7 +81,7 @@ class Trials:
             print(f"{self._said - self._start:4.0f} s  {printable(line)}", file=sys.stderr)
 
     def heartbeat(self) -> None:
-        """For acdc's own long steps, which the limit holds for too."""
+        """Checks the time limit and reports progress, during acdc's own long steps."""
         self.time_left()
         self._report_life("Rewriting, and computing the right outputs")
 
@@ -91,7 +92,7 @@ class Trials:
     def fault(
         self, model: ir.Model, cases: Sequence[Case], allowed: Precision = FAST_FLOAT32
     ) -> Fault | None:
-        """On the first case that shows one, which is then `self.case`."""
+        """Runs a model on the cases. Returns the first fault, whose case is then `self.case`."""
         self.count += 1
         self._report_life(f"Run {self.count}, of {len(model.graph)} nodes")
         self.tally, outputs = Tally(), list(map(walk.name, model.graph.outputs))
@@ -125,7 +126,7 @@ class Trials:
         return None
 
     def outputs(self, model: ir.Model, inputs: Arrays) -> list[Any]:
-        """Of one run, unjudged. Raises a Fault."""
+        """The outputs of one run, unjudged. Raises a Fault."""
         self.count += 1
         with self._saved(model) as run:
             found = run(inputs)
@@ -181,13 +182,13 @@ class Trials:
             yield run
 
     def _has_slowed(self, work: float, waited: float) -> bool:
-        """The simplest model shows how fast the runtime and the machine are just now."""
+        """Whether the machine has become slower, as a run of the simplest model shows."""
         with suppress(Fault), self._saved(_simplest("Relu"), may_hang=False) as run:
             run({"x": _SIMPLE_INPUT})
         return self._timeout.seconds(work) > 1.5 * waited
 
     def require_working(self) -> None:
-        """If the simplest models fail too, the set-up is to blame, and no node."""
+        """Raises if the simplest models fail too, since then the set-up is to blame."""
         for model in map(_simplest, ("Relu", "Sigmoid")):
             if self._works:
                 return

@@ -35,7 +35,7 @@ class Contents:
     def __init__(self, folder: Folder | None, has_head: bool = False) -> None:
         self.folder, self.has_head = folder, has_head
         self.models: dict[Path, Path | None] = {Path(names.MODEL): None}
-        """Those that are written anew, each with its source."""
+        """The models that are written anew, each with its source."""
         self.others: dict[Path, Item] = {}
         if folder is not None:
             own = ModelFiles(folder)
@@ -44,7 +44,7 @@ class Contents:
             self._add(folder.root, {*own.files} - {*(own.of_sentences if has_head else ())})
 
     def take(self, source: Path, globs: Sequence[str]) -> None:
-        """Those files of another folder, in place of the model's own."""
+        """Takes the matching files of another folder, in place of the model's own."""
         if self.folder is not None:
             for file in names.found(self.folder.root, globs):
                 self.others.pop(file.relative_to(self.folder.root), None)
@@ -57,13 +57,13 @@ class Contents:
         return texts.read_table(item.source)
 
     def change(self, name: Path, changes: Mapping[str, Any]) -> None:
-        """In a file of settings. A key whose value is None goes."""
+        """Changes keys in a file of settings, and removes those whose new value is None."""
         merged, item = self.settings(name) | dict(changes), self.others.get(name)
         kept = {key: x for key, x in merged.items() if x is not None or key not in changes}
         self.others[name] = Item(item.source if item else None, json.dumps(kept, indent=2))
 
     def declare(self, changes: Mapping[str, Any], pooling: str | None) -> None:
-        """What was trained, in those settings that the folder has."""
+        """Records what was trained in those files of settings that the folder has."""
         if changes and Path(names.CONFIG) in self.others:
             self.change(Path(names.CONFIG), changes)
         if not (pooling and self.folder and (sentences := Sentences.of(self.folder.root))):
@@ -77,7 +77,7 @@ class Contents:
 
 
 def _pooling_changes(config: Mapping[str, Any], pooling: str) -> dict[str, Any]:
-    """In the spelling that the file has: one key, or a flag for each way."""
+    """The changes that select a pooling, in the file's own style: one key, or a flag for each."""
     flag = _POOLING_FLAGS[pooling]
     if "pooling_mode" in config:
         return {"pooling_mode": re.sub("_tokens?", "", flag)}

@@ -36,7 +36,7 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Description:
-    """Of the value `output`. A folder's architecture may have layers that the export lacks."""
+    """Describes a model by its `output`. The folder's architecture may have further layers."""
 
     model: ir.Model
     output: str
@@ -49,7 +49,7 @@ class Description:
 
     @cached_property
     def inputs(self) -> dict[str, ir.Value]:
-        """Those that must be fed."""
+        """The inputs that must be fed."""
         return {walk.name(v): v for v in self.model.graph.inputs if not v.is_initializer()}
 
     @cached_property
@@ -96,7 +96,7 @@ class Description:
         return last if isinstance(last, int) and last > 0 else None
 
     def _gives_scores(self) -> bool | None:
-        """False if it gives features."""
+        """Whether the output holds scores (True) or features (False), or None if it is unclear."""
         if exporters.names_scores(self.output) or exporters.names_features(self.output):
             return exporters.names_scores(self.output)
         if self._has_words or (self.width and self.width == len(self.classes)):

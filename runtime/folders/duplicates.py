@@ -40,7 +40,7 @@ class Duplicate(NamedTuple):
 
 
 def duplicates(model: ir.Model, other: ir.Model, wanted: Container[str]) -> dict[str, Duplicate]:
-    """For each store of `other`, its equal in `model`. For the `wanted` there must be no doubt."""
+    """Maps each store of `other` to its equal in `model`. Raises if a `wanted` one is in doubt."""
     contents, found = TensorIndex[str](), {}
     for store in stores(model):
         if not store.tensor.dtype.is_string():

@@ -18,8 +18,9 @@ _KEYS_OF_A_MODEL = {"model_type", "architectures", "id2label", "problem_type"}
 
 
 class ExistingFiles:
-    """`spared` has the real paths of the files that the run reads, or writes for other flags.
+    """The files in an output folder, and what becomes of them.
 
+    `spared` has the real paths of the files that the run reads, or writes for other flags.
     `unrecorded` finds the files of an earlier result that no record lists.
     """
 
@@ -38,7 +39,7 @@ class ExistingFiles:
         self._by_folder: dict[Path, Owners] = {}
 
     def check(self) -> None:
-        """What not even --overwrite allows."""
+        """Raises for what not even --overwrite allows."""
         for target in self._targets:
             folder = next(parent for parent in target.parents if parent.exists())
             atomic.check_folder(folder)
@@ -54,13 +55,13 @@ class ExistingFiles:
 
     @cached_property
     def foreign(self) -> list[Path]:
-        """What would be lost, and is not as acdc left it."""
+        """The files that would be lost, and are not as acdc left them."""
         files = {*self._replaced, *self._rivals, *(f for f in self._freed if f in self._record)}
         return sorted(f for f in files if not self._is_unchanged(f) and not self._was_written(f))
 
     @cached_property
     def stale(self) -> list[Path]:
-        """What goes, unless a new file takes its place."""
+        """The files to remove, since no new file takes their place."""
         others = (file for file in self._earlier if not _DATA_FILE.search(file.name))
         unread = (file for file in others if not self._owners(file.parent).reader(file))
         return sorted({*self._rivals, *unread, *self._freed} - {*self._targets})
@@ -82,7 +83,7 @@ class ExistingFiles:
         return sorted({*self._rival_settings(), *self._rival_models()} - {*self._targets})
 
     def _rival_settings(self) -> Iterator[Path]:
-        """Loaders read the files of a group together, so an old one would spoil the new ones."""
+        """Yields old settings that a loader would read together with the new ones."""
         contents, config = self._contents, self._output / names.CONFIG
         of_the_model = (*names.SETTINGS, *names.SENTENCES, *names.OTHER_WEIGHTS)
         for globs in (names.TOKENIZER, names.PROCESSOR, of_the_model):
@@ -91,7 +92,7 @@ class ExistingFiles:
                 yield from names.found(self._output, globs)
 
     def _rival_models(self) -> Iterator[Path]:
-        """Those that a loader would take in the place of a new one."""
+        """Yields the old models that a loader would take in the place of a new one."""
         trained = set(map(names.without_precision, self._contents.models))
         globs = ("*.onnx", "onnx/*.onnx") if self._contents.others else ()
         for model in names.found(self._output, globs):
@@ -146,7 +147,7 @@ class ExistingFiles:
 
 
 def _is_a_models(config: Path) -> bool:
-    """Many programs have a config.json."""
+    """Whether a config.json describes a model. Many other programs have one too."""
     with suppress(Error):
         return not _KEYS_OF_A_MODEL.isdisjoint(texts.read_table(config))
     return False

@@ -15,7 +15,7 @@ from acdc.runtime.folders.joining import join
 
 
 class Export:
-    """An encoder and its decoder are one `model`."""
+    """A loaded export, in which an encoder and its decoder are one `model`."""
 
     def __init__(self, source: load.Given) -> None:
         self.path = load.path_of(source)

@@ -27,11 +27,11 @@ class Folder:
     trained: tuple[Path, ...]
     """One model, or an encoder and its decoder. For a rewrite, every model."""
     followers: tuple[Path, ...] = ()
-    """Other forms of that decoder, which must get the same weights."""
+    """Other variants of that decoder, which must get the same weights."""
 
     @classmethod
     def of(cls, path: Path) -> Self:
-        """From the folder, or from a model in it."""
+        """Finds the models to train, given the folder or a model in it."""
         if not path.exists() and ".onnx" not in path.name:
             with in_file(path):
                 raise Error(
@@ -53,7 +53,7 @@ class Folder:
 
     @classmethod
     def with_every_model(cls, root: Path) -> Self:
-        """Without the variants of one that is there: `NAME_quantized.onnx`, `NAME.init.onnx`."""
+        """Lists every model but the variants of another, such as `NAME_quantized.onnx`."""
         files, named = _models_in(root), _main_name(root)
 
         def is_variant(file: Path) -> bool:
@@ -68,7 +68,7 @@ class Folder:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """That of transformers, or what onnxruntime-genai's says of it."""
+        """The config of transformers, or as much of it as onnxruntime-genai's settings have."""
         if (self.root / CONFIG).exists():
             return texts.read_table(self.root / CONFIG)
         return {"max_position_embeddings": self.genai.get("context_length")}
@@ -80,7 +80,7 @@ class Folder:
 
     @property
     def has_settings(self) -> bool:
-        """Without any, it is just where the model lies."""
+        """Whether it has settings. Without any, it is just where the model lies."""
         return _has_settings(self.root)
 
     @property

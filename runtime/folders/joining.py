@@ -12,7 +12,7 @@ _STATES, _THEIR_MASK = "encoder_hidden_states", "encoder_attention_mask"
 
 
 def join(encoder: ir.Model, decoder: ir.Model) -> ir.Model:
-    """It takes the encoder's inputs and `decoder_input_ids`. Both models are used up."""
+    """Joins both models, which it consumes, into one that also takes `decoder_input_ids`."""
     graph, taken = decoder.graph, {value.name: value for value in decoder.graph.inputs}
     if not {_STATES, exporters.TOKENS} <= taken.keys():
         raise Error(f"its decoder must take {_STATES!r} and {exporters.TOKENS!r}, as optimum's do.")
@@ -46,7 +46,7 @@ def join(encoder: ir.Model, decoder: ir.Model) -> ir.Model:
 
 
 def _name_modules(encoder: ir.Graph, decoder: ir.Graph) -> None:
-    """optimum exports the encoder alone, and the decoder under its path in the whole model."""
+    """Gives the encoder's nodes their path in the whole model, which optimum leaves out."""
     paths = {path for path in _module_paths(decoder) if exporters.DECODER in path}
     parents = {path[: path.index(exporters.DECODER)] for path in paths}
     if len(parents) != 1:
@@ -78,7 +78,7 @@ def _move(source: ir.Graph, graph: ir.Graph) -> None:
 
 
 def _tie_embeddings(model: ir.Model) -> None:
-    """Each file has a copy of the table, and an output layer may have one that is transposed."""
+    """Merges the copies of each embedding table, also an output layer's transposed one."""
     graph, op, tables = model.graph, Builder(model), TensorIndex[ir.Value]()
     matrices = {
         v: t for v in graph.initializers.values() if (t := v.const_value) and len(t.shape) == 2

@@ -18,7 +18,7 @@ from acdc.runtime.folders.folder import Folder
 
 
 def is_trained_from(model: Path, source: Path | ir.Model) -> bool:
-    """Whether it has the same inputs, and mostly weights of the same names, types and shapes."""
+    """Whether a model has the source's inputs, and mostly its weights' names, types and shapes."""
     try:
         new = load.as_stored(model).graph
         old = (
@@ -60,7 +60,7 @@ def unrecorded_files(export: Export, output: Path) -> set[Path]:
 
 
 def _copies(output: Path, source: Path) -> Iterator[Path]:
-    """Those whose original is still there, so that nothing is lost with them."""
+    """Yields the files that are copies of one in `source`, so that nothing is lost with them."""
     for entry in output.glob("*"):
         original = source / entry.name
         if texts.is_hidden(Path(entry.name)) or entry.is_symlink() or not original.exists():

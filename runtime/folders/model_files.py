@@ -1,4 +1,4 @@
-"""Which files of a folder are its model's. It may be a whole project, so it is not walked."""
+"""Finds which files of a folder are its model's, without walking what may be a whole project."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -19,7 +19,7 @@ _OF_A_TRANSFORMER = (*names.SETTINGS, *names.TOKENIZER, *names.PROCESSOR)
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """Apart from the models that are trained. A folder without settings has none."""
+    """The files that go with the trained models. A folder without settings has none."""
 
     folder: Folder
 
@@ -43,7 +43,7 @@ class ModelFiles:
         return files
 
     def left(self, known: Collection[Path]) -> tuple[list[Path], list[Path]]:
-        """What is not `known`: that which holds the old weights, and that which is unrelated."""
+        """The other files, outside `known`: those with the old weights, and the unrelated ones."""
         if not self.folder.has_settings:
             return [], []
         own = {*self.folder.models, *self.files}
@@ -62,7 +62,7 @@ class ModelFiles:
 
     @cached_property
     def _other_parts(self) -> list[Path]:
-        """Such as the vision encoder beside a decoder."""
+        """The models that are not trained, such as the vision encoder beside a decoder."""
         root = self.folder.root
         beside = names.found(self.folder.models[0].parent, ("*.onnx", "*.ort"))
         named = [root / name for name in _file_names(self.folder.genai) if names.is_inside(name)]
@@ -71,13 +71,13 @@ class ModelFiles:
         return [file for file in parts if file.is_file()]
 
     def _is_variant(self, file: Path) -> bool:
-        """Variants of one part start with the same word, as `model` and `model_quantized` do."""
+        """Whether a file starts with a trained model's first word, as `model_quantized` does."""
         first, *trained = (re.split(r"[-_.]", f.name)[0] for f in (file, *self.folder.models))
         return bool(_MODEL_FILE.search(file.name)) and first in trained
 
 
 def data_files(model: Path) -> list[Path]:
-    """Under the names that the model gives them, which may be those of links."""
+    """A model's data files, under the names that it gives them, which may be those of links."""
     locations = dict.fromkeys(location for _, location in ownership.locations(model) or ())
     return [model.parent / location for location in locations if names.is_inside(location)]
 
@@ -90,7 +90,7 @@ def code(folder: Path, settings: Collection[Path]) -> list[Path]:
 
 
 def _file_names(settings: Any) -> Iterator[str]:
-    """Those in onnxruntime-genai's settings, at any depth."""
+    """Yields the file names in onnxruntime-genai's settings, at any depth."""
     if isinstance(settings, dict):
         yield from (x for key, x in settings.items() if "filename" in key and isinstance(x, str))
         settings = list(settings.values())

@@ -24,7 +24,7 @@ TOKENIZER = (
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 PROCESSOR = ("*processor_config.json", "speech_processor.json", "vision_processor.json")
-"""For images and sound."""
+"""The settings for images and sound."""
 PAPERS = (
     *("README", "README.md", "[Mm]odel_[Cc]ard.md", "MODEL_CARD*", "modelcard.json"),
     *("LICEN[CS]E*", "[Ll]icen[cs]e", "[Ll]icen[cs]e.md", "[Ll]icen[cs]e.txt"),
@@ -43,13 +43,13 @@ _PRECISION = re.compile(r"_(quantized|optimized|O\d|fp16|bnb4|q\d(f16)?|q?u?int[
 
 
 def found(folder: Path, globs: Iterable[str]) -> list[Path]:
-    """Links count, since the Hub's cache holds nothing else."""
+    """The visible files that match any glob, with links, of which the Hub's cache is made."""
     files = {file for glob in globs for file in folder.glob(glob) if file.is_file()}
     return sorted(file for file in files if not file.name.startswith("."))
 
 
 def without_precision(model: Path) -> str:
-    """Transformers.js and optimum choose among the files for which this is the same."""
+    """A model's stem without a suffix such as `_fp16`, by which loaders choose among variants."""
     return _PRECISION.sub("", model.stem)
 
 

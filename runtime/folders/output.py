@@ -29,7 +29,7 @@ class OutputFolder:
         overwrite: bool,
         unrecorded: Callable[[], Collection[Path]] = set,
     ) -> None:
-        """`spared` and `unrecorded` are as `ExistingFiles` takes them."""
+        """Takes `spared` and `unrecorded` as `ExistingFiles` does."""
         self._output, self._contents, self._spared = output, contents, spared
         self._overwrite = overwrite
         self._existing = ExistingFiles(output, contents, spared, unrecorded)
@@ -48,7 +48,7 @@ class OutputFolder:
 
     @contextmanager
     def staging(self, model_for: Callable[[Path], ir.Model], warnings: list[str]) -> Iterator[Path]:
-        """A folder that holds the result. It moves into place with what the caller adds."""
+        """Yields a folder that holds the result. It moves into place with what the caller adds."""
         contents, existing = self._contents, self._existing
         modes: dict[Path, int] = {}
         with atomic.staging_folder(self._output, existing.stale, modes) as staged:
@@ -71,7 +71,7 @@ class OutputFolder:
             warnings.append(f"Removed {self._some(gone)} from {str(self._output)!r}, as stale.")
 
     def what_was_left(self, reason_for_others: str) -> Iterator[str]:
-        """The reason is for the files that hold the same model in another form."""
+        """Yields a note on the files that were left out. The reason is for the model's variants."""
         if (folder := self._contents.folder) is None:
             return
         own = ModelFiles(folder)
@@ -91,7 +91,7 @@ class OutputFolder:
     def _save(
         self, model: ir.Model, source: Path | None, staged: Path, name: Path, warnings: list[str]
     ) -> list[Path]:
-        """Returns the names of the model and its data files."""
+        """Saves a model. Returns the names of its file and its data files."""
         (folder := staged / name.parent).mkdir(parents=True, exist_ok=True)
         home = self._output / name.parent
         taken = {ownership.real(home / file.name) for file in folder.iterdir()}
@@ -108,7 +108,7 @@ class OutputFolder:
         return [file.relative_to(staged) for file in files]
 
     def _keep(self, file: Path, staged: Path) -> str:
-        """It came during the run. To refuse now would lose the run instead."""
+        """Keeps a file that appeared during the run under a new name, rather than lose the run."""
         free = (file.with_name(f"{file.name}.kept{n if n > 1 else ''}") for n in count(1))
         new = next(path for path in free if not os.path.lexists(path))
         (copy := staged / new.relative_to(self._output)).parent.mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,7 @@ NAME = ".acdc-files.json"
 
 
 def read(folder: Path) -> dict[Path, str]:
-    """The digest of each file. A record that is missing or damaged shows nothing."""
+    """The recorded digest of each file. A record that is missing or damaged has none."""
     try:
         listed = dict(texts.read_table(folder / NAME)["sha256"])
     except (Error, KeyError, TypeError, ValueError):
@@ -22,7 +22,7 @@ def read(folder: Path) -> dict[Path, str]:
 
 
 def write(folder: Path, others: Mapping[str, str]) -> None:
-    """Of all that is in the folder now, and of `others`, which have their digests."""
+    """Records the digests of all that is in the folder now, and those given in `others`."""
     files = (file for file in folder.rglob("*") if file.is_file())
     listed = {**others, **{file.relative_to(folder).as_posix(): digest(file) for file in files}}
     text = json.dumps({"sha256": listed}, indent=2, sort_keys=True)

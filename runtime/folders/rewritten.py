@@ -17,29 +17,29 @@ from acdc.runtime.folders.output import OutputFolder
 
 
 def to_rewrite(root: Path) -> Folder:
-    """With the models that its settings name elsewhere, since a copy could break the policy."""
+    """The models to rewrite, with those that the settings name elsewhere."""
     folder = Folder.with_every_model(root)
     named = (file for file in ModelFiles(folder).files if file.suffix == ".onnx")
     return replace(folder, trained=(*folder.models, *named))
 
 
 def check_destination(root: Path, output: Path, overwrite: bool) -> None:
-    """Before any work."""
+    """Raises, before any work is done, if the rewritten folder could not be written."""
     folder = to_rewrite(root)
     _checked(folder, Contents(folder), output, overwrite, ())
 
 
 class FolderResult(Result):
-    """It has `parts`, `warnings` and `save`. All else belongs to one of the parts."""
+    """The result for a folder. It has `parts`, `warnings` and `save`; all else is a part's."""
 
     def __init__(
         self, folder: Folder, results: Mapping[Path, Result], overwrite: bool, read: Iterable[Path]
     ) -> None:
-        """`read` has the other files that the rewrite needs."""
+        """Takes in `read` the other files that the rewrite needs, which are spared."""
         self._folder, self._overwrite, self._read = folder, overwrite, list(read)
         self.parts = {path.relative_to(folder.root).as_posix(): x for path, x in results.items()}
         self.warnings: list[str] = []
-        """On the files that `save` left out or removed."""
+        """Warnings about the files that `save` left out or removed."""
         self.files: dict[str, list[Path]] = {}
         """What `save` wrote for each part. Its model is the last."""
 

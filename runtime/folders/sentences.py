@@ -25,7 +25,7 @@ class Dense(NamedTuple):
     weight: NDArray[Any]
     bias: NDArray[Any] | None
     activation: str
-    """An op."""
+    """The op type of its activation."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Sentences:
 
     @cached_property
     def modules(self) -> list[tuple[str, Path]]:
-        """The name of each one's class, and its folder."""
+        """The class name and the folder of each module."""
         listed = texts.read_json(self.root / MODULES)
         with in_file(self.root / MODULES):
             if not isinstance(listed, list) or not all(isinstance(one, dict) for one in listed):
@@ -57,7 +57,7 @@ class Sentences:
 
     @cached_property
     def layers(self) -> list[Dense | None]:
-        """Those behind the pooling, in order. None stands for scaling to a length of 1."""
+        """The layers behind the pooling, in order. None stands for scaling to a length of 1."""
         found: list[Dense | None] = []
         for kind, folder in self.modules:
             if kind in ("Dense", "Normalize"):
@@ -75,7 +75,7 @@ class Sentences:
         return self._settings("sentence_bert_config.json").get("max_seq_length")
 
     def prepared(self, text: str, use: str = "") -> str:
-        """With the prompt for a `query` or a `document`, or else the default one."""
+        """Prefixes a text with the prompt for a `query` or a `document`, or the default one."""
         prompts, default, is_lower = self._wording
         names = (name for name in (*_PROMPT_NAMES.get(use, ()), default) if name in prompts)
         text = prompts.get(next(names, ""), "") + text

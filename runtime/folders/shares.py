@@ -16,7 +16,7 @@ from acdc.passes.prepare import cache
 from acdc.passes.prepare.specialize import batch_places
 
 _OF_A_FILE = ("loss", "optimizer", "lora", "head", "grad")
-"""Their result is no longer what the folder's settings describe."""
+"""The flags that need a file, since their result no longer fits the folder's settings."""
 _OF_ONE_MODEL = ("outputs", "cut", "state", "load")
 
 
@@ -28,7 +28,7 @@ class Share(NamedTuple):
 def shares(
     asked: Mapping[Path, Options], inputs: Mapping[str, Any], has_data: bool
 ) -> dict[Path, Share]:
-    """A flag that names an input or a size goes to the models that have that name."""
+    """Deals the flags out. One that names an input or a size goes to the models that have it."""
     for path, options in asked.items():
         for name in filter(options.flag, _OF_A_FILE):
             raise Error(f"{flag(name)} is for a file, not a folder. Name one, as in {str(path)!r}.")

@@ -22,7 +22,7 @@ UNSTABLE = "the original magnifies a change in a last bit"
 _MARGIN_EACH, _MARGIN_IN_ALL = 16, 3
 """How many times the noise one element may be off, and many together."""
 _LARGE, _FARTHEST = 0.02, 0.2
-"""Shares of an output's norm. One that is off by over the second is never shown to be right."""
+"""Errors as shares of an output's norm: a large one, and one that never counts as right."""
 _MANY = 64
 
 
@@ -30,13 +30,13 @@ class Verdict(NamedTuple):
     status: str
     detail: str
     error: float = 0
-    """Of the worst element, beside its own size plus the median."""
+    """The worst element's error, relative to its own size plus the median."""
 
 
 def judge(
     expected: Any, actual: Any, precision: Precision, perturbed: Callable[[], Iterable[Any]]
 ) -> Verdict:
-    """`perturbed()` yields `expected` as it comes out with other rounding, as often as needed."""
+    """Judges an output. `perturbed()` yields `expected` with other rounding, as often as needed."""
     if isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):
         return _sequence(expected, actual, precision, perturbed)
     if isinstance(expected, dict) and isinstance(actual, dict) and list(expected) == list(actual):
@@ -56,7 +56,7 @@ def judge(
 
 @np.errstate(all="ignore")
 def relative_error(expected: Array, actual: Array) -> float:
-    """Of the worst element that is finite in `expected`, beside its own size plus the median."""
+    """The worst error where `expected` is finite, relative to the element plus the median."""
     size, gap = _magnitudes(expected), _gap(expected, actual)
     sample = size.ravel()[:: size.size // 10_007 + 1]
     median = float(np.median(sample[sample > 0])) if sample.any() else 1.0
@@ -178,7 +178,7 @@ def _least_over_slices(x: Array, statistic: Callable[[Array, int], Array]) -> Ar
 
 
 def _quartile(x: Array, axis: int) -> Array:
-    """The lower one, in each slice along an axis. A sample of the slice is enough."""
+    """The lower quartile of each slice along an axis, from a sample of the slice."""
     slices = np.moveaxis(x, axis, 0)
     count = math.prod(slices.shape[1:])
     chosen = np.random.default_rng(0).choice(count, min(count, _MANY), replace=False)
@@ -198,7 +198,7 @@ def _magnitudes(x: Array) -> Array:
 
 @np.errstate(all="ignore")
 def _gap(expected: Array, actual: Array) -> Array:
-    """Zero where `expected` is not finite, and infinite where only `actual` is not."""
+    """The absolute errors: 0 where `expected` is not finite, else infinite if `actual` is not."""
     gap = np.abs(_widened(actual) - _widened(expected))
     if expected.dtype.kind in "iu":  # a double cannot tell all of them apart
         gap = np.maximum(gap, expected != actual)
@@ -240,7 +240,7 @@ def _are_equal(a: Any, b: Any) -> bool:
 
 
 def _outline(x: Any) -> object:
-    """All but its numbers."""
+    """A value's shape, length or strings: all but its numbers."""
     if isinstance(x, np.ndarray):
         return x.shape if _are_numbers(x) else x.tolist()
     return len(x) if isinstance(x, list) else x is None

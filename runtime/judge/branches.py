@@ -20,7 +20,7 @@ _FAR = 1000
 
 
 def untaken(shapes: Shapes, taken: Collection[Branch]) -> list[Branch]:
-    """Of each If that ran, unless its condition is proven."""
+    """The branches that no run took, of each If that ran and whose condition is not proven."""
     return [
         Branch(node, side)
         for node in walk.nodes(shapes.model.graph)

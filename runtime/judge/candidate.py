@@ -20,7 +20,7 @@ from acdc.runtime.judge.straight_through import expose_codes
 
 
 class Candidate:
-    """`parts` become its own. They run in turn, and each may take the outputs of the last."""
+    """Takes over `parts`, which run in turn. Each may take the outputs of those before."""
 
     def __init__(self, parts: Sequence[ir.Model], engine: Engine, title: str) -> None:
         self.parts = [expose_codes(made_repeatable(part)) for part in parts]
@@ -37,7 +37,7 @@ class Candidate:
         return [self._engine.open(part) for part in self.parts]
 
     def run(self, inputs: Arrays) -> dict[str, Any]:
-        """As its users will run it."""
+        """Runs the parts as users will, in onnxruntime's sessions."""
         if self._draws:  # each run starts on the first numbers, as the reference's does
             vars(self).pop("_sessions", None)
         outputs: dict[str, Any] = {}
@@ -48,7 +48,7 @@ class Candidate:
         return outputs
 
     def seconds(self, inputs: Arrays) -> float:
-        """That one run of its first part takes."""
+        """The time that one run of the first part takes."""
         session, fed = self._sessions[0], taken_by(self.parts[0], inputs)
         with failures(f"{self._title} fails"):
             start = time.perf_counter()
@@ -56,7 +56,7 @@ class Candidate:
             return time.perf_counter() - start
 
     def run_by_nodes(self, inputs: Arrays) -> dict[str, Any]:
-        """Without optimizations, and with each value really rounded to its type."""
+        """Runs without optimizations, and with each value really rounded to its type."""
         outputs: dict[str, Any] = {}
         for part in self.by_nodes:
             outputs |= part.run(taken_by(part.model, {**inputs, **outputs}))
@@ -65,7 +65,7 @@ class Candidate:
     def verdicts(
         self, case: Case, inputs: Arrays, outputs: Arrays, allowed: Precision
     ) -> dict[str, Verdict]:
-        """On `outputs`, which it gave for `inputs`."""
+        """The verdict on each of the `outputs` that the model gave for `inputs`."""
         interpreter = case.reference.interpreter
         if interpreter.quantizes:  # where a number lies between two codes, either is right
             interpreter.rival_codes = outputs
@@ -89,7 +89,7 @@ class Candidate:
 
 
 def taken_by(model: ir.Model, arrays: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that it has an input for, in the types that it declares, and in its order."""
+    """The arrays that a model has an input for, in its declared types and its order."""
 
     @np.errstate(all="ignore")
     def converted(x: Any, value: ir.Value) -> Any:

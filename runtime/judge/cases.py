@@ -55,7 +55,7 @@ class Cases:
         self._count = self._rows = 0
 
     def __iter__(self) -> Iterator[Case]:
-        """Raises an Error if the reference runs on nothing."""
+        """Yields each case, and raises an Error if the reference runs on nothing."""
         for case in self._made_up() if self._data is None else self._real(self._data):
             self._count += 1
             self._reached |= case.branches
@@ -72,7 +72,7 @@ class Cases:
 
     @property
     def summary(self) -> str:
-        """What the inputs were, so far."""
+        """Describes the inputs so far."""
         if self._data is not None:
             return self._data.summary(self._rows)
         if self._maker.roles.keys() <= self._given.keys():
@@ -80,14 +80,14 @@ class Cases:
         return f"{self._count} made-up input{'s' * (self._count != 1)}"
 
     def advice(self, case: Case) -> list[str]:
-        """For a model that failed on that case."""
+        """The advice for a model that failed on this case."""
         is_real = self._data is not None or self._maker.roles.keys() <= self._given.keys()
         if is_real or case.is_ordinary:
             return []
         return ["If the model never gets such inputs, give real ones with --data."]
 
     def notes(self) -> Iterator[str]:
-        """What the cases so far could not show."""
+        """Yields notes on what the cases so far could not show."""
         yield from self._data.warnings if self._data else ()
         if left := branches.untaken(self._shapes, self._reached):
             rest = f", nor {len(left) - _NAMED} more" * (len(left) > _NAMED)
@@ -156,7 +156,7 @@ class Cases:
                 yield from islice(usable(variants), 1)
 
     def _is_fair(self, case: Case, first: Case) -> bool:
-        """A model whose outputs grow with raw pixels is not for those, and float16 need not be."""
+        """Whether a case is fit to judge by: its outputs are as finite, and would fit float16."""
         if self._is_narrowed and not case.is_ordinary:
             usual = _peak(first.expected.values())
             if _peak(case.expected.values()) > _GROWTH * usual:
@@ -212,7 +212,7 @@ class Cases:
                 yield [*sizes, replace(styled, caution=positive)]
 
     def _long(self, first: Case, run: Callable[[Recipe], Case | None]) -> Iterator[Case]:
-        """Sizes grow for as long as the reference takes them, and the next is likely affordable."""
+        """Yields the largest case that the reference takes, and that is likely affordable."""
         base, has_lengths = self._recipe, self._maker.has_lengths
         last, size = None, base.length if has_lengths else base.batch
         sizes = self._maker.shapes(replace(base, batch=min(base.batch, 2)), self._given)
@@ -239,7 +239,7 @@ class Cases:
     def _attempt(
         self, recipe: Recipe, given: Arrays, label: str | None = None, is_new: bool = True
     ) -> Case | None:
-        """None if the reference fails, or has had these inputs."""
+        """The case for a recipe, or None if the reference fails or has had these inputs."""
         inputs = self._maker.inputs(recipe, given)
         made = {name: x for name, x in inputs.items() if name not in given}
         if is_new and (digest := _digest(made)) in self._tried:
@@ -257,7 +257,7 @@ class Cases:
 
 
 def _other_sizes(recipe: Recipe) -> Iterator[Recipe]:
-    """A branch may need others than its sibling, as one that reads no cache does."""
+    """Yields a recipe, and again without a cache, which another branch may not read."""
     yield recipe
     if recipe.steered:
         yield replace(recipe, has_past=False)

@@ -18,7 +18,7 @@ _SAMPLED = 32
 
 class Divergence(NamedTuple):
     node: ir.Node
-    """Of the model that is judged."""
+    """The first wrong node of the model that is judged."""
     counterpart: ir.Node | None
     """The reference's node in its place."""
 
@@ -26,7 +26,7 @@ class Divergence(NamedTuple):
 def first(
     case: Case, other: Reference, inputs: Arrays, output: str, precision: Precision
 ) -> Divergence | None:
-    """`other` got `output` wrong. None if it does not when it runs one node at a time.
+    """Finds where `other` began to get `output` wrong, or None if it is right by nodes.
 
     Each of its values is looked for among the reference's, by content. Walking back from the
     output through those that are not found leads to where the difference began.
@@ -95,7 +95,7 @@ class _Known:
         self._by_name = {value.name: value for value in self._contents}
 
     def find(self, value: ir.Value, content: Any) -> ir.Value | None:
-        """An output must be like the reference's of that name, and any other like any."""
+        """The reference's value with these contents. An output must match that of its own name."""
         flat, namesake = content.ravel(), self._by_name.get(value.name)
         alike = self._by_size[flat.size]
         if namesake is not None and namesake in alike:
@@ -103,7 +103,7 @@ class _Known:
         return next((one for one in alike if self._agree(self._contents[one], flat)), None)
 
     def is_telling(self, value: ir.Value | None) -> bool:
-        """Whether a wrong value could hardly have led to its like."""
+        """Whether a value is so varied that a wrong computation could hardly have matched it."""
         x = None if value is None else self._contents[value]
         return x is not None and x.dtype.kind == "f" and len(np.unique(x[:1024])) > 2
 
@@ -138,7 +138,7 @@ class _Known:
 
 
 def _behind(values: list[ir.Value], through: set[ir.Value] | None) -> set[ir.Value]:
-    """Those values and all that they come from, as far as they are among `through`."""
+    """The values and all that they come from, as far as they are among `through`."""
     found = {value for value in values if through is None or value in through}
     pending = list(found)
     while pending:

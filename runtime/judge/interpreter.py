@@ -49,7 +49,7 @@ def content_of(held: Any) -> Any:
 
 
 class Interpreter:
-    """The model's functions must be inlined."""
+    """Runs a model, whose functions must be inlined, one node at a time."""
 
     def __init__(self, model: ir.Model, engine: Engine) -> None:
         self.model = model
@@ -69,14 +69,14 @@ class Interpreter:
         for value in last_users.keys() - set(model.graph.outputs):
             self._ending[last_users[value]].append(value)
         self.work = 0
-        """Of the latest run: the bytes that its nodes made, and some more for each node."""
+        """The latest run's work: the bytes that its nodes made, and some more for each node."""
         self.work_limit = math.inf
         self.branches: set[Branch] = set()
-        """Those that the latest run took."""
+        """The branches that the latest run took."""
         self.reset()
 
     def reset(self) -> None:
-        """Back to the initial state, and to the first numbers of each random stream."""
+        """Goes back to the initial state, and to the first numbers of each random stream."""
         self._cells = {value: _Cell(array) for value, array in self._stored.items()}
         for node in [node for node in self._kernels if "seed" in node.attributes]:
             del self._kernels[node]
@@ -92,7 +92,7 @@ class Interpreter:
         observe: Observer | None = None,
         perturb: Perturber | None = None,
     ) -> dict[str, Any]:
-        """One step. What is not fed keeps the value that the last step left."""
+        """Runs one step. What is not fed keeps the value that the last step left."""
         graph = self.model.graph
         self._observe = observe or (lambda value, content: content)
         self._perturb, self.work, self.branches = perturb, 0, set()
@@ -190,7 +190,7 @@ class Interpreter:
         return self._run_alone(node, fed)
 
     def _training_batch_norm(self, node: ir.Node, fed: dict[str, Any], scope: Scope) -> list[Any]:
-        """Its statistics are variables, unless the model returns the new ones."""
+        """Runs it and updates its statistics as variables, unless the model returns them."""
         statistics = [scope[value] for value in walk.inputs(node)[3:]]
         results = self._run_alone(node, fed, outputs=3)
         if not all(value.is_graph_output() for value in node.outputs[1:]) or len(node.outputs) < 3:
@@ -232,7 +232,7 @@ _NOTHING = onnx.numpy_helper.from_array(np.zeros(0, np.float32))
 
 
 def _is_unfeedable(content: Any) -> bool:
-    """onnxruntime takes no array of a type that NumPy lacks, such as int4. It is stored instead."""
+    """Whether an array has a type such as int4, which must be stored since it cannot be fed."""
     return isinstance(content, np.ndarray) and content.dtype.isbuiltin == 2
 
 

@@ -11,7 +11,7 @@ from acdc.runtime.judge.roles import Kind, Role
 Array = NDArray[Any]
 
 _SMOOTH_FROM = 16
-"""Along a longer axis, neighbours are alike, as in an image or a sound."""
+"""The length from which neighbours along an axis are alike, as in an image or a sound."""
 _FEW = 16
 _EXTREME = 1000
 _SHARE_OF_CONSTANTS = 0.15
@@ -30,7 +30,7 @@ class Caution(IntEnum):
 
     NONE = 0
     POSITIVE = 1
-    """For Log and Sqrt."""
+    """Floats are positive, for Log and Sqrt."""
     BINARY = 2
     """Integers are 0 or 1, and masks hide nothing."""
     ONES = 3
@@ -40,9 +40,9 @@ class Drawing(NamedTuple):
     style: Style
     caution: Caution
     is_narrowed: bool
-    """Then values keep to a range that is usual for their kind, since float16 has little room."""
+    """Whether values keep to their kind's usual range, since float16 has little room."""
     length: int
-    """Of the sequences that lengths refer to."""
+    """The length of the sequences that inputs of lengths refer to."""
     past: int
     """How many positions a cache holds."""
     random: np.random.Generator
@@ -64,7 +64,7 @@ class Drawing(NamedTuple):
         return np.asarray(numbers).astype(dtype)
 
     def _mask(self, shape: list[int]) -> Array:
-        """Each row is padded to another length, or hardly at all where values are from 0 to 1."""
+        """A mask that pads each row to another length, and in the unit style one row not at all."""
         if self.caution >= Caution.BINARY:
             return np.ones(shape)
         *rows, length = shape

@@ -13,7 +13,7 @@ from acdc.ir.effects.table import is_random
 from acdc.ir.errors import Error
 
 _STORED = 65_521
-"""So many numbers, which then repeat. It is a prime, so that no axis is in step with it."""
+"""How many numbers are stored before they repeat: a prime, so no axis is in step with it."""
 
 
 def random_nodes(model: ir.Model) -> list[ir.Node]:
@@ -27,7 +27,7 @@ class StoredNoise:
         self._seeds: dict[str, int] = {}
 
     def put_into(self, model: ir.Model) -> ir.Model:
-        """A copy, if there is anything to replace."""
+        """A copy of the model with stored noise for its random ops, or the model if it has none."""
         if not random_nodes(model):
             return model
         functions.inline(copy := model.clone())

@@ -17,7 +17,7 @@ _ABSOLUTE = {
     *("LSTM", "Mish", "QuickGelu", "RNN", "Selu", "Sigmoid", "Sin", "Sinh", "Softplus", "Swish"),
     *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Tan", "Tanh"),
 }
-"""Kernels compute these to an absolute error, so that a result near zero has few right digits."""
+"""The ops that kernels compute to an absolute error, so that small results have few digits."""
 _TIPPED = 0.05
 _PERIOD = 262_147  # a prime, so that no two rows get the same errors
 
@@ -28,7 +28,7 @@ class Perturbation:
         self._random = np.random.default_rng(seed)
 
     def operand(self, node: ir.Node, value: ir.Value, x: Any) -> Any:
-        """Masks, indices and the numbers that say how an op works stay as they are."""
+        """Perturbs an operand, unless it is a mask, an index or a setting of the op."""
         if not _is_float(x) or node.op_type in _EXACT or node.op_type == "Cast":
             return x
         is_setting = value not in self._varying and x.size <= CONTENTS_LIMIT
@@ -47,7 +47,7 @@ class Perturbation:
         return np.asarray(y + y * self._errors(y), y.dtype) if node.op_type == "Exp" else y
 
     def _tipped(self, codes: NDArray[Any]) -> NDArray[Any]:
-        """An NPU rescales its sums with few bits, so some codes come out as their neighbours."""
+        """Moves some codes to their neighbours, as an NPU does, which rescales with few bits."""
         if codes.dtype.kind not in "iu":
             return codes
         draws, ends = self._random.uniform(-1, 1, codes.shape), np.iinfo(codes.dtype)

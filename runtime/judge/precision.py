@@ -11,7 +11,7 @@ from acdc.passes.report import Report
 
 
 class Precision(NamedTuple):
-    """Of two, the greater is the coarser."""
+    """A level of precision. Of two, the greater is the coarser."""
 
     tolerance: float
     """The relative error that any element may have."""
@@ -20,18 +20,18 @@ class Precision(NamedTuple):
 
 
 FLOAT32 = Precision(1e-4, 1e-6)
-"""Eight last bits, since kernels sum in different orders."""
+"""Allows for the last eight bits, since kernels sum in different orders."""
 FAST_FLOAT32 = Precision(1e-3, 1e-5)
-"""Other runtimes, and the closer approximations, give up some more bits for speed."""
+"""For other runtimes and close approximations, which give up more bits for speed."""
 FLOAT16 = Precision(1e-2, 2.0**-11)
-"""TensorFloat-32 has the same digits, and the rough approximations about as many."""
+"""Also for TensorFloat-32, which has the same digits, and for rough approximations."""
 BFLOAT16 = Precision(5e-2, 2.0**-8)
 
 _OF_TYPES = {ir.DataType.FLOAT16: FLOAT16, ir.DataType.BFLOAT16: BFLOAT16}
 
 
 def of_models(models: Iterable[ir.Model]) -> Precision:
-    """That of the narrowest float which they compute. Weights that are only stored so are exact."""
+    """The precision of the narrowest float in which the models compute. Storage does not count."""
     found = {FLOAT32}
     for model in models:
         shapes, varying = Shapes(model), dependent_on_inputs(model.graph)

@@ -25,14 +25,14 @@ _ROWS_AT_ONCE, _TOKENS_AT_ONCE = 8, 1024
 _BYTES_AT_ONCE = 1 << 21
 _MOST_BATCHES = 512
 _LABELS = (TARGET, "labels", "label", "sample_weight")
-"""The data for training serves as it is."""
+"""The arrays of labels, which are ignored so that the data for training serves as it is."""
 
 
 @dataclass
 class RealData:
     source: DataPaths | Mapping[str, Any]
     model: Path | None = None
-    """Its tokenizer or its image settings may lie beside it."""
+    """The model's path, beside which its tokenizer or its image settings may lie."""
     processor: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list, init=False)
@@ -51,7 +51,7 @@ class RealData:
         return f"{share}{self._count:,} example{'s' * (self._count > 1)} of {self._name}"
 
     def batches(self, model: ir.Model, least: int = 1) -> Iterator[tuple[list[int], Batch]]:
-        """The rows that are the likeliest to matter, and then the others in a random order.
+        """Yields batches with their rows: the likeliest to matter, then the rest at random.
 
         Where there are few rows, batches are so small that they number at `least` so many.
         """
@@ -103,7 +103,7 @@ class RealData:
     def _arrays(
         self, declared: Mapping[str, ir.Value], batch_axes: Mapping[str, int]
     ) -> tuple[list[int], int, Callable[[Sequence[int]], Batch]]:
-        """An array with one more axis than its input holds that whole input for each example."""
+        """Reads arrays. One with an axis more than its input holds that input for each example."""
         found = arrays.read(self.source)
         for name in found.keys() - declared.keys() - set(_LABELS):
             hint = did_you_mean(name, declared) or f" Its inputs are {some(declared)}."

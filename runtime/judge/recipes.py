@@ -16,7 +16,7 @@ from acdc.runtime.judge.made_up import Caution, Drawing, Style
 from acdc.runtime.judge.roles import Kind, roles_of
 
 LENGTHS = (7, 32, 96, 224, 480, 1120, 4000, 16_000)
-"""Small is quick, but strided layers need room, and many need a multiple of 32."""
+"""The lengths to try. Small is quick, but strided layers need room, or a multiple of 32."""
 _STRIDE = 32
 _COMPANIONS = (Kind.MASK, Kind.POSITIONS)
 
@@ -41,7 +41,7 @@ class Maker:
     """Makes up the inputs that a model needs."""
 
     def __init__(self, shapes: Shapes, is_narrowed: bool = False) -> None:
-        """`is_narrowed` says that the model to be judged computes in 16 bits, and this one not."""
+        """Takes `is_narrowed` if the judged model computes in 16 bits, and this one does not."""
         self._declared = {walk.name(value): value for value in shapes.model.graph.inputs}
         self.roles, self._implied = roles_of(shapes), implied_sizes(shapes)
         self._is_narrowed = is_narrowed
@@ -63,7 +63,7 @@ class Maker:
         )
 
     def shapes(self, recipe: Recipe, given: Mapping[str, Any]) -> dict[str, list[int]]:
-        """Of the inputs that are not given."""
+        """The shapes of the inputs that are not given."""
         known: dict[Hashable, int] = dict(self._implied.items())
         found = {name: list(np.shape(x)) for name, x in given.items() if name in self._sizes}
         for name, shape in found.items():
@@ -87,7 +87,7 @@ class Maker:
         return {name: found[name] for name in missing}
 
     def inputs(self, recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Any]:
-        """All that the model needs, with what is given."""
+        """All inputs that the model needs, with those that are given."""
         shapes = self.shapes(recipe, given)
         every = {n: list(x.shape) for n, x in given.items() if isinstance(x, np.ndarray)} | shapes
         random = np.random.default_rng(recipe.seed)
@@ -106,7 +106,7 @@ class Maker:
         return made | dict(given)
 
     def untied(self) -> Iterator[frozenset[tuple[str, int]]]:
-        """Exporters give one name to sizes that need not be equal. These axes might part ways."""
+        """Yields groups of axes that may differ from others of the same name."""
         places = {
             (name, axis): label
             for name in self.roles
@@ -147,7 +147,7 @@ class Maker:
         return known[key]
 
     def _key(self, name: str, axis: int) -> Hashable:
-        """Axes with one key get one size."""
+        """A key for an axis. Axes with the same key get the same size."""
         place = None if axis == self._batch_axes.get(name) else (axis, _is_own_cache(name))
         return exporters.size_name(self._sizes[name][axis]) or place
 
@@ -166,7 +166,7 @@ class Maker:
 
 
 def batch_axes(inputs: Iterable[ir.Value]) -> dict[str, int]:
-    """A vector's one axis is a batch only if another input has that batch."""
+    """The batch axis of each input. A vector has one only if another input has that batch."""
     sizes = {walk.name(value): list(value.shape) for value in inputs if value.shape is not None}
     named = {
         name: axis

@@ -50,7 +50,7 @@ class Reference:
     """A model that runs one node at a time, so that no optimizer has a say in what is right."""
 
     perturbed_runs = 8
-    """The most that it takes to tell rounding from a fault."""
+    """The most perturbed runs that are made to tell rounding from a fault."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Reference:
         watched: Collection[str] = (),
         state: Mapping[str, str] = {},
     ) -> None:
-        """The model becomes its own. It also returns `watched` values, and each variable's next."""
+        """Takes the model over. Runs also return `watched` values, and each variable's next."""
         self.model, self.watched, self._state = made_repeatable(model), watched, state
         alone = replace(engine, optimize=False, threads=1, provider="cpu")
         self.interpreter = QuantizedInterpreter(self.model, alone)

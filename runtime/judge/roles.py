@@ -28,7 +28,7 @@ _TABLES = {
     ("ScatterUpdate", 1): 0,
     ("ScatterAdd", 1): 0,
 }
-"""For each operand that holds indices, the operand that they pick from."""
+"""For each operand that holds indices, the index of the operand that they pick from."""
 _CATEGORIES = ("cats_int64s", "cats_strings", "keys_int64s", "keys_strings")
 _MOST_CONSTANTS = 1024
 
@@ -45,11 +45,11 @@ class Kind(Enum):
 class Role(NamedTuple):
     kind: Kind
     rows: int = 0
-    """Of the shortest table from which ids pick."""
+    """The number of rows in the shortest table from which the ids pick."""
     constants: tuple[Any, ...] = ()
-    """Those with which its elements are compared, such as the id of padding."""
+    """The constants with which its elements are compared, such as the id of padding."""
     sets_a_size: bool = False
-    """Then an extreme value could use up all memory."""
+    """Whether it decides a size, so that an extreme value could use up all memory."""
 
 
 def roles_of(shapes: Shapes) -> dict[str, Role]:
@@ -68,7 +68,7 @@ def roles_of(shapes: Shapes) -> dict[str, Role]:
 
 
 def sources(values: list[ir.Value]) -> Iterator[ir.Value]:
-    """Those values, and all whose elements they are computed from, the nearest first."""
+    """Yields the values, and all whose elements they are computed from, the nearest first."""
     found, seen = list(values), set(values)
     for value in found:
         yield value
@@ -103,7 +103,7 @@ def _role(value: ir.Value, shapes: Shapes) -> Role:
 
 
 def _uses_of_elements(value: ir.Value) -> Iterator[tuple[ir.Node, int, int]]:
-    """Each node that gets them, as which operand, and with at most what added."""
+    """Yields each node that gets a value's elements, as which operand, and the most added."""
     pending, seen = [(value, 0)], {value}
     for current, offset in pending:
         for node, index in current.uses():
@@ -118,7 +118,7 @@ def _uses_of_elements(value: ir.Value) -> Iterator[tuple[ir.Node, int, int]]:
 
 
 def _table_rows(node: ir.Node, index: int, shapes: Shapes) -> int | None:
-    """Two where the node picks from a table of unknown length, and None where from none."""
+    """The rows of the table that an input indexes: 2 if unknown, and None if there is none."""
     if (node.op_type, index) == ("OneHot", 0):
         return (shapes[walk.inputs(node)[1]].integers or [2])[0]
     if (node.op_type, index) not in _TABLES:

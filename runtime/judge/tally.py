@@ -7,7 +7,7 @@ from acdc.runtime.judge.agreement import FAILED, PASSED, Verdict
 
 
 class Tally:
-    """An output fails if it does on any case, and else passes if any case could show that."""
+    """Combines verdicts: an output fails if any case does, and else passes if any case does."""
 
     def __init__(self) -> None:
         self._worst: dict[str, Verdict] = {}

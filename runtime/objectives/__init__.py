@@ -23,11 +23,11 @@ OBJECTIVES: list[type[Objective]] = [
     *(NextToken, Translation, Spans, Tags, Reranking),
     *(ScoredPairs, Pairs, SeveralLabels, Labelled),
 ]
-"""The first that suits the model and fits the columns is taken."""
+"""The objectives in order. The first that suits the model and fits the columns is taken."""
 
 
 def choose(spec: TaskSpec, paths: DataPaths | None) -> Objective:
-    """`paths` are those of a table, a text or images. Arrays have none."""
+    """Chooses the objective. `paths` are those of a table, a text or images; arrays have none."""
     if spec.teacher is not None:
         return Distillation(spec)
     if paths is None:

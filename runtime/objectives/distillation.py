@@ -30,7 +30,7 @@ _UNNAMED = re.compile(r"(LABEL_)?\d+")
 
 @dataclass(frozen=True)
 class Divergence(Loss):
-    """Kullback and Leibler's, times the square of the temperature. A row of zeros is ignored."""
+    """The KL divergence times the squared temperature. A row of zeros is ignored."""
 
     temperature: float | None = None
 
@@ -52,7 +52,7 @@ class Divergence(Loss):
 
 
 class Distillation(Unlabelled):
-    """Scores are compared as distributions, and all else by its squared error."""
+    """Learns a teacher's outputs: scores as distributions, and all else by its squared error."""
 
     task = "give what the teacher gives"
     architecture = BY_ROW

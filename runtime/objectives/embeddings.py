@@ -31,7 +31,7 @@ def embedding(op: Builder, y: Expr, spec: TaskSpec) -> Expr:
 
 
 def described(spec: TaskSpec) -> str:
-    """For the plan."""
+    """Describes the embedding, for the plan."""
     if spec.model.rank == 2 or _is_in_the_graph(spec):
         return "the model's own embedding"
     if spec.declared_pooling:
@@ -40,14 +40,14 @@ def described(spec: TaskSpec) -> str:
 
 
 def _is_in_the_graph(spec: TaskSpec) -> bool:
-    """sentence-transformers itself pools the tokens of an export, so its modules come first."""
+    """Whether to use the graph's own pooled output, as when the folder declares no pooling."""
     outputs = [value.name for value in spec.model.model.graph.outputs]
     is_asked_for = spec.model.output == outputs[0] and not spec.declared_pooling
     return is_asked_for and exporters.SENTENCE_EMBEDDING in outputs
 
 
 def _frozen(op: Builder, array: NDArray[Any], like: Expr) -> ir.Value:
-    """Its file is copied as it is, so its name says that it is no weight."""
+    """Stores an array under a name that marks it as no weight, since its file is not rewritten."""
     graph = op.model.graph
     name = Namer(map(walk.name, graph.initializers.values())).fresh(f"dense{LITERAL}")
     tensor = ir.tensor(array.astype((like.dtype or ir.DataType.FLOAT).numpy()), name=name)

@@ -17,7 +17,7 @@ from acdc.runtime.readers.tokens import Tokens
 
 SEPARATORS = re.compile("[,;|]")
 SECOND_TEXTS = ("text", "sentence")
-"""Beside a query, such a column holds the document."""
+"""The columns that hold the document where they stand beside a query."""
 
 
 class Labelled(Objective):
@@ -81,7 +81,7 @@ class Labelled(Objective):
 
 
 def take_texts(table: Table) -> None:
-    """One, or two that the model reads together."""
+    """Takes the column of the text, or the two columns that the model reads together."""
     is_query = {"query", "question"} & table.first.keys() or table.is_given("anchor")
     if is_query and not table.is_given("text") and table.has("positive", also=SECOND_TEXTS):
         table.take("anchor")

@@ -70,7 +70,7 @@ class NextToken(Objective):
         return dict.fromkeys((np.flatnonzero(batch[TARGET][0, 1:] >= 0) + 1).tolist(), "")
 
     def _completion(self, tokens: Tokens, row: Row) -> None:
-        """A question and its answer are a chat. A prompt is continued as it stands."""
+        """Adds a row: a question and its answer as a chat, or a prompt continued as it stands."""
         if isinstance(row.cell(row.columns["prompt"]), list):
             before, after = self._turns(row, "prompt"), self._turns(row, "completion")
             return self._chat(tokens, row, before + after, len(after))
@@ -87,7 +87,7 @@ class NextToken(Objective):
         return _add_ended(tokens, row, found[TOKENS], is_answer)
 
     def _chat(self, tokens: Tokens, row: Row, said: chat.Turns, last: int | None = None) -> None:
-        """`last` is the number of turns at the end that are learnt, if not all are."""
+        """Adds a chat. `last` is the number of turns at the end that are learnt, if not all."""
         earlier = chat.history(_structure(row, "history"), self._ignored)
         system = row.optional("system") or row.optional("system_prompt")
         tools = chat.tools(_structure(row, "tools")) or None
@@ -109,7 +109,7 @@ class NextToken(Objective):
 
 
 def _structure(row: Row, column: str) -> Any:
-    """Parquet gives each object the keys of all rows, as nulls. In JSON, a null is meant."""
+    """Parses a cell, without the nulls that Parquet gives an object for other rows' keys."""
     if (cell := row.optional(column)) is None:
         return []
     is_struct = not isinstance(cell, str) and _ROW_OF_PARQUET.search(row.place)
