@@ -25,7 +25,7 @@ NAMES = {
 CUDA_RECIPE = (
     "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
 )
-"""The two packages share their files, so removing one alone breaks the other."""
+"""Removes both packages, since they share files: removing one alone breaks the other."""
 _CONVOLUTIONS, _PRODUCTS = ("Conv", "ConvTranspose"), ("Einsum", "Gemm", "MatMul")
 
 
@@ -46,10 +46,10 @@ def require(provider: str) -> None:
 
 
 def wants_tf32(model: ir.Model) -> bool:
-    """Without it, cuDNN takes no convolution to the tensor cores, even in float16.
+    """Whether CUDA should use TF32: if convolutions are in float16, or are most of the work.
 
-    PyTorch allows it for convolutions alone. onnxruntime has one switch, for products too, so
-    that is on where convolutions are in float16, or are most of the layers' work.
+    Without it, cuDNN takes no convolution to the tensor cores, even in float16. PyTorch allows it
+    for convolutions alone, but onnxruntime has one switch, for products too.
     """
     shapes, work = Shapes(model), Counter[bool]()
     for node in walk.nodes(model.graph):
@@ -79,7 +79,7 @@ def start(
 
 @cache
 def _load_cuda() -> str:
-    """From where pip put it. Returns what onnxruntime would print among a command's output."""
+    """Loads CUDA's libraries from where pip put them. Returns what onnxruntime printed."""
     with redirect_stdout(printed := io.StringIO()):
         ort.preload_dlls()
     return " ".join(printed.getvalue().split())

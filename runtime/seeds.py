@@ -13,7 +13,7 @@ _EXACT_IN_FLOAT = 2**24
 
 
 def seed_in_order(graph: ir.Graph) -> None:
-    """By each op's place in the program, so that two models draw alike."""
+    """Seeds each random op by its place in the graph, so that two models draw alike."""
     _seed(graph, count(7919, 7919))
 
 

@@ -42,14 +42,14 @@ class Head(NamedTuple):
 
 
 class Objective:
-    """A subclass says which models and columns it is for, and what a row becomes."""
+    """A training task: which models and columns it is for, and what a row becomes."""
 
     task: str
     """What the model learns to do."""
     needs: str = ""
-    """Its columns, for a message."""
+    """Names the columns that it needs, for a message."""
     kinds: tuple[Kind, ...] = ()
-    """The models that it trains as they are."""
+    """The kinds of model that it trains without a new head."""
     architecture: str | None = None
     """How transformers ends the name of a model with such a head, if it can train a new one."""
     usual_loss: type[Loss] | None = CrossEntropy
@@ -64,33 +64,33 @@ class Objective:
         self.head: Head | None = None
 
     def suits(self) -> bool:
-        """Whether it is for this model."""
+        """Whether this objective is for the model."""
         return bool(self.architecture) if self.spec.head else self.spec.model.kind in self.kinds
 
     def fits(self, table: Table) -> bool:
-        """Whether it is for these columns."""
+        """Whether this objective is for the table's columns."""
         return True
 
     def take(self, table: Table) -> None:
-        """Choose the columns."""
+        """Assigns the table's columns to their roles."""
         raise NotImplementedError
 
     def read_row(self, tokens: Tokens, row: Row) -> None:
         raise NotImplementedError
 
     def reads(self, row: Row, column: str) -> bool:
-        """Whether that one of the optional columns has a use in such a row."""
+        """Whether the optional `column` has a use in this row."""
         return True
 
     def minds(self, row: Row, column: str) -> bool:
-        """Whether leaving that cell out would change what the row means."""
+        """Whether ignoring the row's cell in `column` would change what the row means."""
         return bool(MEANINGFUL.fullmatch(column))
 
     def read_text(self, tokens: Tokens, path: Path) -> None:
         raise Error("plain text is for a model that predicts the next token, and this is none.")
 
     def read(self, paths: DataPaths) -> Examples:
-        """Every row is read and checked now, and waits on disk."""
+        """Reads and checks every row, and returns the examples, which stay on disk."""
         if paths.kind == DataKind.IMAGES:
             return images.read(paths, self.request)
         if not self.request.takes_tokens:
@@ -111,7 +111,7 @@ class Objective:
         return tokens.examples
 
     def settle(self, data: Examples | Arrays | None) -> None:
-        """Choose the loss and the head for the training data. None stands for an iterable."""
+        """Chooses the loss and the head for the training data, which is None for an iterable."""
         self.loss = self.chosen_loss(self.usual_loss)
 
     def chosen_loss(self, usual: type[Loss] | None, **implied: Any) -> Loss | Traced | None:
@@ -122,7 +122,7 @@ class Objective:
         return asked.make(usual, **{name: x for name, x in implied.items() if name in takes})
 
     def prediction(self, op: Builder, y: Expr) -> Expr:
-        """What the loss judges, from the model's output. The trained model will lack these ops."""
+        """Builds the loss's input from the output `y`. The trained model will lack these ops."""
         return embeddings.embedding(op, y, self.spec) if self.embeds else y
 
     @property
@@ -131,18 +131,18 @@ class Objective:
 
     @property
     def pooling(self) -> str | None:
-        """That of its embeddings, if the flags or the folder name one."""
+        """How embeddings are pooled, if the flags or the folder say so."""
         return self.spec.declared_pooling if self.embeds else None
 
     def numbered(self, arrays: Arrays) -> Arrays:
-        """With the places of a new head's classes for their names."""
+        """The arrays, with the names of a new head's classes replaced by their indices."""
         words = arrays.get(TARGET)
         if not (self.head and self.head.classes) or words is None or words.dtype.kind != "U":
             return arrays
         return arrays | {TARGET: Labels.of(words).numbered(self.classes, None).reshape(words.shape)}
 
     def targets(self, examples: Examples, classes: int | None) -> NDArray[Any] | None:
-        """For each of the labels. `classes` is their number, once a run has shown it."""
+        """The loss's target for each label. `classes` is their number, once a run has shown it."""
         return None
 
     def batch(self, examples: Examples, rows: Sequence[int]) -> Arrays:
@@ -156,15 +156,15 @@ class Objective:
         return named
 
     def target(self, examples: Examples, rows: NDArray[Any], batch: Arrays) -> NDArray[Any] | None:
-        """Of a batch, unless its sequences have one already."""
+        """The loss's target for a batch, or None if its sequences hold one already."""
         return None if examples.targets is None else examples.targets[rows]
 
     def marks(self, batch: Arrays) -> dict[int, str]:
-        """For the plan: the tokens of the first row that the loss counts, with what it wants."""
+        """For the plan: the first row's tokens that the loss counts, each with its target."""
         return {}
 
     def label(self, batch: Arrays) -> str | None:
-        """For the plan: what the loss wants of the first row as a whole."""
+        """For the plan: the target of the first row as a whole, as text."""
         return None
 
     @property
@@ -176,14 +176,14 @@ class Objective:
 
     @property
     def problem_type(self) -> str | None:
-        """As transformers names it, where `config.json` needs to say so."""
+        """transformers' `problem_type`, where `config.json` needs to give one."""
         loss, is_needed = self.loss, self.head or self.spec.model.problem_type
         if not (is_needed and self.architecture == BY_ROW and isinstance(loss, Loss)):
             return None
         return None if loss.compares_rows else _PROBLEMS.get(loss.squashing or "", "regression")
 
     def config(self) -> dict[str, Any]:
-        """What changes in `config.json`. A key whose value is None goes."""
+        """The changes to `config.json`. A key whose value is None is removed."""
         changes: dict[str, Any] = {"problem_type": self.problem_type} if self.problem_type else {}
         if self.head is None:
             return changes

@@ -22,7 +22,7 @@ from acdc.runtime.readers.examples import Arrays
 from acdc.runtime.readers.tokens import Tokens
 
 SCORES = ("similarity", "similarity_score", "relatedness_score", "relevance", "is_relevant")
-"""Beside a pair, these are labels too."""
+"""More names for the label's column, in a table of pairs."""
 _NEGATIVE = re.compile(r"negative_\d+")
 _BOOKKEEPING = re.compile(
     r"(.*_|[qp]|doc)?(id|idx|index)_?\d?|unnamed:_0|year|.*(date|time|length)"
@@ -81,7 +81,7 @@ class Pairs(Objective):
         table.columns |= negatives(table)
 
     def minds(self, row: Row, column: str) -> bool:
-        """Any number may say that the two do not belong together."""
+        """Also true of a label or a number, which may say that the two texts are no pair."""
         is_number = _NUMBER.fullmatch(str(row.optional(column)).strip())
         is_label = column in (*USUAL["label"].split(), *SCORES)
         is_doubtful = is_label or bool(is_number and not _BOOKKEEPING.fullmatch(column))
@@ -97,7 +97,7 @@ class Pairs(Objective):
         self.loss = self.chosen_loss(Ranking, texts=len(data.arrays([0])[TOKENS]))
 
     def target(self, examples: Examples, rows: NDArray[Any], batch: Arrays) -> NDArray[Any]:
-        """A pair shares a number, and so do equal texts: they are no negatives of each other."""
+        """A group number for each text. A pair shares one, and so do equal texts."""
         texts = [ids.tobytes() for ids in batch[TOKENS]]
         groups = np.array(list(map(texts.index, texts)))
         for anchor in range(0, len(texts), len(examples.arrays([0])[TOKENS])):
@@ -106,7 +106,7 @@ class Pairs(Objective):
 
 
 def negatives(table: Table) -> dict[str, str]:
-    """Their columns, by role."""
+    """The columns of negatives, by role."""
     numbered = {name: name for name in table.first if _NEGATIVE.fullmatch(name)}
     return dict(zip(["negative"], table.candidates("negative"), strict=False)) | numbered
 

@@ -4,7 +4,7 @@ from acdc.ir.errors import Error
 from acdc.runtime.readers.columns import Row, Table
 
 MATERIAL = ("input", "context")
-"""What an instruction is about."""
+"""The columns that hold what an instruction is about."""
 _APPROVALS = {"1", "1.0", "true", "yes"}
 
 

@@ -102,7 +102,7 @@ class SeveralLabels(Objective):
 
 
 def _flags(table: Table) -> list[str]:
-    """The classes, in a table that has a column of 0 and 1 for each and none for a label."""
+    """The columns of 0 and 1 that each stand for a class, in a table without a label column."""
     found = [name for name in table.others() if _truth(table.first[name]) is not None]
     return found if len(found) > 1 and not table.has("label") else []
 

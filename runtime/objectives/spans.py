@@ -31,7 +31,10 @@ class BothEnds(CrossEntropy):
 
 
 class Spans(Objective):
-    """A long context is read in windows. One without the answer points at its first token."""
+    """Extractive question answering.
+
+    A long context is read in windows, and one without the answer points at its first token.
+    """
 
     task = "find the answer in a context"
     needs = "question, context and answers"
@@ -92,7 +95,7 @@ def both_ends(op: Builder, y: Expr) -> Expr:
 
 
 def _answer(row: Row, context: str) -> tuple[int, int]:
-    """The characters of the first. A question without an answer has none."""
+    """The first answer's range of characters in the context, or (0, 0) without an answer."""
     column = row.columns["answers"]
     answers = None if row.optional(column) is None else row.parsed(column)
     first = _first(answers)

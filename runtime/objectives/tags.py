@@ -64,7 +64,7 @@ class Tags(Objective):
 
     @cached_property
     def _space(self) -> str:
-        """RoBERTa's and GPT-2's tokens hold the space before a word."""
+        """What to put before each word: a space, if tokens include it, as in RoBERTa and GPT-2."""
         spaced, bare = map(self.request.tokenizer.tokenize, (" the", "the"))
         return " " * (len(spaced) == 1 and spaced != bare)
 

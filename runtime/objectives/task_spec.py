@@ -45,6 +45,6 @@ class TaskSpec:
         return self.pooling or (sentences.pooling if sentences else None)
 
     def prepared(self, text: str, use: str = "") -> str:
-        """As the model's folder says that a `query`, a `document` or any text is given to it."""
+        """The text as the model's folder wants it given, as a `query`, a `document` or neither."""
         sentences = self.model.sentences
         return sentences.prepared(text, use) if sentences and not self.head else text

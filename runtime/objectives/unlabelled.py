@@ -16,7 +16,7 @@ from acdc.runtime.readers.tokens import Tokens
 
 
 class Unlabelled(Objective):
-    """It reads what any other objective does, and leaves the labels out."""
+    """Reads the inputs that any other objective reads, without the labels."""
 
     task = "run on texts"
 

@@ -25,7 +25,7 @@ _OPSET = 13
 class Verdict(NamedTuple):
     error: float
     part: str
-    """Names the part of the outputs whose error that is. It is the largest."""
+    """Names the part of the outputs that has this error, the largest of all."""
 
 
 class ErrorMetric:
@@ -33,7 +33,7 @@ class ErrorMetric:
         self._engine = engine
         found = outputs.parts(model)
         self.names = list(dict.fromkeys(part.name for part in found))
-        """Of the values that are judged."""
+        """The names of the values that are compared."""
         self.right = self._runner(model, is_in_float16=False)
         some = batches[:: math.ceil(len(batches) / _SURVEYED)]
         seen = [self.right(batch) for batch in some]
@@ -57,7 +57,7 @@ class ErrorMetric:
         return Verdict(float(errors.max()), self._groups[errors.argmax()])
 
     def residuals(self, op: Builder, right: Callable[[Expr], Expr]) -> Iterator[Expr]:
-        """For the builder's model. Their squares add up to about those of all parts' errors."""
+        """Builds residuals whose squares add up to about the sum of all parts' squared errors."""
         values = {walk.name(value): op(value) for value in walk.values(op.model.graph)}
         wanted = {name: right(values[name]) for name in self.names}
         for part in self.parts:
@@ -105,7 +105,7 @@ class ErrorMetric:
         return judge
 
     def _sums(self, batch: Batch, own: Batch, right: Batch) -> Any:
-        """Those of the squared residuals and those of the counts, for each group."""
+        """For each group of parts, the sum of its squared residuals and that of its counts."""
         sides = {"input": batch, "own": own, "right": right}
         wanted = (one.name.split(".", 1) for one in self._judge.get_inputs())
         with failures("the outputs cannot be compared"):

@@ -21,7 +21,7 @@ from acdc.runtime.judge.reference import Reference
 from acdc.runtime.quantization.routes import Batch
 
 _BATCHES = 64
-"""The examples are dealt into this many, where there are enough."""
+"""The examples are split into this many batches, if there are enough."""
 _MOST_BATCHES, _LEAST_BATCHES = 2 * _BATCHES, 8
 _DEALING = "fcfsffcf"
 """Each batch in turn goes to fitting, confirming or steering."""
@@ -36,16 +36,16 @@ class Example:
 
     @cached_property
     def batches(self) -> list[Batch]:
-        """Several, where a decoder takes steps on the same rows."""
+        """The example's batches: several, where a decoder takes steps on the same rows."""
         return self.make()
 
 
 @dataclass
 class Examples:
     fitting: list[Example]
-    """They give the ranges, the gradients and the tuning."""
+    """For measuring ranges and gradients, and for tuning."""
     steering: list[Example]
-    """They tell how far the expected error is off."""
+    """For finding how far the predicted error is from the real one."""
     confirming: list[Example]
     is_made_up: bool = False
 
@@ -57,7 +57,7 @@ class Examples:
         expand: Callable[[Batch], list[Batch]],
         is_row_by_row: bool = False,
     ) -> Self:
-        """The data is for the `model`. `expand` gives the batches that are made of one."""
+        """Splits the model's data into the three sets. `expand` turns one batch into several."""
         batches = data.batches(model, sys.maxsize if is_row_by_row else _BATCHES)
         examples = [
             Example(len(set(rows)), partial(expand, batch))
@@ -74,7 +74,7 @@ class Examples:
 
     @classmethod
     def made_up(cls, model: ir.Model, given: Batch, engine: Engine) -> Self:
-        """The extreme ones all go to the ranges."""
+        """Makes up examples. Those with extreme values all go to the fitting set."""
         cases = Cases(Reference(model.clone(), engine), given, is_narrowed=True)
         found = [case for case in cases if case.is_declared]
         more = (cases.following(found[0], {}, step) for step in range(100, 100 + _MADE_UP))
@@ -85,7 +85,7 @@ class Examples:
         return cls(own + others[::3], others[1::3] or own, others[2::3] or own, is_made_up=True)
 
     def at_most(self, count: int) -> Self:
-        """With so many examples for fitting, and the others in proportion."""
+        """Keeps `count` examples for fitting, and the same share of the other sets."""
         share = count / len(self.fitting)
         sets = (self.fitting, self.steering, self.confirming)
         fitting, steering, confirming = (one[: max(round(len(one) * share), 2)] for one in sets)
@@ -97,7 +97,7 @@ def batches_of(examples: Sequence[Example]) -> list[Batch]:
 
 
 def completed(batch: Mapping[str, Any], model: ir.Model) -> Batch:
-    """A decoder starts with an empty cache."""
+    """The batch's inputs to the model, plus an empty cache if it is a decoder."""
     fed = {walk.name(v): v for v in model.graph.inputs}
     found = {name: x for name, x in batch.items() if name in fed}
     for name, value in fed.items():
@@ -115,7 +115,7 @@ def completed(batch: Mapping[str, Any], model: ir.Model) -> Batch:
 
 
 def _empty_cache(value: ir.Value, rows: int, model: ir.Model) -> Any:
-    """The size of a head may be open, and follow from the nodes."""
+    """A cache of length 0. A symbolic head size is inferred from the nodes."""
     assert value.shape is not None and value.dtype is not None
     if (implied := model.meta.get(_IMPLIED)) is None:
         implied = model.meta[_IMPLIED] = implied_sizes(Shapes(model))

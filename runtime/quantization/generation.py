@@ -38,13 +38,13 @@ class _Runner:
 
 @dataclass
 class Generation:
-    """It runs the folder's float models, so each narrow one is judged on right inputs."""
+    """Makes batches with the folder's float models, so that each narrow one gets exact inputs."""
 
     folder: Folder
     engine: Engine
 
     def batches(self, path: Path, model: ir.Model, given: Batch) -> list[Batch]:
-        """For the `model` that was made of `path`. `given` is for the folder's first model."""
+        """The batches for `model`, made of `path`, when the folder's first model gets `given`."""
         has_encoder = len(self.folder.trained) > 1
         if has_encoder and path == self.folder.trained[0]:
             return [completed(given, model)]
@@ -60,7 +60,7 @@ class Generation:
         return [completed(batch, model) for batch in (*[whole] * starts, *steps)]
 
     def _generated(self, given: Batch) -> Batch:
-        """The decoder's inputs, with its own likeliest tokens."""
+        """The decoder's inputs for the whole text that greedy decoding generates."""
         config = self.folder.config
         if (start := config.get("decoder_start_token_id")) is None:
             raise Error("config.json has no decoder_start_token_id, with which a decoder starts.")
@@ -103,7 +103,7 @@ class Generation:
 
 
 def _caches(outputs: Batch) -> dict[str, Any]:
-    """By the inputs that take them."""
+    """The new caches among the outputs, by the names of the inputs that take them."""
     own = (name for name in outputs if exporters.names_new_cache(name))
     return {exporters.past_of(name): outputs[name] for name in own}
 
@@ -116,7 +116,7 @@ def _numbered(whole: Batch) -> Batch:
 
 
 def _step(whole: Batch, cache: Batch, place: int) -> Batch:
-    """For one token, after those before it."""
+    """The inputs of the step that decodes the token at `place`, with the cache up to there."""
     found = {**whole, CACHE_SWITCH: np.array([True]), _CACHE_POSITION: np.array([place], np.int64)}
     for name, x in cache.items():
         found[name] = x if exporters.names_encoders(name) else x[:, :, :place]

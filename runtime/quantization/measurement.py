@@ -29,11 +29,11 @@ _UNIT_VARIANCE = math.sqrt(3)
 class Observer(Protocol):
     @property
     def reads(self) -> Sequence[str]:
-        """The values that it needs."""
+        """The names of the values that it needs."""
 
     @property
     def slopes(self) -> Sequence[str]:
-        """The values whose gradients it needs."""
+        """The names of the values whose gradients it needs."""
 
     def add(self, values: Mapping[str, Any], gradients: Mapping[str, Any]) -> None: ...
 
@@ -45,7 +45,10 @@ def measure(
     engine: Engine,
     advance: Callable[[], object],
 ) -> None:
-    """The squares of the gradients add up to the curvature of the error over all batches."""
+    """Runs a randomly seeded backward pass on each batch, and feeds the observers.
+
+    Over all batches, the squares of the gradients add up to the curvature of the error.
+    """
     count = sum(len(batches) for _, batches in routes)
     for model, batches in routes:
         defined = {value.name for value in walk.values(model.graph)}
@@ -71,7 +74,7 @@ def measure(
 
 
 def with_loss(op: Builder, terms: Sequence[Expr]) -> None:
-    """The sum of all their elements becomes an output."""
+    """Adds the output `LOSS`: the sum of all elements of the terms."""
     loss = op.Sum(*(op.ReduceSum(term, keepdims=0) for term in terms))
     op.append(op.model.graph, loss)
     Interface(op.model).add_output(loss.value, LOSS, loss.fact.type, ir.Shape([]))

@@ -21,7 +21,7 @@ from acdc.passes.pipeline import Pipeline
 from acdc.passes.quantize.layers import floats
 
 _OPSET = 13
-"""From here on, each channel can have a scale."""
+"""The first in which each channel can have its own scale."""
 _AFTERWARDS = ("grad", "head", "lora")
 _OF_THE_FLOATS = {"outputs": (), "cut": (), "pin": (), "strip": (), "preparation": Preparation()}
 
@@ -42,7 +42,7 @@ def with_fixed_weights(pipeline: Pipeline) -> Pipeline:
 
 
 def _fix_weights(model: ir.Model, context: Context) -> None:
-    """Some exporters list every weight as an input too."""
+    """Turns weights that are also inputs, as some exporters list them, into constants."""
     functions.inline(model)
     state = {variable for variable, _ in interface.state_pairs(model)}
     inputs = model.graph.inputs
@@ -58,7 +58,10 @@ def _fix_weights(model: ir.Model, context: Context) -> None:
 
 
 def prepare(model: ir.Model, type: str) -> None:
-    """Each value gets a name of its own, since what is measured is kept by names."""
+    """Checks and simplifies the float model, in place.
+
+    Each value gets a unique name, since measurements are kept by name.
+    """
     for node in walk.nodes(model.graph):
         if is_quantized_op(node):
             raise Error(f"it is quantized already: it has {node.op_type}. Give the float model.")
@@ -89,7 +92,10 @@ def prepare(model: ir.Model, type: str) -> None:
 
 
 def _multiply_for_dividing(model: ir.Model) -> None:
-    """No runtime divides codes. Divisions that a runtime fuses, as in a GELU, stay."""
+    """Turns division by a constant into multiplication, since no runtime divides codes.
+
+    Divisions that a runtime fuses, as in a GELU, stay.
+    """
     op = Builder(model)
     for node in [node for node in walk.nodes(model.graph) if node.op_type == "Div"]:
         x, divisor = walk.inputs(node)

@@ -36,10 +36,10 @@ from acdc.runtime.quantization.routes import Batch, by_route
 
 _ALLOWANCES = {"float16": 0.01, "int8": 0.1, "int4": 0.15}
 _FOR_WORDS_IN_INT4 = 0.38
-"""A language model's next word is uncertain anyway."""
+"""The allowance for a language model, whose next word is uncertain anyway."""
 _VOCABULARY = 5000
 _WORK = {"float16": 4e11, "int8": 1e12, "int4": 2.5e12}
-"""The operations of all forward passes for fitting."""
+"""The budget, in operations, for all forward passes on the fitting set."""
 _PER_ELEMENT = 30
 _LEAST_BATCHES, _FOR_EQUALIZING = 8, 12
 _STEPS = 64
@@ -66,7 +66,7 @@ class Quantizer:
         engine: Engine,
         progress: bool,
     ) -> None:
-        """The model must be prepared, and becomes its own."""
+        """Takes a model that went through `prepare`, and changes it."""
         self._start, self._progress = time.monotonic(), progress
         self._model, self._kernels = model, kernels
         self._engine = replace(engine, takes_turns=True)
@@ -156,7 +156,7 @@ class Quantizer:
         return chooser.within(budget, self._least_price, self._may_be_narrow)
 
     def _search(self, chooser: Chooser) -> _Candidate:
-        """The expected error is off by some factor, which each trial corrects."""
+        """Finds a plan just within the allowed error. Each trial corrects the predicted error."""
         aim, tried = _AIM * self._allowance, list[_Candidate]()
         budget, low, high = aim**2, 0.0, math.inf
         for _ in range(_ROUNDS):
@@ -182,7 +182,7 @@ class Quantizer:
         return _Candidate(plan, model, verdict)
 
     def _tuned(self, plain: _Candidate) -> _Candidate:
-        """It counts only if it helps on examples that it has not seen."""
+        """The candidate after tuning, if that helps on unseen examples, else as it was."""
         if not any(scheme.gains_by_tuning for scheme in plain.plan.schemes.values()):
             return plain
         written = write(self._model, plain.plan, self._kernels, {}, for_tuning=True)
@@ -237,7 +237,7 @@ class Quantizer:
 
     @contextmanager
     def _counting(self, title: str, total: int) -> Iterator[Callable[[], object]]:
-        """A line at the start, and then one every so often."""
+        """Yields a function that counts a step, and prints the progress every 20 seconds."""
         done, last = 0, time.monotonic()
 
         def advance() -> None:

@@ -22,7 +22,10 @@ Batch = Mapping[str, Any]
 def by_route(
     model: ir.Model, batches: Sequence[Batch], engine: Engine
 ) -> list[tuple[ir.Model, list[Batch]]]:
-    """Copies of the model, whose values keep their names, each with the batches that go its way."""
+    """For each way through the Ifs, a copy of the model and the batches that take that way.
+
+    The values keep their names.
+    """
     if (first := next(filter(is_if, model.graph), None)) is None:
         return [(model.clone(), list(batches))]
     identity = giving(model, [walk.name(walk.inputs(first)[0])])
@@ -37,7 +40,7 @@ def by_route(
 
 
 def giving(model: ir.Model, wanted: Sequence[str]) -> ir.Model:
-    """A copy with just these values of its main graph as outputs."""
+    """A copy of the model whose only outputs are the `wanted` values of its main graph."""
     copy = model.clone()
     graph, shapes = copy.graph, Shapes(copy)
     values = {value.name: value for value in walk.values(graph)}

@@ -22,7 +22,7 @@ from acdc.runtime.quantization.routes import Batch, giving
 from acdc.runtime.session import Session
 
 _RATE = 0.02
-"""In steps of a code, at the end of its range."""
+"""The learning rate, in quantization steps at the end of a code's range."""
 _WARMUP = 4
 
 
@@ -33,7 +33,7 @@ def tuned(
     engine: Engine,
     advance: Callable[[], object],
 ) -> Offsets:
-    """One step for each batch."""
+    """Takes a step of Adam for each batch, and returns the tuned offsets."""
     model, fed = giving(written.model, metric.names), {}
     op, boundary = Builder(model), Interface(model)
 

@@ -73,7 +73,7 @@ def _as_array(name: str, given: Any) -> NDArray[Any]:
 
 
 def _has_plain_items(array: NDArray[Any]) -> bool:
-    """pandas keeps strings and mixed numbers as objects."""
+    """Whether it holds strings and floats as objects, as pandas keeps them."""
     return array.dtype == object and all(isinstance(x, str | float) for x in array.flat)
 
 

@@ -32,7 +32,7 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
 
 
 def _names(feature: Any) -> list[str]:
-    """Those of a ClassLabel, also inside a list."""
+    """The class names of a ClassLabel feature, also of one inside a list."""
     if isinstance(feature, list):
         return _names(feature[0])
     if feature.get("_type") == "ClassLabel":

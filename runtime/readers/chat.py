@@ -17,7 +17,7 @@ _KEYS_OF_A_CALL = {"function", "id", "index", "name", "type"}
 
 
 def turns(value: Any, ignored: Container[str] = ()) -> Turns:
-    """From OpenAI's form or ShareGPT's, without the fields that are `ignored`."""
+    """Parses a conversation in OpenAI's or ShareGPT's form, less the `ignored` fields."""
     listed = _decoded(value, "the conversation")
     if not isinstance(listed, list) or not all(isinstance(turn, dict) for turn in listed):
         raise Error('a conversation is a list of turns, each with a "role" and a "content".')
@@ -25,7 +25,7 @@ def turns(value: Any, ignored: Container[str] = ()) -> Turns:
 
 
 def history(value: Any, ignored: Container[str] = ()) -> Turns:
-    """Earlier turns, as a conversation or as a list of questions and their answers."""
+    """Parses earlier turns: a conversation, or a list of questions with their answers."""
     listed = _decoded(value, "the history")
     if isinstance(listed, list) and all(isinstance(one, list) and len(one) == 2 for one in listed):
         roles = ("user", "assistant")
@@ -36,7 +36,7 @@ def history(value: Any, ignored: Container[str] = ()) -> Turns:
 
 
 def preceded(said: Turns, system: Any, earlier: Turns) -> Turns:
-    """ShareGPT's form and Alpaca's keep the system's turn and the history in other columns."""
+    """Puts the system turn and the history, which other columns may hold, before the turns."""
     own = said[:1] if said and said[0]["role"] == "system" else []
     if own and system is not None and own[0]["content"].strip() != str(system).strip():
         raise Error("its system turn and its column 'system' differ. Keep one of them.")
@@ -82,7 +82,7 @@ def _turn(given: Turn, ignored: Container[str]) -> Turn:
 
 
 def _call(given: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's form holds the arguments as JSON, which a template would encode once more."""
+    """Normalizes a tool call. JSON arguments are decoded: a template would encode them again."""
     call = {key: value for key, value in given.items() if value is not None}
     if "function" not in call:
         call["function"] = {key: call.pop(key) for key in ("name", "arguments") if key in call}

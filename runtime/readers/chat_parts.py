@@ -49,7 +49,7 @@ def shown(template: Template, said: Turns, tools: Tools) -> tuple[Turns, bool]:
 
 
 class _Parts:
-    """Gives marked copies. A mark's number is the place of its part in `found`."""
+    """Makes marked copies of turns and tools. A mark's number is its part's index in `found`."""
 
     def __init__(self) -> None:
         self.found: list[_Part] = []
@@ -96,7 +96,10 @@ class _Parts:
 
 
 def _system_in_question(template: Template, said: Turns) -> Turns | None:
-    """Mistral's templates put the system's text before the last question, until it has a reply."""
+    """The turns with the system's text moved into the last question, if the template does so.
+
+    Mistral's templates do, but only until that question has a reply.
+    """
     questions = [index for index, turn in enumerate(said) if turn["role"] == "user"]
     if said[0] != turn_of("system", said[0]["content"]) or not questions:
         return None

@@ -38,7 +38,7 @@ class Replies:
         self._stops = [str(added[x]) for x in (self._tokenizer.eos_token_id, *stops) if x in added]
 
     def tokenized(self, said: Turns, tools: Tools, first: int) -> tuple[NDArray[Any], NDArray[Any]]:
-        """The tokens, and which belong to the replies from the turn `first` on, with their ends."""
+        """The token ids, and a mask of the replies from the turn `first` on, with their ends."""
         learnt = [index for index in range(first, len(said)) if is_learnt(said[index])]
         if not learnt:
             raise Error(
@@ -70,7 +70,7 @@ class Replies:
     def _start(
         self, whole: Rendered, before: Turns, tools: Tools, is_last: bool, has_choice: bool
     ) -> int:
-        """Where the text parts from that with another reply."""
+        """The offset at which a reply starts: where a rendering with another reply diverges."""
         trial = self.template.render([*before, _STAND_IN, *[_FOLLOW_UP] * (not is_last)], tools)
         shared = (number for number in trial.places if number in whole.places)
         mark = max(shared, key=trial.places.__getitem__, default=None)
@@ -85,7 +85,7 @@ class Replies:
         return place + len(_shared_start(opening, whole.text[place : place + len(opening)]))
 
     def _end(self, whole: Rendered, said: Turns, tools: Tools, index: int, start: int) -> int:
-        """Of the last of `said`, with its end of turn, since the model must learn to stop."""
+        """The offset at which the last of `said` ends, after the token that makes a model stop."""
         marks = [number for number in (2 * index, 2 * index + 1) if number in whole.places]
         mark = max(marks, key=whole.places.__getitem__, default=None)
         end = start if mark is None else whole.places[mark]
@@ -106,7 +106,7 @@ class Replies:
 
     @cached_property
     def _endings(self) -> list[str]:
-        """What ends a reply that another turn follows, and what ends the last."""
+        """The texts that end a reply: in the middle of a chat, and at its end."""
         roles = ("user", "assistant", "user")
         said = [turn_of(role, marked("x", number)) for number, role in enumerate(roles)]
         asked, answered = (self.template.render(said[:count]) for count in (1, 2))
@@ -131,12 +131,12 @@ class Replies:
 
 
 def _has_fields(turn: Turn) -> bool:
-    """Such as calls or reasoning."""
+    """Whether the turn has more than text, such as tool calls or reasoning."""
     return bool(turn.keys() - {"role", "content", WEIGHT, "id", "timestamp"})
 
 
 def _with_marks(turn: Turn, index: int) -> Turn:
-    """A system turn gets none, since templates look for switches in it."""
+    """A marked copy of a turn. System turns get no mark: templates look for switches in them."""
     if turn["role"] in ("system", "developer"):
         return turn
     changed = dict(turn)
@@ -158,7 +158,7 @@ def _shared_words(a: str, b: str) -> str:
 
 
 def _moved(spans: list[tuple[int, int]], source: str, text: str) -> NDArray[Any]:
-    """From `source` to `text`, where a template reads a turn and prints more or less for a mark."""
+    """Maps spans from `source` to `text`, which differ if the marks changed what was printed."""
     old, new = _WORD.findall(source), _WORD.findall(text)
     old_places, new_places = ([0, *accumulate(map(len, words))] for words in (old, new))
     blocks = [(0, 0, 0), *SequenceMatcher(None, old, new).get_matching_blocks()]

@@ -26,9 +26,9 @@ _STOPPED_CLOCK = (
 
 class Rendered(NamedTuple):
     text: str
-    """Without the marks."""
+    """The rendered chat, without the marks."""
     places: dict[int, int]
-    """Where in it each mark first stood, by its number."""
+    """The offset at which each mark first stood, by its number."""
 
     def after(self, number: int) -> str:
         return self.text[self.places[number] :] if number in self.places else ""
@@ -41,7 +41,7 @@ class Template:
         self.tokenizer = tokenizer
 
     def text(self, said: Turns, tools: Tools = None, prompts: bool = False) -> str:
-        """With `prompts`, it ends as it does when the model is to reply."""
+        """Renders a chat. With `prompts`, the text ends with the opening of the model's reply."""
         if any(CALLS in turn for turn in said) and self._takes_encoded_arguments:
             said = list(map(_with_encoded_arguments, said))
         return self._applied(said, tools, prompts)
@@ -70,7 +70,7 @@ class Template:
 
     @cached_property
     def _takes_encoded_arguments(self) -> bool:
-        """Whether it prints them as they are, where most templates encode them."""
+        """Whether the template wants a call's arguments as JSON text. Most encode them."""
         call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
         question, reply = turn_of("user", "?"), turn_of("assistant", "") | {CALLS: [call]}
         with suppress(Error):
@@ -85,7 +85,10 @@ def turn_of(role: str, content: str) -> Turn:
 
 
 def marked(value: Any, number: int) -> Any:
-    """Each text in it ends with that mark, but for its spaces. Other values become the mark."""
+    """Appends a mark to each text in `value`, before its trailing spaces.
+
+    Other values become the mark.
+    """
     if isinstance(value, dict):
         return {key: marked(x, number) for key, x in value.items()}
     if isinstance(value, list) and value:
@@ -100,9 +103,9 @@ def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
 
 
 def leading_up(said: Turns) -> list[list[int]]:
-    """For each turn, the few before it that a template needs in order to print it.
+    """For each turn, the indices of the few earlier ones that a template needs to print it.
 
-    Trials on those take a time that does not grow with the chat.
+    Rendering just those takes a time that does not grow with the chat.
     """
     first = [0] if said and said[0]["role"] in ("system", "developer") else []
     question: list[int] = []

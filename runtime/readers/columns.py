@@ -38,7 +38,7 @@ USUAL = {
     "features": "",
     "ignore": "",
 }
-"""For each role, the names that are taken for it beside its own."""
+"""For each role, the column names that are taken for it, besides the role's own name."""
 
 _OWN_NAMES = {"weight": "sample_weight", "features": ""}  # a weight may well be a feature
 _NUMBERING = {"id", "idx", "index", "unnamed:_0"}
@@ -48,7 +48,7 @@ _TRUTHS = {"false": "0", "true": "1"}
 
 
 def parse(entries: Iterable[str]) -> dict[str, str]:
-    """From the `ROLE=NAME` of `--column`."""
+    """Parses the `ROLE=NAME` entries of `--column`."""
     found: dict[str, str] = {}
     for entry in entries:
         role, _, name = entry.partition("=")
@@ -62,7 +62,7 @@ def parse(entries: Iterable[str]) -> dict[str, str]:
 
 
 class Table:
-    """A file's rows. `take` settles the columns, which the first row shows."""
+    """The rows of some files. `take` gives roles to the columns, which the first row shows."""
 
     def __init__(self, paths: DataPaths, given: Mapping[str, str]) -> None:
         rows = formats.read(paths.members, names_files=paths.members != [paths.given[0]])
@@ -73,7 +73,7 @@ class Table:
         self.first = {name: cell for name, cell in first.cells.items() if name not in self.ignored}
         self.columns: dict[str, str] = {}
         self.check: Callable[[Row], None] = lambda row: None
-        """It sees each row before that is read."""
+        """Is called with each row before that is yielded."""
         self._first, self._seen = first, dict.fromkeys(first.cells)
         self.needs_labels = True
         self.remarks: Counter[str] = Counter()
@@ -82,7 +82,7 @@ class Table:
             self.remarks[f"Read one split, and left out {some(paths.left_out, 3)}."] = 1
 
     def first_cell(self, role: str) -> Any:
-        """Of the column that would be taken, parsed."""
+        """The first row's parsed cell in the column that the role would take, or None."""
         found = self.candidates(role)
         row = Row(self._first, self.columns)
         return row.parsed(found[0]) if found and row.optional(found[0]) is not None else None
@@ -94,7 +94,7 @@ class Table:
         return role in self._given
 
     def take(self, *roles: str, optional: bool = False, also: Container[str] = ()) -> None:
-        """`also` are further names that are usual here."""
+        """Finds the column of each role. `also` has more names that such a column may have."""
         for role in roles:
             if len(found := self.candidates(role, also)) == 1:
                 self.columns[role] = found[0]
@@ -106,7 +106,7 @@ class Table:
                 )
 
     def take_text(self, role: str) -> None:
-        """The only column that is left will do."""
+        """Like `take`, but falls back on the only column that has no role yet."""
         if not self.has(role) and len(others := self.others()) == 1:
             self.columns[role] = others[0]
         else:
@@ -117,7 +117,7 @@ class Table:
         return [n for n in self.first if n not in self.columns.values() and n not in _NUMBERING]
 
     def unused(self) -> list[str]:
-        """Of all rows so far."""
+        """The columns without a role, in all rows that were read so far."""
         return [name for name in self._seen if name not in self.columns.values()]
 
     def column(self, name: str) -> str:
@@ -171,13 +171,13 @@ class Row:
         return value
 
     def optional(self, column: str) -> Any:
-        """None for a cell that is missing or empty."""
+        """The cell in that column, or None if it is missing or empty."""
         value = self.record.cells.get(column)
         is_blank = isinstance(value, str) and not value.strip()
         return None if is_blank or value != value or value in ([], {}) else value
 
     def parsed(self, column: str) -> Any:
-        """A table's cell may hold a list or a dict, as JSON or as Python prints it."""
+        """The cell, with a list or a dict decoded if it is written as JSON or as Python."""
         value = self.cell(column)
         if isinstance(value, str) and self.record.delimiter and value.lstrip()[0] in "[{":
             for parse in (json.loads, ast.literal_eval):
@@ -190,7 +190,7 @@ class Row:
         return value
 
     def text(self, role: str) -> str:
-        """A table's cell loses the spaces around it."""
+        """The role's cell as text. In a delimited file, it is stripped of spaces."""
         value = self.cell(column := self.columns[role])
         names = self.record.class_names.get(column, ())
         if names and role != "label" and isinstance(value, int):
@@ -202,7 +202,10 @@ class Row:
         return str(value).strip() if self.record.delimiter else str(value)
 
     def label(self) -> str:
-        """Among words, or as a list such as `1,3` in a file with commas, it is no number."""
+        """The label as text, with a number normalized if its column holds only numbers.
+
+        In a file with commas, a list such as `1,3` is no number.
+        """
         text, column = self.text("label").strip(), self.columns["label"]
         numerals = self.record.numerals if isinstance(self.cell(column), str) else None
         is_list = self.record.delimiter == "," and _LISTED.fullmatch(text)
@@ -223,7 +226,7 @@ class Row:
 
     @property
     def class_names(self) -> Sequence[str]:
-        """What the file says that the numbers of its labels or tags stand for."""
+        """The names that the file gives to the numbers of its labels or tags."""
         named = self.record.class_names
         columns = (self.columns.get(role, "") for role in ("label", "labels", "tags"))
         return next((named[column] for column in columns if column in named), ())

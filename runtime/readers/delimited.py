@@ -32,7 +32,7 @@ def read(path: Path) -> Iterator[Record]:
 
 
 def _layout(path: Path) -> _Layout:
-    """The one under which most of the first rows have as many cells as their header."""
+    """The layout under which most of the first rows have as many cells as their header."""
     with packed.opened(path) as file:
         # Excel may name the delimiter in a line of its own.
         numbered = dropwhile(
@@ -54,7 +54,7 @@ def _layout(path: Path) -> _Layout:
 
 
 def _has_quoting(path: Path, layout: _Layout) -> bool:
-    """Many programs write tabs with no quoting at all, so a quote may be part of the text."""
+    """Whether quotes enclose cells. Many programs write TSV in which they are plain text."""
     with suppress(Error):
         if _is_even(_grid(path, layout)):
             return True
@@ -79,7 +79,7 @@ def _grid(path: Path, layout: _Layout) -> grids.Grid:
 
 
 def _swallows_rows(cells: list[str]) -> bool:
-    """Whether each of its several lines has the tabs of a whole row."""
+    """Whether the cells span several lines that each have the tabs of a whole row."""
     lines = list(filter(str.strip, "\t".join(cells).split("\n")))
     return len(lines) > 1 and {line.count("\t") for line in lines} == {len(cells) - 1} != {0}
 
@@ -87,7 +87,7 @@ def _swallows_rows(cells: list[str]) -> bool:
 def _rows(
     lines: Iterable[str], layout: _Layout, is_strict: bool = True
 ) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not empty, each with its first line."""
+    """Yields the rows that are not empty, each with the number of its first line."""
     reader = csv.reader(
         lines,
         delimiter=layout.delimiter,

@@ -19,7 +19,7 @@ Arrays = dict[str, NDArray[Any]]
 
 class Examples:
     def __init__(self, collate: Callable[[Sequence[Any]], Arrays]) -> None:
-        """`collate` makes a batch of some items. Its `target` is the loss's."""
+        """`collate` makes a batch of some items. That batch's `target` goes to the loss."""
         self._collate = collate
         self.labels = Labels()
         self.targets: NDArray[Any] | None = None
@@ -29,7 +29,7 @@ class Examples:
         self.columns: dict[str, str] = {}
         """The column that was taken for each role."""
         self.unused: list[str] = []
-        """The other columns."""
+        """The columns without a role."""
         self.features: list[str] = []
         """The columns of a table that fill a model's one input."""
         self.remarks: Counter[str] = Counter()
@@ -44,7 +44,7 @@ class Examples:
         return len(self._items)
 
     def add(self, item: Any, content: bytes, length: int = 0, row: Row | None = None) -> None:
-        """`content` identifies the item, and `row` has its label and weight."""
+        """Adds an example. `content` goes into the digest, and `row` has the label and weight."""
         self._items.append(item)
         self._digest.update(hashlib.sha256(content).digest())
         self.lengths.append(length)

@@ -17,7 +17,7 @@ SUFFIXES = {
 
 
 def read(files: Sequence[Path], names_files: bool) -> Iterator[Record]:
-    """With `names_files`, the place of each row has its file."""
+    """Yields the rows of the files. With `names_files`, each row's place names its file."""
     for file in files:
         if (reader := SUFFIXES.get(packed.suffix(file))) is None:
             raise Error(

@@ -13,7 +13,7 @@ Grid = Iterator[tuple[str, Cells]]
 """The header and then the other rows, each with its place. An empty cell is an empty string."""
 
 FIRST_ROWS = 50
-"""So many show where the header is."""
+"""How many rows are searched for the header."""
 _LONGEST_NAME = 64
 
 
@@ -22,7 +22,7 @@ def is_filled(cell: Any) -> bool:
 
 
 def header_index(rows: Sequence[Cells]) -> int:
-    """The first row, unless that is shaped unlike the table and a row of names follows."""
+    """The header's index: 0, unless the first rows look like a title and a row of names follows."""
     filled = [sum(map(is_filled, row)) for row in rows]
     widths = Counter(map(len, rows))
     width = max(widths, key=lambda n: (widths[n], n), default=0)
@@ -39,7 +39,7 @@ def header_index(rows: Sequence[Cells]) -> int:
 
 
 def records(grid: Callable[[], Grid], delimiter: str) -> Iterator[Record]:
-    """`grid` reads the file anew."""
+    """Yields the rows under the header. Each call of `grid` reads the file anew."""
     numerals = Numerals(lambda: (row for _, row in _named(grid(), delimiter)), delimiter == ",")
     return (Record(place, row, delimiter, numerals) for place, row in _named(grid(), delimiter))
 
@@ -51,7 +51,10 @@ def _are_names(row: Cells) -> bool:
 
 
 def _named(grid: Grid, delimiter: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """A column without a name is the index that pandas writes, or a spreadsheet's margin."""
+    """Yields each row's place and its cells by column name.
+
+    Columns without a name are dropped: they are pandas' index, or a spreadsheet's margin.
+    """
     place, first = next(grid, ("", ()))
     header = [plain(str(cell)) for cell in first]
     for name in (name for name, count in Counter(header).items() if name and count > 1):

@@ -28,7 +28,7 @@ def read(paths: DataPaths, request: Request) -> Examples:
 
 
 def columns_of(table: Table, request: Request) -> list[str]:
-    """Those that hold files, if the model has an input for images."""
+    """The columns that hold image files, if the model has an input for images."""
     if all(value.shape is not None and len(value.shape) != 4 for value in request.inputs.values()):
         return []
     return [
@@ -101,7 +101,7 @@ class _Images:
 
 
 def _classes(folder: Path, request: Request) -> list[Path]:
-    """The folders to search. Where no labels are needed, that is the whole one."""
+    """The folder of each class, or the whole folder where no labels are needed."""
     if not request.needs_labels:
         return [folder]
     found = [p for p in sorted(folder.iterdir()) if p.is_dir() and not is_hidden(Path(p.name))]

@@ -44,7 +44,7 @@ def _opens_a_document(lines: list[str]) -> bool:
 
 
 def _rows_in(document: Any) -> list[Any] | None:
-    """None if it is a row itself."""
+    """The rows that a JSON document holds, or None if it is a row itself."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else None
     if rows := _rows_of_a_frame(document):
@@ -58,7 +58,7 @@ def _rows_in(document: Any) -> list[Any] | None:
 
 
 def _rows_of_a_frame(document: dict[str, Any]) -> list[Any]:
-    """pandas writes each column as an object, by the numbers of the rows."""
+    """The rows of a frame as pandas writes it, an object for each column. Empty if it is none."""
     columns = list(document.values())
     if not all(isinstance(one, dict) and all(map(str.isdecimal, one)) for one in columns):
         return []
@@ -67,7 +67,7 @@ def _rows_of_a_frame(document: dict[str, Any]) -> list[Any]:
 
 
 def _questions(record: Record) -> Iterator[Record]:
-    """SQuAD has paragraphs in an article, and questions in each. Any other row stays as it is."""
+    """Yields a row for each question of a SQuAD article. Any other row stays as it is."""
     cells = record.cells
     paragraphs = cells["paragraphs"] if _holds_objects(cells.get("paragraphs")) else [cells]
     if not any("context" in one and _holds_objects(one.get("qas")) for one in paragraphs):

@@ -20,7 +20,7 @@ _NAMELESS = re.compile(r"(LABEL_)?\d+")
 
 
 class Labels:
-    """Case and the spelling of a number make no difference, but for the zeros of a code."""
+    """The labels of all rows. Case and a number's notation are ignored, but not leading zeros."""
 
     def __init__(self) -> None:
         self.codes = array("q")
@@ -39,7 +39,7 @@ class Labels:
         return labels
 
     def declare(self, names: Sequence[str]) -> None:
-        """The file says that the labels 0, 1 and so on stand for these."""
+        """Records the names that a file gives to the labels 0, 1 and so on."""
         if names and self._declared and names != self._declared:
             raise Error(
                 f"its classes are {some(names)}, and an earlier file's {some(self._declared)}. "
@@ -60,7 +60,7 @@ class Labels:
         self.codes.append(self._known[key])
 
     def identity(self) -> bytes:
-        """Checkpoints hold a digest of this, in which a code has no zeros in front."""
+        """The bytes that go into a checkpoint's digest of the data. Leading zeros are dropped."""
         names = [str(_number(n)) if _is_padded(_key(n)) else n for n in self.names]
         return ascii(names).encode() + self.codes.tobytes()
 
@@ -77,7 +77,7 @@ class Labels:
         return all(number is not None and 0 <= number <= 1 for number in self._numbers)
 
     def classes(self, count: int | None) -> list[str]:
-        """For a head of `count` classes, or of as many as there are."""
+        """The class names for a head of `count` classes, or of as many as there are if None."""
         names = sorted(self.names, key=_order)
         if self._declared:
             known = set(map(_key, self._declared))
@@ -92,7 +92,7 @@ class Labels:
         raise Error(f"it has {len(names)} classes, {some(names)}, but {wanted}.")
 
     def numbered(self, classes: Sequence[str], count: int | None) -> NDArray[Any]:
-        """Each row's class. Where no class has a number for a name, a number is a class's place."""
+        """Each row's class index. A number is taken as an index, unless it names a class."""
         places = {_key(name): place for place, name in enumerate(classes)}
         by_number = {
             number: place
@@ -139,7 +139,7 @@ class Labels:
 
     @property
     def _mixes_truths(self) -> bool:
-        """Beside 0 or 1, true and false are just other spellings of those."""
+        """Whether true or false occur beside 0 or 1, and so stand for those."""
         known = self._known
         return (0 in known or 1 in known) and ("false" in known or "true" in known)
 
@@ -185,6 +185,6 @@ def _is_whole(key: _Key | None) -> bool:
 
 
 def _order(name: str) -> tuple[bool, float, str]:
-    """Numbers by their size, and then words."""
+    """A sort key: numbers by their size, and then words."""
     number = None if (key := _key(name)) in _TRUTHS else _number(key)
     return number is None, number or 0, str(key)

@@ -53,7 +53,7 @@ def read(paths: DataPaths, request: Request) -> Examples:
 
 
 def _is_in_one_column(name: str, value: ir.Value, table: Table) -> bool:
-    """Else a column that has the input's name is one feature among others."""
+    """Whether the column that has the input's name holds all of it, not just one feature."""
     if plain(name) not in table.others():
         return False
     return isinstance(table.first[plain(name)], list) or list(value.shape or ())[1:] in ([], [1])
@@ -78,7 +78,7 @@ def _input(row: Row, columns: Sequence[str], value: ir.Value) -> NDArray[Any]:
 
 
 def _sizes(value: ir.Value, columns: Sequence[str], count: int) -> list[int] | None:
-    """Those of one row, if the model fixes them."""
+    """The shape of one row of the input, if the model fixes it."""
     sizes = [n for n in list(value.shape or ())[1:] if isinstance(n, int) and n > 0]
     if value.shape is None or len(sizes) != len(value.shape) - 1:
         return None

@@ -16,11 +16,11 @@ _FORMS = {
     )
     for mark, other in (".,", ",.")
 }
-"""By the decimal mark."""
+"""The pattern of a number, for each decimal mark."""
 
 
 def decimal_marks(text: str) -> list[str]:
-    """Those with which it is a number. `1,200` and `12` have both, and a word has none."""
+    """The decimal marks with which the text is a number: both for `1,200`, none for a word."""
     return [mark for mark, form in _FORMS.items() if form.fullmatch(text)]
 
 
@@ -31,14 +31,14 @@ class _Survey(NamedTuple):
 
 
 class Numerals:
-    """A number that reads both ways goes by the rest of its column, or else of its file."""
+    """Reads a file's numbers. An ambiguous one goes by the rest of its column, or of the file."""
 
     def __init__(self, rows: Callable[[], Iterable[Mapping[str, Any]]], has_points: bool) -> None:
         """`rows` reads the file anew. `has_points` says that its format implies decimal points."""
         self._rows, self._has_points = rows, has_points
 
     def plain(self, text: str, column: str) -> str:
-        """As Python spells it. What is no number stays as it is."""
+        """The number as Python writes it. Any other text stays as it is."""
         if text.isdecimal() or not (marks := decimal_marks(text)):
             return text
         mark = self._mark(text, column, marks) if "." in text or "," in text else "."

@@ -11,13 +11,13 @@ from acdc.ir.files import texts
 from acdc.runtime.readers.request import blamed
 
 _MOST_GROWTH = 200
-"""Real text grows less than tenfold."""
+"""The limit on the compression ratio. That of real text is below 10."""
 _HARMLESS_BYTES = 1 << 25
 _BYTES_AT_ONCE = 1 << 20
 
 
 def suffix(path: Path) -> str:
-    """That of what the file holds."""
+    """The file's suffix in lower case, not counting `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 

@@ -33,11 +33,11 @@ class _Found(NamedTuple):
 class DataPaths:
     given: tuple[Path, ...]
     split: str = splits.TRAIN
-    """The one that is taken from a folder which has several."""
+    """The split to take from a folder that has several."""
 
     @classmethod
     def of(cls, data: object, split: str = splits.TRAIN) -> Self | None:
-        """None for data that is in memory."""
+        """Wraps one or more paths. Returns None for data that is in memory."""
         if isinstance(data, cls):
             return data
         listed: Sequence[Any] = data if isinstance(data, list | tuple) else [data]
@@ -102,7 +102,7 @@ def _in_folder(folder: Path, split: str) -> _Found:
 
 
 def _is_of_images(visible: Sequence[Path], others: Sequence[Path]) -> bool:
-    """Images may have notes beside them, and shards a figure for their README."""
+    """Whether a folder is one of images with notes, rather than one of tables with a figure."""
     images = [file for file in visible if _IMAGE_SUFFIX.fullmatch(file.suffix.lower())]
     has_shards = any(file.suffix in arrow.SUFFIXES for file in others)
     has_classes = len({image.parent for image in images if image.parent.name}) > 1

@@ -20,11 +20,11 @@ _BITS, _SAMPLE_FORMAT, _UNSIGNED = 258, 339, 1  # of TIFF's tags
 
 
 class Pixels:
-    """A 32-bit image does not say which value is white, so the brightest of them all decides."""
+    """Converts images to 8 bits. For those of 32 bits, the brightest decides what white is."""
 
     def __init__(self) -> None:
         self._highest: dict[str, float] = {}
-        """Among the whole numbers, and among the floats."""
+        """The highest value so far, among the integer images and among the float ones."""
 
     def note(self, stored: Stored) -> None:
         if (deep := _decoded(stored)[1]) is None:
@@ -35,7 +35,7 @@ class Pixels:
         self._highest[kind] = max(self._highest.get(kind, 0), deep.max().item())
 
     def whites(self) -> dict[str, int]:
-        """Of the images that were noted."""
+        """The value that stands for white, for each kind of 32-bit image that was noted."""
         found = {}
         for kind, highest in self._highest.items():
             white = next((white for white in _WHITES if white >= highest), None)

@@ -11,7 +11,7 @@ from acdc.runtime.readers.numerals import Numerals
 class Record(NamedTuple):
     place: str
     cells: dict[str, Any]
-    """By the name of each column, as `plain` spells it."""
+    """The cells by column name, as `plain` normalizes it."""
     delimiter: str = ""
     """Empty where the file has types of its own for lists and for exact text."""
     numerals: Numerals | None = None

@@ -24,14 +24,14 @@ _IMAGE_HINT = (
 @dataclass(frozen=True)
 class Request:
     inputs: Mapping[str, ir.Value]
-    """Those that must be fed."""
+    """The model's inputs that must be fed."""
     processor: str
     """A folder, or a name on the Hugging Face Hub."""
     config: Callable[[], Mapping[str, Any]]
     columns: Mapping[str, str]
     max_length: int | None
     features: Sequence[str] = ()
-    """Those of the training data, whose order a file for validation need not have."""
+    """The feature columns of the training data. Validation data may have another order."""
     needs_labels: bool = True
     """False where the examples only serve as inputs."""
 
@@ -41,7 +41,7 @@ class Request:
 
     @property
     def has_processor(self) -> bool:
-        """Whether its folder holds what prepares the model's inputs."""
+        """Whether the `processor` folder holds the tokenizer or the image settings."""
         files = _TOKENIZER_FILES if self.takes_tokens else _IMAGE_FILES
         return bool(self.processor) and _holds(Path(self.processor), files)
 
@@ -86,7 +86,7 @@ def library(name: str) -> Any:
 
 @contextmanager
 def blamed(where: str) -> Iterator[None]:
-    """The libraries raise all kinds of exceptions for a bad file."""
+    """Turns any exception into an Error that says `where`: libraries raise all kinds of them."""
     try:
         yield
     except MemoryError:

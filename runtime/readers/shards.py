@@ -26,7 +26,7 @@ def is_about_the_data(file: Path) -> bool:
 
 
 def chosen(folder: Path, files: Sequence[Path], split: str) -> list[Path]:
-    """`files` and the result are relative to the folder."""
+    """Selects the files of one split. `files` and the result are relative to the folder."""
     groups = _by_card(folder, files) or _by_name(files)
     kinds = {name: splits.of(name) for name in groups}
     if split != splits.TRAIN and splits.TRAIN not in kinds.values() and len(groups) == 1:
@@ -43,7 +43,7 @@ def chosen(folder: Path, files: Sequence[Path], split: str) -> list[Path]:
 
 
 def _by_name(files: Sequence[Path]) -> dict[str, list[Path]]:
-    """Shards share a folder and a suffix. If they name a split, they differ only by numbers."""
+    """Groups shards by folder and suffix, or by name apart from numbers if it names a split."""
     groups: dict[str, list[Path]] = {}
     for file in files:
         name = _NUMBERING.sub("#", file.name) if splits.of(file.name) else f"*{packed.suffix(file)}"
@@ -52,7 +52,7 @@ def _by_name(files: Sequence[Path]) -> dict[str, list[Path]]:
 
 
 def _by_card(folder: Path, files: Sequence[Path]) -> dict[str, list[Path]]:
-    """The head of a README may give each split its files, whatever their names."""
+    """Groups the files by split as the README's front matter does, if it lists them."""
     if not (card := folder / "README.md").is_file():
         return {}
     with texts.opened(card) as file:
@@ -78,7 +78,7 @@ def _default(configs: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
 
 
 def _globs(listed: Any) -> dict[str, list[str]]:
-    """By the split. Files that are listed without one are for training."""
+    """The glob patterns of each split. Those that are listed without one are for training."""
     if isinstance(listed, list) and isinstance(listed[0], dict):
         listed = {entry["split"]: entry["path"] for entry in listed}
     by_split = listed if isinstance(listed, dict) else {splits.TRAIN: listed}

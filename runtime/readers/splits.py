@@ -9,7 +9,7 @@ _WORDS = {
     VALIDATION: "validation|valid|val|dev|eval|evaluation",
     TRAIN: "train|training",
 }
-"""A name with several of these is of the first split, so no doubt ends in training on it."""
+"""A name with words of several splits counts as the first, so doubtful data is not trained on."""
 _NAMED = re.compile(
     "|".join(rf"(?P<{split}>(?<![a-z])({w})(set|data)?(?![a-z]))" for split, w in _WORDS.items())
 )
@@ -21,7 +21,7 @@ def of(name: str) -> str | None:
 
 
 def are_splits(folders: Sequence[str]) -> bool:
-    """Else they are classes, among which a `bullet_train` and a `test_tube` may well be."""
+    """Whether the folders are splits rather than classes, such as `bullet_train`."""
     found = {(_NAMED.sub("", _lowered(name)), of(name)) for name in folders if of(name)}
     rests, splits = {rest for rest, _ in found}, {split for _, split in found}
     differ_only_so = len(found) > len(rests)

@@ -26,7 +26,7 @@ _CHARACTERS_IN_A_TOKEN = 16
 
 
 class Tokens:
-    """Fills `examples`. Each is a list of sequences: a single one, or a query and its documents."""
+    """Tokenizes into `examples`. Each is a list of sequences: one, or a query and documents."""
 
     def __init__(self, request: Request, usual_length: int | None = None) -> None:
         self.tokenizer, config = request.tokenizer, request.config()
@@ -52,7 +52,7 @@ class Tokens:
         examples.remarks.update(table.remarks)
 
     def read_blocks(self, path: Path) -> None:
-        """Running text, in blocks of the greatest length."""
+        """Reads running text, in blocks of the greatest length."""
         ids: list[int] = self.tokenizer("")[TOKENS]
         for piece in _pieces(path):
             ids += self.tokenizer(piece, add_special_tokens=False, verbose=False)[TOKENS]
@@ -68,7 +68,7 @@ class Tokens:
                 self.add([self.encoded(prepared(line))])
 
     def clipped(self, text: str) -> str:
-        """Without what lies far past the cut. A tokenizer takes 400 bytes for each character."""
+        """Drops text far past the length limit, since a tokenizer takes 400 bytes a character."""
         size, keeps_end = _CHARACTERS_IN_A_TOKEN * self.length, self.tokenizer.truncation_side
         while size < len(text):
             part = text[-size:] if keeps_end == "left" else text[:size]
@@ -86,7 +86,7 @@ class Tokens:
         return {name: np.array(found[name]) for name in (TOKENS, TOKEN_TYPES) if name in found}
 
     def tokenized(self, **given: Any) -> Any:
-        """What the tokenizer gives, cut to the length."""
+        """The tokenizer's result, truncated to the length limit."""
         encode = partial(self.tokenizer, **given, return_token_type_ids=True)
         if len((found := encode(verbose=False))[TOKENS]) <= self.length:
             return found
@@ -94,14 +94,14 @@ class Tokens:
         return encode(truncation=True, max_length=self.length)
 
     def add_predicted(self, ids: NDArray[Any], counts: Any, row: Row | None = None) -> None:
-        """A text whose tokens a language model must predict, where `counts` is true."""
+        """Adds a text of which a language model must predict the tokens where `counts` is true."""
         self.is_cut = len(ids) > self.length
         target = np.where(counts, ids, IGNORED)[: self.length]
         if (target[1:] >= 0).any():
             self.add([{TOKENS: ids[: self.length], TARGET: target}], row)
 
     def add(self, sequences: list[Arrays], row: Row | None = None) -> None:
-        """`row` has its label and its weight."""
+        """Adds one example, with the label and the weight that `row` has."""
         arrays = [x.astype(np.int64) for sequence in sequences for x in sequence.values()]
         ids = [one[name] for one in sequences for name in (TOKENS, TARGET) if name in one]
         if (highest := max(int(x.max()) for x in ids)) > self._highest:
@@ -117,7 +117,7 @@ def _pieces(path: Path) -> Iterator[str]:
 
 
 def _batch(request: Request, rows: Sequence[list[Arrays]]) -> Arrays:
-    """Padded on the right, to the longest. It has a mask, also where the model takes none."""
+    """Makes a batch, padded on the right. It has a mask even if the model takes none."""
     sequences = [sequence for row in rows for sequence in row]
     for sequence in sequences:
         sequence[MASK] = np.ones_like(sequence[TOKENS])

@@ -34,7 +34,7 @@ def _grid(path: Path) -> grids.Grid:
 
 
 def _only_table(book: Any) -> Any:
-    """A table has a header and a row. Beside one with several columns, one column is notes."""
+    """The one sheet that holds a table. Sheets of a single column count only if all are such."""
     visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
     widths = {
         sheet: [sum(map(grids.is_filled, row)) for _, row in islice(_rows(sheet), grids.FIRST_ROWS)]
@@ -59,7 +59,7 @@ def _rows(sheet: Any) -> Iterator[tuple[str, list[Any]]]:
 
 
 def _value(cell: Any) -> Any:
-    """An error such as #N/A counts as empty, and a date as text."""
+    """The cell's number or text. An error such as #N/A counts as empty, and a date as text."""
     if cell.value is None or cell.data_type == "e":
         return ""
     return cell.value if isinstance(cell.value, int | float) else str(cell.value)

@@ -1,1 +1,1 @@
-"""What asks the judge about onnxruntime's results: `--verify`, `acdc compare`, and guesses."""
+"""Checks of onnxruntime's results: `--verify`, `acdc compare`, and what passes only guess."""

@@ -1,4 +1,4 @@
-"""`acdc compare`: any two models before the judge."""
+"""`acdc compare`: whether any two models agree, and their sizes and speeds."""
 
 import statistics
 import time
@@ -33,7 +33,7 @@ _TIMED_RUNS, _TIMED_SECONDS = 20, 1.0
 @dataclass
 class Measures:
     bytes: int
-    """With its data files."""
+    """The size of the model with its data files."""
     seconds: float | None = None
     """The median of some runs on the first inputs. None if it fails on them."""
 
@@ -42,9 +42,9 @@ class Measures:
 class Comparison:
     agree: bool
     checks: list[Check]
-    """For each output of the first model."""
+    """A check for each output of the first model."""
     inputs: str
-    """Says what they were."""
+    """Describes the inputs that were used."""
     a: Measures
     b: Measures
     node: str | None = None
@@ -69,7 +69,7 @@ class _Side:
 
     @property
     def inputs(self) -> list[ir.Value]:
-        """Those that must be fed."""
+        """The inputs that must be fed."""
         graph = self.model.graph
         return [v for v in graph.inputs if not v.is_initializer() and v.name not in self.state]
 
@@ -86,7 +86,7 @@ def compare(
     data: RealData | None,
     engine: Engine,
 ) -> Comparison:
-    """The first model is taken to be right."""
+    """Compares the outputs of two models, taking the first to be right."""
     a, b = _Side(first, effects), _Side(second, effects)
     with in_file(b.path):
         warnings = _pair_by_place(a, b)
@@ -140,7 +140,7 @@ def _parting(
 
 
 def _pair_by_place(a: _Side, b: _Side) -> list[str]:
-    """Gives the second model the first's names, where its own differ. Returns what it did."""
+    """Renames the second model's unmatched inputs and outputs as the first's. Returns notes."""
     said = []
     for kind, ours, theirs in (("input", a.inputs, b.inputs), ("output", a.outputs, b.outputs)):
         left = [value for value in ours if value.name not in {v.name for v in theirs}]

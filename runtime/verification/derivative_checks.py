@@ -14,7 +14,7 @@ from acdc.runtime.verification.replay import Moves, Replay
 
 
 class DerivativeChecks:
-    """`feeds` has a value for each seed and tangent that the rewritten model takes."""
+    """Checks all derivatives of a model. `feeds` has a value for each seed and tangent."""
 
     def __init__(
         self, options: Options, report: Report, known: Mapping[str, Any], given: Mapping[str, Any]
@@ -37,7 +37,7 @@ class DerivativeChecks:
         rewritten: Callable[[], Replay],
         count: int | None,
     ) -> Iterator[tuple[str, Verdict]]:
-        """On all outputs of each kind, or on `count` of them.
+        """Yields a verdict on each gradient and derivative, or on `count` of each kind.
 
         A second derivative is judged by the rewritten model's first, which is checked too.
         """

@@ -25,7 +25,7 @@ _ONLY_FUSED = "They agree where each value is an output, so onnxruntime's fusion
 
 
 def check(model: ir.Model, inputs: Arrays, engine: Engine, gradients: Collection[str] = ()) -> str:
-    """Raises if an output differs. Returns a sentence on what was shown."""
+    """Runs on the GPU and the CPU, and raises if an output differs. Returns a summary."""
     start, name = time.monotonic(), engine.provider
     if engine.custom_ops and interface.DONE in map(walk.name, model.graph.outputs):
         return f"{name} was not compared with the CPU, since that would repeat the model's effects."
@@ -70,7 +70,7 @@ def _run(model: ir.Model, inputs: Arrays, engine: Engine) -> dict[str, Any]:
 def _negligible(
     gradients: Iterable[str], expected: Arrays, found: Arrays, allowed: Precision
 ) -> set[str]:
-    """A gradient that is zero but for rounding, such as that of the keys' bias, tells nothing."""
+    """The gradients that are zero but for rounding, such as that of the keys' bias."""
     peaks = {n: [np.abs(side[n]).max(initial=0) for side in (expected, found)] for n in gradients}
     largest = max((right for right, _ in peaks.values()), default=0)
     return {name for name, both in peaks.items() if np.max(both) < allowed.roundoff * largest}
@@ -79,7 +79,7 @@ def _negligible(
 def _culprit(
     model: ir.Model, output: str, inputs: Arrays, engine: Engine, allowed: Precision
 ) -> ir.Node | None:
-    """From the output back along the values that are furthest off, to where the error leaps."""
+    """The node at which the error leaps, found by following the worst operands from the output."""
     graph, shapes = (exposed := model.clone()).graph, Shapes(exposed)
     for value in (value for node in graph for value in node.outputs if value.name):
         dtype = shapes[value].dtype if isinstance(shapes[value].type, ir.TensorType) else None

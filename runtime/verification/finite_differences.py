@@ -12,7 +12,7 @@ from acdc.runtime.judge.agreement import Verdict
 Array = NDArray[Any]
 
 _STEPS = (3e-2, 1e-2, 3e-3, 1e-3, 3e-4)
-"""Relative to the source's typical size. Large ones cross kinks; small ones drown in rounding."""
+"""Step sizes, relative to the source's. Large ones cross kinks; small ones drown in rounding."""
 _TOLERANCE = 0.02
 _SETTLED = 0.1
 
@@ -28,7 +28,7 @@ class _Secant(NamedTuple):
         return (self.above - self.below) / (2 * self.step)
 
     def roughness(self, middle: float, slope: float) -> float:
-        """How far either side is from a slope. Over a narrow spike, the two sides cancel."""
+        """How far the one-sided slopes are from `slope`. Their mean would hide a narrow spike."""
         sides = (self.above - middle) / self.step, (middle - self.below) / self.step
         return max(abs(side - slope) for side in sides) - 2 * self.noise
 
@@ -40,7 +40,7 @@ def typical_size(x: Array) -> float:
 def judge(
     function: Callable[[Array], float], at: Array, gradient: Array, rounding: float
 ) -> Verdict:
-    """`rounding` is how far the function's value can be off through rounding alone."""
+    """Checks the gradient at a point. `rounding` bounds the function's rounding error."""
     if gradient.shape != at.shape:
         return Verdict("failed", f"its shape is {gradient.shape}, not {at.shape}")
     if not at.size:

@@ -37,7 +37,10 @@ def confirm(source: load.Source, options: Options, report: Report, engine: Engin
 
 
 def _confirm_cache(growing: Result, fixed: Result, engine: Engine) -> None:
-    """Both read the same tokens, one by one. The empty slots hold numbers that must not count."""
+    """Feeds both decoders the same tokens step by step, and raises if their outputs differ.
+
+    The empty slots hold numbers that must not count.
+    """
     steps, length = _Steps(growing, fixed, engine), fixed.report.cache_length or 0
     maker, recipe = Maker(Shapes(fixed.model)), Recipe(length=1, are_distinct=False)
     inputs, tokens = maker.inputs(recipe, {}), walk.name(steps.decoder.tokens)
@@ -64,7 +67,7 @@ def _confirm_cache(growing: Result, fixed: Result, engine: Engine) -> None:
 
 
 class _BeyondTheOriginal(RunError):
-    """It does not run on those inputs, as past the end of its table of positions."""
+    """The original does not run on these inputs, as past the end of its table of positions."""
 
 
 class _Steps:
@@ -78,7 +81,7 @@ class _Steps:
         self.pairs = {walk.name(x): walk.name(y) for x, y in self.decoder.caches.items()}
 
     def take(self, inputs: Arrays, grown: Arrays, seen: int) -> tuple[dict[str, Any], ...]:
-        """Returns the next cache of each."""
+        """Runs and compares one step of both decoders. Returns the next cache of each."""
         tokens, mask, positions, _ = self.decoder
         rows, count = inputs[walk.name(tokens)].shape[:2]
         own = {} if mask is None else {walk.name(mask): np.ones((rows, seen + count), np.int64)}
@@ -100,7 +103,7 @@ class _Steps:
 
 
 def _without_empty_slots(actual: Any, expected: Any, tokens: int) -> Any:
-    """Where an output has an entry for each slot, as the attention's weights do."""
+    """Drops the empty slots from an output with an entry per slot, such as attention weights."""
     is_slotted = np.shape(expected)[-1:] == (tokens,) and np.shape(actual) != np.shape(expected)
     return actual[..., -tokens:] if is_slotted else actual
 

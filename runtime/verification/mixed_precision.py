@@ -15,7 +15,7 @@ _SCALES = [np.array(2.0**power, np.float32) for power in range(16, -17, -4)]
 
 class MixedStep:
     def __init__(self, mixed: Result, wide: Reference, engine: Engine) -> None:
-        """Both return their gradients, and update nothing."""
+        """Takes two steps that return their gradients and update nothing."""
         self._step = Candidate([mixed.model.clone()], engine, "the step in float16")
         self._wide, self._gradients = wide, list(mixed.report.gradients.values())
         shared = {value.name for value in wide.model.graph.inputs}
@@ -23,7 +23,7 @@ class MixedStep:
         self._scale = walk.name(next(own))
 
     def verdicts(self, inputs: Arrays) -> dict[str, Verdict]:
-        """The loss scale falls until no gradient overflows, as it does in training."""
+        """Judges each output, lowering the loss scale until no gradient overflows."""
         case = self._wide.case(taken_by(self._wide.model, inputs))
         for scale in _SCALES:
             outputs = self._step.run_by_nodes({**inputs, self._scale: scale})

@@ -45,7 +45,7 @@ class Original(Reference):
                 walk.name(values.named(n, "")) for n in options.gradient.stop_gradient
             ),
         )
-        """With the names that the values have here."""
+        """The options, with the names that the values have in this model."""
         watched = {
             *self.options.gradient.grad,
             *report.gradients,
@@ -69,7 +69,7 @@ class Original(Reference):
         return super().case({**inputs, **self._fitted_target(inputs)}, label)
 
     def _fitted_target(self, inputs: Arrays) -> dict[str, Any]:
-        """A made-up target needs the sizes of the prediction, which may show only in a run."""
+        """The made-up target, resized to the prediction, whose sizes may show only in a run."""
         if (kind := self._loss) is None or self._target is None:
             return {}
         name, fitted = walk.name(self._target), {}
@@ -88,7 +88,7 @@ class Original(Reference):
 
 
 def _strip(model: ir.Model, options: Options) -> None:
-    """Switch off in the original the effects that the user asked to be rid of."""
+    """Switches off in the original the effects that `--strip` names."""
     for node in list(walk.nodes(model.graph)):
         if ops.matches_any(options.strip, ops.key_of(node)):
             if ops.key_of(node) == ("", "Dropout"):

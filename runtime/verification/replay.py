@@ -16,7 +16,7 @@ from acdc.runtime.verification import finite_differences
 from acdc.runtime.verification.finite_differences import Array
 
 Moves = Mapping[str, Callable[[Array], Array]]
-"""For some values of the main graph, what becomes of them."""
+"""A function for each of some values of the main graph, which gives its replacement."""
 
 
 class _Enough(Exception):
@@ -24,7 +24,7 @@ class _Enough(Exception):
 
 
 class Replay:
-    """`outputs` has the step's outputs, and `known` its inputs and the `watched` values."""
+    """Records a step. `outputs` has its outputs, and `known` its inputs and `watched` values."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class Replay:
     def judge(
         self, weights: Mapping[str, Array], move: Callable[[Array], Moves], at: Array, slope: Array
     ) -> Verdict:
-        """Whether the weighted sum of some values has that slope, as a function of `at`."""
+        """Checks that the weighted sum of some values has that slope, as a function of `at`."""
         targets = [self.known[name] for name in weights]
         if not all(isinstance(x, np.ndarray) for x in (at, *targets)):
             return Verdict("not checked", "finite differences need tensors")

@@ -34,7 +34,10 @@ def confirm(
     data: RealData | None,
     engine: Engine,
 ) -> None:
-    """The other checks start from the batched model, so they could not show this."""
+    """Raises unless each row of a batch gets what the original gives for that row alone.
+
+    The other checks start from the batched model, so they could not show this.
+    """
     if (batching := report.batching) is None:
         return
     kept = ["effects", "strip", "pin", "cache_length", "outputs", "cut", "shape"]
@@ -71,7 +74,7 @@ def confirm(
 
 
 class _RowByRow(Reference):
-    """Takes a batch, and joins the outputs for its rows."""
+    """A reference that runs each row of a batch alone, and joins the outputs."""
 
     def __init__(
         self, one: ir.Model, inputs: Mapping[str, ir.Value], batching: Batching, engine: Engine

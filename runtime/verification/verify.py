@@ -38,7 +38,7 @@ def verify(
     engine: Engine,
     mixed: Result | None = None,
 ) -> tuple[list[Check], Cases]:
-    """A check for each output, or a VerificationError. `mixed` is `result` in mixed precision."""
+    """Returns a check for each output, or raises. `mixed` is `result` in mixed precision."""
     graphs = [part.model.graph for part in (result, result.backward) if part]
     inputs_by_name = {walk.name(value): value for graph in graphs for value in graph.inputs}
     given = feeds.checked(given, inputs_by_name)
@@ -85,7 +85,7 @@ class _Verification:
         )
         self._tally, self._differentiated = Tally(), set[Branch]()
         self.remarks: list[str] = []
-        """On a failure."""
+        """What to add to the message of a failure."""
 
     def checks(self, outputs: list[str]) -> dict[str, Check]:
         report, cases = self._report, iter(self.cases)
