@@ -15,7 +15,9 @@ from acdc.ir.files.load import Held, Source, path_of
 from acdc.passes import targets
 from acdc.passes.config.layers import with_policy
 from acdc.passes.config.options import Options
+from acdc.passes.context import Context
 from acdc.passes.default_pipeline import default_pipeline
+from acdc.passes.pipeline import watched, watcher_of
 from acdc.passes.quantize.schemes import TYPES, Kernels
 from acdc.passes.report import Report
 from acdc.passes.result import Result
@@ -88,7 +90,10 @@ class Quantizing:
             ).run()
             gc.collect()
             interface.stamp(model)
-            rest = replace(rewriting, pipeline=default_pipeline(), dumps=None)
+            watcher, so_far = watcher_of(rewriting.pipeline), Report(quantization=done)
+            so_far.seconds["quantize"] = done.took
+            watcher("quantize", model, Context(second, so_far))
+            rest = replace(rewriting, pipeline=watched(default_pipeline(), watcher), dumps=None)
             result = rest.of_model(Held(model), second)
             done.bytes = save.size(original), save.size(result.model)
             if done.bytes[1] >= done.bytes[0] and done.seconds[1] >= done.seconds[0]:

@@ -238,18 +238,11 @@ def shaping_options() -> list[click.Parameter]:
         "overwrite",
         "dump_dir",
         "verify",
-        "data",
-        "processor",
-        "column",
-        "inputs",
-        "custom_ops",
         "on",
         "runner",
         "python",
         "chip",
         "partition",
-        "quantize",
-        "max_error",
         "time_limit",
     }
     return [option for option in rewrite.params if option.name not in others]

@@ -101,28 +101,24 @@ def _write_page(
     plugins: tuple[str, ...],
     flags: dict[str, Any] | None,
 ) -> None:
-    import acdc
-    from acdc.cli import page, summary
-    from acdc.cli.page.history import History
+    from acdc.cli import page
+    from acdc.ir.errors import Error
     from acdc.ir.files.atomic import check_writable
-    from acdc.passes.pipeline import Pass, Pipeline, watched
-    from acdc.passes.prepare.normalize import normalize
 
     check_writable(file)
     if model.is_dir():
-        raise acdc.Error(f"{model}: it is a folder. Name a model in it.")
+        raise Error(f"{model}: it is a folder. Name a model in it.")
     if file.exists() and model.exists() and file.samefile(model):
-        raise acdc.Error("--html names the model itself. Name the page to write.")
-    history = History()
+        raise Error("--html names the model itself. Name the page to write.")
     if flags is None:
         common.load_plugins(plugins)
-        acdc.rewrite(model, config=config, pipeline=watched(Pipeline([Pass(normalize)]), history))
-        facts = history.last_stage()
-    else:
-        pipeline = watched(chosen_pipeline(plugins, flags.pop("passes")), history)
-        report = acdc.rewrite(model, config=config, pipeline=pipeline, **flags).report
-        facts = history.all_stages() | {"summary": summary.sentences(report)}
-    page.write(file, model.name, facts)
+        page.write_model(file, model, config)
+        return
+    if (flags["data"] or flags["inputs"]) and not flags["quantize"]:
+        raise Error("--data and --input need --quantize here.")
+    pipeline = chosen_pipeline(plugins, flags.pop("passes"))
+    flags |= {"config": config, "inputs": common.read_inputs(flags["inputs"]), "progress": True}
+    page.write_rewrite(file, model, pipeline, flags)
 
 
 def _values(model: "ir.Model", pattern: str) -> list[dict[str, str]]:

@@ -80,7 +80,9 @@ class Pipeline:
         if not callable(new):
             raise Error(f"a pass is a function of a model and a context, not {new!r}.")
         step = Pass(_adapt(new) if isinstance(new, ir.passes.PassBase) else new, foreign=True)
-        return type(self)([*self._passes[:index], step, *self._passes[index:]], self._omitted)
+        longer = copy.copy(self)
+        longer._passes = (*self._passes[:index], step, *self._passes[index:])
+        return longer
 
     def run(self, model: ir.Model, context: Context, dump_dir: Path | None = None) -> None:
         for step in self._omitted:
@@ -127,6 +129,10 @@ def watched(pipeline: Pipeline, watcher: Watcher) -> Pipeline:
     clone = copy.copy(pipeline)
     clone._watcher = watcher
     return clone
+
+
+def watcher_of(pipeline: Pipeline) -> Watcher:
+    return pipeline._watcher
 
 
 def semantic_passes(pipeline: Pipeline) -> Pipeline:

@@ -1,13 +1,14 @@
 
-// All that is known of the selected node.
+// The panel that tells all that is known of the selected node.
 
 const MOST_DETAILS = 50;
 const mono = (text) => text && element("span", "name", text);
 
 function linkTo(node) {
-  const op = node && element("b", "", fullOp(node).slice(0, 80));
-  return node && button("", () => jump(node), op, " ", element("bdi", "", tail(node.name ?? "", 24)));
+  return node && button("", () => jumpTo(node), element("b", "", ...opText(node)), " ", element("bdi", "", shortName(node)));
 }
+
+const linkRow = (node) => [linkTo(node)];
 
 function section(title, items, render) {
   if (!items?.length) return null;
@@ -15,54 +16,99 @@ function section(title, items, render) {
   const list = element("ul", "", ...rows(items.slice(0, MOST_DETAILS)));
   if (items.length > MOST_DETAILS) {
     const open = () => list.replaceChildren(...rows(items));
-    list.append(element("li", "", button("", open, `and ${number(items.length - MOST_DETAILS)} more`)));
+    list.append(element("li", "", button("", open, `and ${formatted(items.length - MOST_DETAILS)} more`)));
   }
   return element("section", "", element("h3", "", title), list);
 }
 
-function originRow([relation, id]) {
-  if (typeof id === "string") return ["Inlined from ", mono(id)];
-  const isGone = lifetimes.get(id).last < state.stage;
-  const verb = { copy: "Copy of", for: isGone ? "Replaces" : "Built for", gradient: "Gradient of" }[relation];
-  return [`${verb} `, linkTo(nodeNear(id, state.stage))];
+function originRow({ relation, parent, child }) {
+  const source = nodeNear(parent, state.snapshot);
+  const isInlined = functionOf(source) && !functionOf(nodeNear(child, state.snapshot));
+  const verbs = {
+    copy: isInlined ? "Inlined from" : "Copy of",
+    for: replaces(child, parent) ? "Replaces" : "Built for",
+    gradient: "Gradient of",
+  };
+  return [`${verbs[relation]} `, linkTo(source)];
 }
 
-// Where the node came from, and what came of it.
+function story(node) {
+  const isReplaced = descendants(node.id).replacements.length > 0;
+  const [retiring, removing] = [node.end, node.last + 1].map((at) => at <= LAST_SNAPSHOT && passOf(at));
+  const sentences = [node.first > 0 && `Added by ${passOf(node.first)}.`];
+  if (removing && node.end > node.last) {
+    sentences.push(`${isReplaced ? "Replaced" : "Removed"} by ${removing}.`);
+  } else if (removing) {
+    const start = node.end > node.first && `${isReplaced ? "Replaced" : "Disconnected"} by ${retiring}.`;
+    sentences.push(start, `It lay unused until ${removing} removed it.`);
+  }
+  sentences.push(node.role && `Its role in a control edge or an Assert: ${node.role}.`);
+  return sentences.filter(Boolean).join(" ");
+}
+
 function lineageSections(node) {
-  const { heirs, gradient } = descendants(node.id);
-  const became = together(heirs, Math.max(state.stage, node.last + 1));
-  const linked = (other) => [linkTo(other)];
+  const { replacements, builtAround, gradient } = descendants(node.id);
   return [
     section("Origin", ancestry(node.id), originRow),
-    became.length ? section("Became", became, linked) : section("Built for it", together(heirs, state.stage), linked),
-    section("Its gradient", together(gradient, state.stage), linked),
+    section("Became", inUseFrom(replacements, Math.max(state.snapshot, node.end)), linkRow),
+    section("Built for it", inUseFrom(builtAround, state.snapshot), linkRow),
+    section("Its gradient", inUseFrom(gradient, state.snapshot), linkRow),
   ];
 }
 
-const nesting = (node) => (node?.inside ? [node, ...nesting(holderOf(node))] : []);
+// A variable, its writers and the output for its next value all link to each other.
+function variableSections(node) {
+  const variable = variableOf(node);
+  if (variable === undefined) return [];
+  const others = (ids) => ids.filter((id) => id !== undefined && id !== node.id).map((id) => nodeNear(id, state.snapshot));
+  const writerRow = (writer) => [linkTo(writer), writer.last < state.snapshot && element("span", "", `until ${passOf(writer.last + 1)}`)];
+  const nextRow = (output) => [linkTo(output), output.above[0] && element("span", "", "from ", linkTo(output.above[0].from))];
+  return [
+    section("Variable", others([variable]), linkRow),
+    section(node.writes === undefined ? "Written by" : "Also written by", others(writersOf(variable)), writerRow),
+    section("Next value", others([nextOutputOf(variable)]), nextRow),
+  ];
+}
+
+function functionSections(node) {
+  const id = isKind(node, "function") ? node.id : node.calls;
+  if (id === undefined) return [];
+  return [
+    section("Breaks the policy inside", deniedInside(id, node.snapshot), linkRow),
+    id === node.id
+      ? section("Called by", nodesAt(node.snapshot).filter((each) => each.calls === id), linkRow)
+      : section("Calls", [graphAt(node.snapshot).get(id)], linkRow),
+  ];
+}
+
+// These edges lead backwards, so the picture does not draw them.
+function nextIterationInputs(node) {
+  const isFedBack = (each) => each.order <= node.order && each.inputs?.some((value) => value.from === node.id);
+  return node.inside ? nodesAt(node.snapshot).filter(isFedBack) : [];
+}
 
 function showDetails() {
   const node = state.node;
   if (!node) return;
-  const valueRow = ({ port, name, type, contents, from }) => [
+  const valueRow = ({ port, name, type, declared, contents, from }) => [
     port && element("span", "port", port),
     name ? mono(name) : element("i", "", "left out"),
-    mono(contents ? `${type} = ${contents}` : type),
-    linkTo(graphAt(node.stage).get(from)),
+    type && element("span", "name", type, declared && " ", declared && element("i", "", "(declared)"), contents && ` = ${contents}`),
+    linkTo(graphAt(node.snapshot).get(from)),
   ];
-  const placeRow = (inner) => [element("bdi", "", inner.inside[0]), holderOf(inner) && " of ", linkTo(holderOf(inner))];
-  const story = [
-    node.first > 0 && `Added by ${passOf(node.first)}.`,
-    node.last < LAST_STAGE && `Removed by ${passOf(node.last + 1)}.`,
-    node.role && `Lowering made it, as: ${node.role}.`,
-  ];
+  const scopeRow = (inner) => [element("bdi", "", inner.inside[0]), holderOf(inner) && " of ", linkTo(holderOf(inner))];
   const waiting = (edges) => edges.filter((edge) => edge.why);
   const parts = [
-    element("h2", "", fullOp(node)),
+    element("h2", "", ...opText(node)),
     element("div", "", mono(node.name), ...tagsOf(node)),
-    element("div", "", story.filter(Boolean).join(" ")),
+    element("div", "", story(node)),
     section("Breaks the policy", node.denied, (reason) => [reason]),
-    section("Inside", nesting(node), placeRow),
+    section("Why it was not replaced", node.obstacle && [node.obstacle], (reason) => [reason]),
+    section("Left in float32", reasonForFloat32(node) && [reasonForFloat32(node)], (reason) => [`Because ${reason}.`]),
+    section("As loaded", isAltered(node) && earlierSettings(node), (setting) => [mono(setting)]),
+    section("Inside", nesting(node), scopeRow),
+    ...functionSections(node),
+    ...variableSections(node),
     ...lineageSections(node),
     section("Effects", node.effects, (effect) => [effect]),
     section("Runs after", waiting(node.above), (e) => [linkTo(e.from), element("span", "", e.why)]),
@@ -75,6 +121,7 @@ function showDetails() {
     ]),
     section("Outputs", node.outputs, valueRow),
     section("Used by", node.below.filter((edge) => !edge.why), (edge) => [linkTo(edge.to)]),
+    section("Feeds the next iteration", nextIterationInputs(node), linkRow),
   ];
   byId("details").replaceChildren(...parts.filter(Boolean));
   byId("details").scrollTop = 0;

@@ -9,12 +9,12 @@ const WHOLE_GRAPH = 20; // a graph with no more nodes than this is drawn whole
 const MOST_NODES = 60;
 const MOST_NEIGHBOURS = 6;
 
-// The ancestors and descendants of `centre`, up to `reach` edges away, and its near relatives.
-function neighbourhood(nodes, centre, reach) {
+// The ancestors and descendants of `centre`, up to `depth` edges away, and its siblings.
+function neighbourhood(nodes, centre, depth) {
   if (nodes.length <= WHOLE_GRAPH) return nodes;
   const found = new Set([centre]);
-  const widen = (rim, side, end) =>
-    rim.flatMap((node) => {
+  const widen = (frontier, side, end) =>
+    frontier.flatMap((node) => {
       const fresh = new Set(node[side].map((edge) => edge[end]).filter((n) => !found.has(n)));
       const taken = [...fresh].slice(0, Math.min(MOST_NEIGHBOURS, MOST_NODES - found.size));
       taken.forEach((n) => found.add(n));
@@ -22,17 +22,17 @@ function neighbourhood(nodes, centre, reach) {
     });
   let up = [centre];
   let down = [centre];
-  for (let step = 0; step < reach; step++) {
+  for (let step = 0; step < depth; step++) {
     up = widen(up, "above", "from");
     down = widen(down, "below", "to");
   }
-  const relatives = (side, end, back, start) => {
+  const siblings = (side, end, back, start) => {
     const next = centre[side].map((edge) => edge[end]).filter((node) => found.has(node));
     widen(next.filter((node) => node[back].length <= 3), back, start);
   };
-  if (reach > 1) {
-    relatives("below", "to", "above", "from");
-    relatives("above", "from", "below", "to");
+  if (depth > 1) {
+    siblings("below", "to", "above", "from");
+    siblings("above", "from", "below", "to");
   }
   return [...found].sort((a, b) => a.order - b.order);
 }
@@ -44,7 +44,7 @@ function layOut(nodes, widthOf) {
   for (const { from, to } of edges) {
     slots.get(to).row = Math.max(slots.get(to).row, slots.get(from).row + 1);
   }
-  for (const [node, own] of [...slots].reverse()) { // as near to its first user as it can be
+  for (const [node, own] of [...slots].reverse()) { // each moves down to just above its first user
     const rows = node.below.filter((edge) => slots.has(edge.to)).map((e) => slots.get(e.to).row);
     if (rows.length) own.row = Math.min(...rows) - 1;
   }
@@ -90,16 +90,16 @@ function mean(slots, otherwise) {
   return slots.length ? slots.reduce((sum, each) => sum + each.x, 0) / slots.length : otherwise;
 }
 
-// Puts each slot of a row where it wishes to be. Slots that would overlap move as one block.
-function spread(row, wishOf) {
-  const wishes = new Map(row.map((each) => [each, wishOf(each)]));
-  row.sort((a, b) => wishes.get(a) - wishes.get(b));
+// Puts each slot of a row at its target. Slots that would overlap move as one block.
+function spread(row, targetOf) {
+  const targets = new Map(row.map((each) => [each, targetOf(each)]));
+  row.sort((a, b) => targets.get(a) - targets.get(b));
   const blocks = [];
   let offset = 0;
   for (const each of row) {
     each.x = offset + each.width / 2;
     offset += each.width + GAP.x;
-    let block = { slots: [each], shift: wishes.get(each) - each.x };
+    let block = { slots: [each], shift: targets.get(each) - each.x };
     while (blocks.length && blocks.at(-1).shift > block.shift) {
       const before = blocks.pop();
       const slots = [...before.slots, ...block.slots];
@@ -111,16 +111,16 @@ function spread(row, wishOf) {
   for (const { slots, shift } of blocks) slots.forEach((each) => (each.x += shift));
 }
 
-// The SVG path of a route. It leans to the side that it comes from, so that arrows stay apart.
+// The SVG path of a route. It meets a box on the side that it comes from, so that arrows stay apart.
 function curve(route, aside) {
-  const lean = (own, other) =>
+  const attachment = (own, other) =>
     own.x + (own.width ? Math.max(-48, Math.min(48, (other.x - own.x) / 5)) + aside : 0);
   let d = "";
   let end = null;
   for (let index = 1; index < route.length; index++) {
     const [from, to] = [route[index - 1], route[index]];
-    const [x, y] = [lean(from, to), from.y + BOX_HEIGHT];
-    end = [lean(to, from), to.y];
+    const [x, y] = [attachment(from, to), from.y + BOX_HEIGHT];
+    end = [attachment(to, from), to.y];
     d += `${d ? "L" : "M"}${x} ${y}C${x} ${y + GAP.y * 0.6} ${end[0]} ${y} ${end[0]} ${to.y - 4}`;
   }
   return { line: `${d}v4`, tip: `M${end[0] - 3.5} ${end[1] - 6}l3.5 5l3.5 -5` };

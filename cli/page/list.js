@@ -1,34 +1,39 @@
 
 // The search field, the filters and the list of nodes.
 
-const BATCH = 200; // rows that the list grows by
+const BATCH = 200; // the list grows by so many rows as it is scrolled
 const isOrdered = (node) => [...node.above, ...node.below].some((edge) => edge.why);
-const current = () => nodesAt(state.stage);
+const currentNodes = () => nodesAt(state.snapshot);
+const nodesThat = (fits) => () => currentNodes().filter(fits);
 const FILTERS = {
-  all: ["All", current],
-  added: ["Added", () => current().filter((node) => node.first > 0)],
-  removed: ["Removed", () => removedBefore(state.stage)],
-  gradient: ["Gradient", () => current().filter((node) => node.gradient)],
-  effect: ["Effects", () => current().filter((node) => marksOf(node).includes("effect"))],
-  ordered: ["Ordered", () => current().filter(isOrdered)],
-  denied: ["Denied", () => current().filter((node) => node.denied)],
+  all: { title: "All", nodes: currentNodes },
+  changes: { title: "Changes", nodes: () => changesUpTo(state.snapshot) },
+  added: { title: "Added", nodes: nodesThat((node) => node.first > 0) },
+  removed: { title: "Removed", nodes: () => removedBefore(state.snapshot) },
+  gradient: { title: "Gradient", nodes: nodesThat((node) => node.gradient) },
+  effect: { title: "Effects", nodes: nodesThat((node) => marksOf(node).includes("effect")) },
+  ordered: { title: "Ordered", nodes: nodesThat(isOrdered) },
+  float32: { title: "Left in float32", nodes: nodesThat(reasonForFloat32) },
+  denied: { title: "Denied", nodes: nodesThat((node) => node.denied) },
 };
+// The page opens on the first of these that lists anything.
+const OPENING_FILTERS = ["denied", "float32", "changes", "effect"];
 let listed = [];
-let cursor = -1; // the row from which keys move on. A search starts before the first.
+let cursor = -1; // keys move on from this row. A search starts before the first.
 
 function showFilters() {
-  const sizes = Object.entries(FILTERS).map(([key, [, nodes]]) => [key, nodes().length]);
+  const sizes = Object.entries(FILTERS).map(([key, { nodes }]) => [key, nodes().length]);
   const offered = sizes.filter(([key, size]) => size || key === "all");
   if (!offered.some(([key]) => key === state.filter)) state.filter = "all";
   byId("filters").replaceChildren(
     ...offered.map(([key, size]) => {
       const choose = () => {
-        remember();
         state.filter = key;
         showList();
         if (listed.length) select(listed[0]);
       };
-      return Object.assign(button(key, choose, `${FILTERS[key][0]} ${number(size)}`), { value: key });
+      const chip = button(key, () => navigate(choose), `${FILTERS[key].title} ${formatted(size)}`);
+      return Object.assign(chip, { value: key });
     }),
   );
 }
@@ -36,11 +41,11 @@ function showFilters() {
 const namesOf = (values) => (values ?? []).map((value) => value.name);
 
 function searchText(node) {
-  const parts = () => [fullOp(node), node.name, placeOf(node), holderOf(node)?.name, node.effects];
+  const parts = () => [fullOp(node), node.name, scopeOf(node), holderOf(node)?.name, node.effects];
   return (node.text ??= [parts(), namesOf(node.inputs), namesOf(node.outputs)].flat(2).join("\n").toLowerCase());
 }
 
-// Less is better. Only a weight's name gets as far as the inputs: any other value has a box.
+// A lower rank is listed first. A match among the inputs serves weights, which have no box.
 function rank(node, query) {
   const alike = (text) => text?.toLowerCase() === query.toLowerCase();
   const fits = [
@@ -56,10 +61,10 @@ function rank(node, query) {
 
 // Under All, a search also finds the nodes that passes took out.
 function search(query) {
-  const nodes = FILTERS[state.filter][1]();
+  const nodes = FILTERS[state.filter].nodes();
   if (!query) return nodes;
   const words = query.toLowerCase().split(/\s+/);
-  return [...nodes, ...(state.filter === "all" ? removedBefore(state.stage) : [])]
+  return [...nodes, ...(state.filter === "all" ? removedBefore(state.snapshot) : [])]
     .filter((node) => words.every((word) => searchText(node).includes(word)))
     .map((node) => [rank(node, query), node])
     .sort(([a], [b]) => a - b)
@@ -70,8 +75,8 @@ function showList() {
   const query = byId("search").value.trim();
   listed = search(query);
   for (const chip of byId("filters").children) chip.ariaPressed = chip.value === state.filter;
-  const where = state.filter === "all" ? "" : ` under ${FILTERS[state.filter][0]}`;
-  byId("count").textContent = listed.length ? `${number(listed.length)} listed${where}` : `Nothing matches${where}.`;
+  const where = state.filter === "all" ? "" : ` under ${FILTERS[state.filter].title}`;
+  byId("count").textContent = listed.length ? `${formatted(listed.length)} listed${where}` : `Nothing matches${where}.`;
   byId("list").replaceChildren();
   byId("list").scrollTop = 0;
   growList();
@@ -81,8 +86,11 @@ function showList() {
 function growList() {
   const start = byId("list").children.length;
   listed.slice(start, start + BATCH).forEach((node, index) => {
-    const row = element("li", "", element("span", "line", opLine(node), ...tagsOf(node).slice(0, 2)), nameLine(node, 32));
-    Object.assign(row, { id: `row${start + index}`, role: "option", onclick: () => jump(node) });
+    const heading = element("span", "line", opLine(node), ...tagsOf(node).slice(0, 2));
+    const home = functionOf(node) && element("span", "name", `in ${functionOf(node).name}`);
+    const row = element("li", "", heading, nameLine(node), home);
+    row.title = node.name?.slice(0, 400) ?? "";
+    Object.assign(row, { id: `row${start + index}`, role: "option", onclick: () => jumpTo(node) });
     byId("list").append(row);
   });
 }
@@ -103,14 +111,17 @@ function moveInList(event) {
   event.preventDefault();
   const to = Math.max(0, Math.min(listed.length - 1, cursor + rows));
   if (to >= byId("list").children.length) growList();
-  if (rows) return stroll(listed[to]);
-  jump(listed[to]);
+  if (rows) return moveByKeyTo(listed[to]);
+  jumpTo(listed[to]);
   focusGraph();
 }
 
 byId("search").oninput = () => {
   state.filter = "all"; // a filter can narrow the matches afterwards
   showList();
+  updateAddress();
+  // On a narrow screen the field stays in view while the page scrolls, and the list does not.
+  if (byId("filters").getBoundingClientRect().top < byId("search").getBoundingClientRect().bottom) scrollTo(0, 0);
 };
 byId("search").onfocus = () => byId("search").value && markRow(-1);
 byId("search").onkeydown = byId("list").onkeydown = moveInList;

@@ -1,78 +1,76 @@
 
-// The page's state, the ways in which it changes, and the browser's Back and Forward.
+// The page's state, and the ways in which it changes.
 
-// It opens on the graph before lowering, where control edges are still edges.
-const lowering = facts.passes.findIndex((pass) => pass.name === "lower");
 const state = {
-  stage: facts.passes[lowering - 1]?.stage ?? 0,
+  snapshot: 0,
   filter: "all",
-  node: null, // of `stage`, or of an earlier one
-  chosen: null, // the node that the user chose, for which `node` may stand in another stage
+  node: null, // it lies in `snapshot`, or in an earlier one if a pass has removed it
+  chosen: null, // the node that the user chose, for which `node` may stand in another snapshot
 };
 
 function select(node, chosen = node) {
   Object.assign(state, { node, chosen });
-  if (node?.stage > state.stage) showStage(node.stage);
+  if (node?.snapshot > state.snapshot) showSnapshot(node.snapshot);
   const inGraph = byId("view").contains(document.activeElement);
   const inDetails = byId("details").contains(document.activeElement);
   showGraph();
   showDetails();
   markRow(listed.indexOf(node));
   if (inGraph) focusGraph();
-  if (inDetails) byId("details").focus();
+  if (inDetails) byId("details").focus({ preventScroll: true });
 }
 
-function showStage(stage) {
-  state.stage = stage;
+function showSnapshot(snapshot) {
+  state.snapshot = snapshot;
   showPassChoice();
   showFilters();
   showList();
 }
 
-// A click, Enter, or a run of arrow keys is one step for Back.
+// A click, Enter, or a whole run of arrow keys is one step for Back and Forward.
 
-let isStrolling = false;
-const place = () => ({ ...state, node: [state.node?.stage, state.node?.id], chosen: null, query: byId("search").value });
+let isInKeyRun = false;
 
-// Call it before a change. The new entry is filled in once that is made.
-function remember() {
-  history.replaceState(place(), "");
-  history.pushState(null, "");
-  queueMicrotask(() => history.replaceState(place(), ""));
-  isStrolling = false;
+function navigate(change, { isNewStep = true, byArrowKey = false } = {}) {
+  if (isNewStep) addHistoryEntry();
+  isInKeyRun = byArrowKey;
+  change();
+  updateAddress();
 }
 
-function jump(node) {
-  if (node !== state.node) remember();
-  select(node);
+const jumpTo = (node) => navigate(() => select(node), { isNewStep: node !== state.node });
+const moveByKeyTo = (node) => navigate(() => select(node), { isNewStep: !isInKeyRun, byArrowKey: true });
+
+function chooseSnapshot(snapshot) {
+  navigate(() => {
+    showSnapshot(snapshot);
+    select(state.chosen && counterpart(state.chosen, snapshot), state.chosen);
+  });
 }
 
-function stroll(node) {
-  if (!isStrolling) remember();
-  isStrolling = true;
-  select(node);
+// The page opens before `lower`, where a control edge is still one arrow, unless only that pass
+// changed anything. After a failure it opens on the graph in which the rewrite stopped.
+function openingSnapshot() {
+  const before = facts.passes[facts.passes.findLastIndex((pass) => pass.name === "lower") - 1]?.snapshot;
+  const hasEdges = before !== undefined && nodesAt(before).some(isOrdered);
+  return !facts.failure && (before || hasEdges) ? before : LAST_SNAPSHOT;
 }
 
-function stepTo(stage) {
-  remember();
-  showStage(stage);
-  select(state.chosen && counterpart(state.chosen, stage), state.chosen);
+function showAddress() {
+  cancelPendingWrite();
+  isInKeyRun = false;
+  const { snapshot, filter, search, depth, node } = readAddress();
+  byId("search").value = search;
+  byId("depth").value = depth ?? DEFAULT_DEPTH;
+  state.snapshot = snapshot ?? openingSnapshot();
+  state.filter = filter ?? OPENING_FILTERS.find((key) => FILTERS[key].nodes().length) ?? "all";
+  showSnapshot(state.snapshot);
+  const isTelling = (each) => state.filter === "changes" || (!each.rounded && each.above.length);
+  select(node ?? listed.find(isTelling) ?? listed[0] ?? currentNodes()[0]);
 }
 
-onpopstate = ({ state: earlier }) => {
-  if (!facts.stages[earlier?.stage]) return; // the file was written anew since
-  const [stage, id] = earlier.node;
-  isStrolling = false;
-  state.filter = earlier.filter;
-  byId("search").value = earlier.query;
-  showStage(earlier.stage);
-  select(graphAt(stage ?? 0).get(id) ?? current()[0]);
-};
-
-// The start
-
-byId("summary").textContent = facts.summary.join(" ");
+byId("summary").textContent = facts.summary?.join(" ") ?? "";
+byId("failure").textContent = facts.failure ? `The rewrite failed: ${facts.failure}` : "";
 showPasses();
-state.filter = ["denied", "added", "removed", "effect"].find((key) => FILTERS[key][1]().length) ?? "all";
-showStage(state.stage);
-select(listed.find((node) => !node.terminal && node.above.length) ?? listed[0]);
+showAddress();
+onpopstate = showAddress;

@@ -1,6 +1,7 @@
 
 // The picture of the graph around the selected node.
 
+const DEFAULT_DEPTH = "2";
 let drawn = new Map();
 const focusGraph = () => byId("canvas").querySelector("[aria-current=true]").focus({ preventScroll: true });
 
@@ -17,14 +18,14 @@ function setPixels(target, lengths) {
 
 function boxFor(node, shown) {
   const hidden = new Set(neighboursOf(node).filter((other) => !shown.includes(other))).size;
-  const kinds = ["box", marksOf(node)[0], node.terminal && "terminal", holderOf(node) && "inner"];
+  const kinds = ["box", marksOf(node)[0], node.rounded && "rounded", holderOf(node) && "inner"];
   const box = button(
     kinds.filter(Boolean).join(" "),
-    () => jump(node),
-    node.inside && element("bdi", "place", placeOf(node)),
+    () => jumpTo(node),
+    node.inside && element("bdi", "scope", scopeOf(node)),
     opLine(node),
     tagsOf(node)[0],
-    nameLine(node, 21),
+    nameLine(node),
     hidden > 0 && element("span", "more", `+${hidden}`),
   );
   box.title = `${fullOp(node)} ${node.name ?? ""}`.slice(0, 400);
@@ -44,10 +45,10 @@ function pathsFor({ edge, route }) {
 function showGraph() {
   const [centre, canvas, view] = [state.node, byId("canvas"), byId("view")];
   if (!centre) return canvas.replaceChildren("The graph is empty.");
-  const all = nodesAt(centre.stage);
-  const shown = neighbourhood(all, centre, +byId("reach").value);
+  const all = nodesAt(centre.snapshot);
+  const shown = neighbourhood(all, centre, +byId("depth").value);
   const boxes = new Map(shown.map((node) => [node, boxFor(node, shown)]));
-  canvas.replaceChildren(...boxes.values()); // first, since a box is as wide as its op's name
+  canvas.replaceChildren(...boxes.values()); // the layout needs their widths
   const { slots, routes, width, height } = layOut(shown, (node) => boxes.get(node).offsetWidth);
   drawn = slots;
   for (const [node, at] of slots) {
@@ -57,9 +58,11 @@ function showGraph() {
   canvas.prepend(svg("svg", { width, height, "aria-hidden": true }, ...routes.flatMap(pathsFor)));
   const { x, y } = slots.get(centre);
   view.scrollTo(x - view.clientWidth / 2, y + BOX_HEIGHT / 2 - view.clientHeight / 2);
-  const when = !facts.passes.length ? "The graph" : centre.stage ? `After ${passOf(centre.stage)}` : "As loaded";
-  const older = centre.stage < state.stage ? ", an earlier graph" : "";
-  const part = shown.length < all.length ? `: ${shown.length} of ${number(all.length)} boxes` : "";
+  const failed = facts.passes.find((pass) => pass.failed && pass.snapshot === centre.snapshot);
+  const after = centre.snapshot ? `After ${passOf(centre.snapshot)}` : "As loaded";
+  const when = !facts.passes.length ? "The graph" : failed ? `Where ${failed.name} failed` : after;
+  const older = centre.snapshot < state.snapshot ? ", an earlier graph" : "";
+  const part = shown.length < all.length ? `: ${shown.length} of ${formatted(all.length)} boxes` : "";
   byId("caption").textContent = when + older + part;
 }
 
@@ -77,8 +80,8 @@ function moveInGraph(event) {
   event.preventDefault();
   const distance = (node) => Math.hypot(drawn.get(node).x - here.x, drawn.get(node).y - here.y);
   const [nearest] = choices().filter((n) => drawn.has(n)).sort((a, b) => distance(a) - distance(b));
-  if (nearest) stroll(nearest);
+  if (nearest) moveByKeyTo(nearest);
 }
 
 byId("view").onkeydown = moveInGraph;
-byId("reach").onchange = showGraph;
+byId("depth").onchange = () => navigate(showGraph, { isNewStep: false });

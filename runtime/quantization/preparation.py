@@ -38,10 +38,10 @@ def stages(options: Options) -> tuple[Options, Options]:
 
 
 def with_fixed_weights(pipeline: Pipeline) -> Pipeline:
-    return pipeline.insert_before("simplify", _fix_weights)
+    return pipeline.insert_before("simplify", fix_weights)
 
 
-def _fix_weights(model: ir.Model, context: Context) -> None:
+def fix_weights(model: ir.Model, context: Context) -> None:
     """Turns weights that are also inputs, as some exporters list them, into constants."""
     functions.inline(model)
     state = {variable for variable, _ in interface.state_pairs(model)}

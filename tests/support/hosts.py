@@ -1,4 +1,4 @@
-"""Chromium and Node.js. A test skips without them, unless ACDC_NEEDS_HOSTS is set, as in CI."""
+"""Browsers and Node.js. A test skips without them, unless ACDC_NEEDS_HOSTS is set, as in CI."""
 
 import os
 import shutil
@@ -17,12 +17,16 @@ def require_packages(folder):
     require((folder / "node_modules").exists(), f"needs `npm install --prefix {folder}`")
 
 
+def require_address_space(browser):
+    limits = pytest.importorskip("resource")
+    is_free = limits.getrlimit(limits.RLIMIT_AS)[0] == limits.RLIM_INFINITY
+    require(is_free, f"{browser} needs more than `ulimit -v` allows")
+
+
 @contextmanager
 def chromium(*flags):
     program = shutil.which("chromium") or shutil.which("chromium-browser")
     require(program, "Chromium is not installed")
-    limits = pytest.importorskip("resource")
-    is_free = limits.getrlimit(limits.RLIMIT_AS)[0] == limits.RLIM_INFINITY
-    require(is_free, "Chromium does not start under `ulimit -v`")
+    require_address_space("Chromium")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=["--disable-quic", *flags])
