@@ -86,7 +86,7 @@ def main():
     world = join()
     if world.size == 1:
         folders = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-        mpiexec = shutil.which("mpiexec", path=folders) or sys.exit("Install the extra `mpi`.")
+        mpiexec = shutil.which("mpiexec", path=folders) or sys.exit('Run: pip install ".[mpi]"')
         sys.exit(subprocess.call([mpiexec, "-n", "2", sys.executable, *sys.argv]))
     with world.failing_together():
         measure(world, model, arguments.rows, arguments.tokens, arguments.rounds)

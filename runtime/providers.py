@@ -16,16 +16,13 @@ from acdc.ir import walk
 from acdc.ir.arithmetic import operations
 from acdc.ir.errors import Error, RunError, did_you_mean
 from acdc.ir.shapes import Shapes
+from acdc.runtime.installing import install_command, pip_command
 
 NAMES = {
     "cpu": "CPUExecutionProvider",
     "cuda": "CUDAExecutionProvider",
     "webgpu": "WebGpuExecutionProvider",
 }
-CUDA_RECIPE = (
-    "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
-)
-"""Removes both packages, since they share files: removing one alone breaks the other."""
 _CONVOLUTIONS, _PRODUCTS = ("Conv", "ConvTranspose"), ("Einsum", "Gemm", "MatMul")
 
 
@@ -35,14 +32,17 @@ def require(provider: str) -> None:
         raise Error(f"the provider must be one of {', '.join(NAMES)}, not {provider!r}.{hint}")
     if provider == "webgpu":
         if find_spec("onnxruntime_ep_webgpu") is None:
-            raise Error("WebGPU needs its plugin. Run: pip install onnxruntime-ep-webgpu")
+            raise Error(f"WebGPU needs its plugin. Run: {install_command('webgpu')}")
     elif NAMES[provider] not in ort.get_available_providers():
         cause = "this onnxruntime has no CUDA provider"
         if any(metadata.distributions(name="onnxruntime-gpu")):
             cause = (
                 "the package onnxruntime, which acdc depends on, has overwritten onnxruntime-gpu"
             )
-        raise Error(f"{cause}. Run: {CUDA_RECIPE}")
+        # The two packages share their files, so removing one alone breaks the other.
+        remove = pip_command("uninstall", "-y", "onnxruntime", "onnxruntime-gpu")
+        install = pip_command("install", "onnxruntime-gpu[cuda,cudnn]")
+        raise Error(f"{cause}. Run: {remove} && {install}")
 
 
 def wants_tf32(model: ir.Model) -> bool:

@@ -3,7 +3,7 @@
 The data is a CSV file with the columns `file_name`, for a WAV file beside it, and `text`. The model
 is a folder from `optimum-cli export onnx`.
 
-    pip install "acdc-onnx[data]" scipy
+    pip install ".[data]" scipy
     python samples/ctc.py wav2vec2 clips/metadata.csv -o tuned/
 """
 

@@ -3,7 +3,7 @@
 Each line of the data is a JSON object with a `prompt`, and the replies `chosen` and `rejected`.
 Each of the three is a text or a list of turns. The model is an exporter's folder.
 
-    pip install "acdc-onnx[data]"
+    pip install ".[data]"
     python samples/dpo.py smol preferences.jsonl -o tuned/
 """
 

@@ -1,6 +1,6 @@
 """An adapter goes from PEFT to acdc, is trained by both, and comes back.
 
-pip install "acdc-onnx[data]" onnxruntime-genai peft
+pip install ".[data]" onnxruntime-genai peft
 python samples/peft_adapter.py [FOLDER]
 
 FOLDER is a float export of SmolLM2-135M-Instruct. By default, onnxruntime-genai's builder makes it.

@@ -1,6 +1,6 @@
 """A chat model in 4 bits learns to answer like a ship's log, and onnxruntime-genai runs the result.
 
-pip install "acdc-onnx[data]" onnxruntime-genai torch
+pip install ".[data]" onnxruntime-genai torch
 python samples/tune_chat.py
 """
 

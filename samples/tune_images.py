@@ -1,6 +1,6 @@
 """ResNet-50 learns new classes from a folder of images: handwritten digits.
 
-pip install "acdc-onnx[data]" scikit-learn torch
+pip install ".[data]" scikit-learn torch
 python samples/tune_images.py
 """
 

@@ -1,6 +1,6 @@
 """MiniLM learns from two CSV files: to classify texts, and to find the right one for a query.
 
-pip install "acdc-onnx[data]"
+pip install ".[data]"
 python samples/tune_text.py
 
 The texts are the first lines of docstrings in Python's standard library.

@@ -3,7 +3,7 @@
 The data is a CSV file with the columns `file_name`, for a WAV file beside it, and `text`. The model
 is a folder from `optimum-cli export onnx`, whose encoder and decoder train as one.
 
-    pip install "acdc-onnx[data]" scipy
+    pip install ".[data]" scipy
     python samples/whisper.py whisper-tiny clips/metadata.csv -o tuned/ --language en
 """
 

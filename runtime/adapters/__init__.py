@@ -26,13 +26,15 @@ class Adapter(NamedTuple):
     """Whether it is a provider of onnxruntime, whose basic optimizer runs first."""
 
     def advice(self, lacking: Sequence[str], python: Path | None) -> str:
-        if self.apart and python is None:
+        from acdc.runtime.installing import install_command  # late, as --help lists the adapters
+
+        if self.apart:
             return (
                 "It needs an environment of its own, whose interpreter --python names. "
                 f"docs/{self.apart} has the commands."
             )
-        packages = " ".join(self.packages.get(module, module) for module in lacking)
-        return f"Run: {f'{python} -m ' * bool(python)}pip install {packages}"
+        packages = " ".join(self.packages.get(module, module) for module in lacking).split()
+        return f"Run: {install_command(self.name, packages, python)}"
 
 
 def _own(name: str, **packages: str) -> Adapter:

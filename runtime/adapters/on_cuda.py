@@ -1,5 +1,6 @@
 """onnxruntime's CUDA provider. What it has no kernel for runs on the CPU, as for any user."""
 
+import sys
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,10 @@ import onnxruntime as ort
 _PROVIDER = "CUDAExecutionProvider"
 ort.disable_telemetry_events()
 if _PROVIDER not in ort.get_available_providers():
+    _pip = f'"{sys.executable}" -m pip' if " " in sys.executable else f"{sys.executable} -m pip"
     raise RuntimeError(
-        "this onnxruntime has no CUDA provider. Run: pip uninstall -y onnxruntime onnxruntime-gpu "
-        "&& pip install 'onnxruntime-gpu[cuda,cudnn]'"
+        f"this onnxruntime has no CUDA provider. Run: {_pip} uninstall -y onnxruntime "
+        f'onnxruntime-gpu && {_pip} install "onnxruntime-gpu[cuda,cudnn]"'
     )
 ort.preload_dlls()
 _on_cpu: list[tuple[str, str]] = []

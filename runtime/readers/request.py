@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from acdc.ir import exporters
 from acdc.ir.errors import Error
+from acdc.runtime.installing import install_command
 
 _TOKENIZER_FILES, _IMAGE_FILES = ("tokenizer*", "vocab*", "*.model"), ("*processor_config.json",)
 _IMAGE_HINT = (
@@ -81,7 +82,7 @@ def library(name: str) -> Any:
     try:
         return import_module(name)
     except ImportError as error:
-        raise Error(f"reading it needs {error.name}. Run: pip install 'acdc-onnx[data]'") from error
+        raise Error(f"reading it needs {error.name}. Run: {install_command('data')}") from error
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from acdc.ir.errors import Error
+from acdc.runtime.installing import install_command
 from acdc.runtime.replicas.failure import end_job
 
 T = TypeVar("T")
@@ -110,7 +111,7 @@ def join() -> World:
     except (ImportError, RuntimeError) as error:  # the latter when it finds no MPI library
         raise Error(
             f"this process is one of an MPI job, but mpi4py cannot be loaded ({error}). "
-            "Install acdc with its extra `mpi`, or start one process."
+            f"Start one process, or run: {install_command('mpi')}"
         ) from error
     size = MPI.COMM_WORLD.size
     if launched not in (None, size):

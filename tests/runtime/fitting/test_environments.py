@@ -51,7 +51,7 @@ def test_one_process_there_serves_all_runs(python, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--on ncnn --python env", "env/bin/python -m pip install ncnn pnnx"),
+        ("--on ncnn --python env", "env/bin/python -m pip install 'ncnn>="),
         ("--on tract --python nowhere", "'nowhere', which is no interpreter"),
         ("--on tract --chip rk3588", "--chip is for qnn, rknn, tensorrt"),
         ("--python env", "need --on"),
