@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from acdc.ir.errors import Error, did_you_mean
+from acdc.passes.targets import shipped
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -104,39 +105,67 @@ def _key(
 
 @dataclass(frozen=True)
 class PolicyKeys:
-    deny: tuple[str, ...] = _key(_OPS, "The model must not hold this op, or OP:TRAIT.", "OP")
-    allow: tuple[str, ...] = _key(_ALLOWED, "Deny every op but these.", "OP")
+    deny: tuple[str, ...] = _key(
+        _OPS,
+        "Forbid this op, as in Erf or 'com.microsoft::*', or one form of it, as in "
+        "Conv:dilations. `rewrite` replaces it with other ops.",
+        "OP",
+    )
+    allow: tuple[str, ...] = _key(_ALLOWED, "Forbid every op but those given by this flag.", "OP")
     avoid: tuple[str, ...] = _key(_OPS)
     """Ops to replace as `deny` does, where there is an exact replacement. The rest may stay."""
-    max_opset: int | None = _key(_LIMIT, "The latest opset allowed.", "N")
+    max_opset: int | None = _key(
+        _LIMIT, "Forbid a later opset than N. `rewrite` lowers such a model.", "N"
+    )
     target: tuple[str, ...] = _key(
         _TARGETS,
-        "Deny what this runtime does not run: cpu, cuda, tract, tensorrt and more, or your own.",
-        "NAME|FILE.toml",
+        "Forbid what this runtime cannot run, going by a table, so that it need not be installed: "
+        f"{', '.join(shipped())}, or a .toml file as `acdc probe` writes.",
+        "NAME",
     )
     """Always empty after merging, since a target's file is merged into the other fields."""
-    static_shapes: bool = _key(_SWITCH, "Every size must be a known number.")
-    max_rank: int | None = _key(_LIMIT, "The most axes that a tensor may have.", "N")
-    types: "tuple[ir.DataType, ...]" = _key(_TYPES, "The element types allowed.", "A,B")
+    static_shapes: bool = _key(_SWITCH, "Require that every tensor's sizes are known numbers.")
+    max_rank: int | None = _key(_LIMIT, "Forbid tensors with more than N axes.", "N")
+    types: "tuple[ir.DataType, ...]" = _key(
+        _TYPES, "Forbid every element type but these, as in float,int32.", "A,B"
+    )
     attributes: "tuple[AttributeLimit, ...]" = _key(_ATTRIBUTES)
-    require_declared_effects: bool = _key(_SWITCH, "Each custom op must be in [effects].")
-    approximate: bool = _key(_SWITCH, "Approximate an op that has no exact replacement.")
-    break_qdq: bool = _key(_SWITCH, "Replace an op even in a QDQ group.")
+    require_declared_effects: bool = _key(
+        _SWITCH, "Forbid a custom op whose side effects the config file does not declare."
+    )
+    approximate: bool = _key(
+        _SWITCH, "Approximate an op that has no exact replacement, and report the error's bound."
+    )
+    break_qdq: bool = _key(
+        _SWITCH,
+        "Replace an op even between DequantizeLinear and QuantizeLinear, although that layer "
+        "then runs in floats.",
+    )
     strip: tuple[str, ...] = _key(
-        _OPS, "Remove this pass-through or output-less op.", "OP", is_judged=False
+        _OPS,
+        "Remove this op, if it passes its input on or has no output, as Dropout and Assert do.",
+        "OP",
+        is_judged=False,
     )
     unordered: tuple[str, ...] = _key(
-        _OPS, "Keep this op off the shared chain of effects.", "OP", is_judged=False
+        _OPS, "Let this custom op run in any order with other side effects.", "OP", is_judged=False
     )
-    assume_finite: bool = _key(_SWITCH, "Allow what is exact unless a value is NaN or infinite.")
-    simplify: bool = _key(_SWITCH, "Fold constants and clean up, in any case.")
-    unpack_weights: bool = _key(_SWITCH, "Store quantized weights as floats, in a larger file.")
+    assume_finite: bool = _key(
+        _SWITCH, "Allow replacements that are exact unless a value is NaN or infinite."
+    )
+    simplify: bool = _key(
+        _SWITCH, "Fold constants, merge layers and drop idle nodes, as happens after any repair."
+    )
+    unpack_weights: bool = _key(
+        _SWITCH, "Store quantized weights as floats, which makes the file larger."
+    )
     write_defaults: bool = _key(_SWITCH)
     """Whether to write out default attributes, without which some converters fail."""
     shape: tuple[str, ...] = _key(
         _SHAPES,
-        "Set the sizes of an input, or one named size: batch=4, or batch=N for any.",
-        "NAME=8,128",
+        "Set an input's sizes, as in input_ids=8,128, or one named size, as in batch=4. "
+        "A name in place of a number, as in batch=N, makes that size dynamic.",
+        "NAME=SIZES",
     )
 
 

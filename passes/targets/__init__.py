@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from acdc.ir import ops
 from acdc.ir.errors import Error
-from acdc.ir.schemas import OpKey
+
+if TYPE_CHECKING:
+    from acdc.ir.schemas import OpKey
 
 _FOLDER = Path(__file__).parent
 
@@ -32,7 +33,7 @@ class KernelTable:
     provider: str
     version: str
     max_opset: int
-    kernels: Mapping[OpKey, list[Kernel]]
+    kernels: "Mapping[OpKey, list[Kernel]]"
 
     def __str__(self) -> str:
         return f"{self.provider} (onnxruntime {self.version})"
@@ -50,6 +51,8 @@ def stock() -> KernelTable:
 
 @cache
 def table(file: Path) -> KernelTable:
+    from acdc.ir import ops  # late, as --help lists the targets and must not import onnx
+
     try:
         data = json.loads(file.read_text(encoding="utf-8"))
         kernels = {
