@@ -1,6 +1,5 @@
 """Checks a rewritten model against the original, on onnxruntime and on the other runtime."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import islice
@@ -12,6 +11,7 @@ from acdc.ir import ops, walk
 from acdc.ir.errors import Error, RunError, VerificationError
 from acdc.ir.files import load
 from acdc.ir.interface import DONE
+from acdc.ir.quantized import is_quantized_op
 from acdc.passes.config.options import Options
 from acdc.passes.pipeline import Pipeline
 from acdc.passes.report import Fit
@@ -161,21 +161,30 @@ class RuntimeChecker:
                 "Assert, which are lowered for onnxruntime."
             )
         if (own := trials.precision or FAST_FLOAT32) > self._allowed(result):
-            bits = round(-math.log2(own.roundoff))
-            known = " That is float16." * (own == FLOAT16)
-            warnings.append(
-                f"{self.name} keeps {bits} bits of each float, and was judged so.{known}"
-            )
+            warnings.append(_narrow_floats_note(self.name, own, result.model))
         if trials.tally.error > min(max(own, self._allowed(result)).tolerance * 10, _NOTABLE):
             warnings.append(
-                "This model magnifies rounding. The runtime's outputs are about as far off as "
-                "onnxruntime's own move when such last bits change. See that your task bears it."
+                "This model magnifies rounding errors: with errors of that size put in, its "
+                f"outputs move about as far on onnxruntime as they did on {self.name}. Check "
+                "that your task bears the error above."
             )
         if trials.skipped:
             warnings.append(f"The time ran out before the last {trials.skipped} of those inputs.")
         for check in (check for check in checks if check.status == NOT_CHECKED):
             warnings.append(f"{check.output!r} was not checked on {self.name}: {check.detail}.")
         warnings += self._inputs.notes() if checks else ()
+
+
+def _narrow_floats_note(runtime: str, own: Precision, model: ir.Model) -> str:
+    type_name = "float16" if own == FLOAT16 else "bfloat16"
+    note = (
+        f"{runtime} computes float32 values in {type_name}, so the comparison with onnxruntime "
+        f"allowed for {type_name}'s rounding."
+    )
+    return note + any(map(is_quantized_op, walk.nodes(model.graph))) * (
+        " The file stays quantized: this concerns its remaining floats, and the scaling of its "
+        "integers, some of which may come out one step higher or lower."
+    )
 
 
 def _refuse_what_cannot_be_judged(asked: Result) -> None:

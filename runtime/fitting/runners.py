@@ -11,6 +11,7 @@ import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -27,6 +28,7 @@ _STARTUP = 300
 """The seconds that importing a runtime may take."""
 _KEPT = 2000
 """How many characters are kept from the end of a runtime's messages, where the cause is."""
+_SCRIPT = re.compile(r".+\.(py|sh|[cm]?js|ts|rb|pl|ps1|jar|java|dll)")
 
 Arrays = Mapping[str, Any]
 
@@ -196,7 +198,7 @@ class Command(Runner):
             )
         if shutil.which(self._words[0]) is None:
             raise Error(f"--runner names {self._words[0]!r}, which is no program. It has no shell.")
-        self.name = Path(self._words[0]).name
+        self.name = _name_of(self._words)
 
     def run(self, model: Path, inputs: Arrays, outputs: Sequence[str], seconds: float) -> list[Any]:
         files = {name: model.with_name(f"{name}.npz") for name in ("inputs", "outputs")}
@@ -216,6 +218,16 @@ class Command(Runner):
         if not found.keys() >= set(names):
             raise Error(f"the runner wrote the arrays {list(found)[:8]}, not {outputs[:8]}.")
         return [found[name] for name in names]
+
+
+def _name_of(words: Sequence[str]) -> str:
+    """What messages call a command: its script or module, if an interpreter runs one."""
+    own = list(takewhile(lambda word: not re.search("{(model|inputs|outputs)}", word), words))
+    for before, word in pairwise(["", *own]):
+        is_module = before == "-m" and any(Path(w).name.startswith("python") for w in own)
+        if not word.startswith("-") and (is_module or _SCRIPT.fullmatch(word)):
+            return Path(word).name
+    return "the runner" if words[1:2] == ["-c"] else Path(words[0]).name
 
 
 def write_arrays(path: Path, arrays: Arrays) -> None:

@@ -18,7 +18,7 @@ from equivalence import assert_same, with_weights
 import acdc
 from acdc.cli.main import main
 from acdc.runtime.adapters import ADAPTERS
-from acdc.runtime.fitting import timeouts
+from acdc.runtime.fitting import runners, timeouts
 
 COMMAND = shlex.join([sys.executable, faulty_runtime.__file__])
 LAYERS = """g (float[1, 2, 9, 9] x) => (float[1, 2, 3, 3] y) {
@@ -76,9 +76,18 @@ def test_a_runtime_that_keeps_fewer_digits_is_judged_by_those(plant):
     model = kit.parse("g (float[4, 9] x) => (float[4, 9] y) { s = Sin(x)  y = Softplus(s) }")
     plant("off:Softplus")
     report = acdc.rewrite(model, on="faulty").report
-    assert not report.fit.policy and "keeps 11 bits" in report.warnings[0]
+    assert not report.fit.policy and "computes float32 values in float16" in report.warnings[0]
+    assert "quantized" not in report.warnings[0]
     plant("wrong:Softplus")
     assert acdc.rewrite(model, on="faulty").report.fit.policy == {"deny": ["Softplus"]}
+
+
+def test_the_note_on_float16_says_what_it_means_for_a_quantized_model(plant):
+    acdc.register_runtime("faulty")(faulty_runtime.run_in_float16)
+    model = kit.parse("""g (float[4, 9] x) => (float[4, 9] y) <float s = {0.1}, int8 z = {0}> {
+        q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  y = Softplus(d) }""")
+    plant("off:Softplus")
+    assert "The file stays quantized" in acdc.rewrite(model, on="faulty").report.warnings[0]
 
 
 def test_real_data_serves_the_search(plant):
@@ -207,8 +216,21 @@ def test_a_command_carries_the_data_in_files(plant):
 def test_a_command_without_data_compares_nothing_and_says_so(plant):
     plant("wrong:Tanh crash:Softplus")
     finished = command("rewrite", "m.onnx", "--runner", f"{COMMAND} {{model}}")
-    assert "Numbers were not compared" in finished.stdout
+    assert "faulty_runtime.py accepts it. Numbers were not compared" in finished.stdout
     assert {"Tanh", "Softplus"} & set(ops_in(onnx.load("m.acdc.onnx"))) == {"Tanh"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [
+        ("-u tools/board.py --model {model}", "board.py"),
+        ("-m tools.board {model}", "tools.board"),
+        ("-c 'import sys' {model}", "the runner"),
+        ("--onnx={model} --hook after.py", Path(sys.executable).name),
+    ],
+)
+def test_a_command_is_named_for_what_its_interpreter_runs(arguments, name):
+    assert runners.chosen(None, f"{shlex.quote(sys.executable)} {arguments}").name == name
 
 
 @pytest.mark.parametrize(
