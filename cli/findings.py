@@ -4,8 +4,8 @@ import hashlib
 import json
 import os
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,8 @@ from acdc.passes.check import Audit
 from acdc.passes.config.waivers import RULES
 from acdc.passes.policy import Finding
 
+_SHOWN = 3
+"""How many of a cause's places, and of its obstacles, the text lists."""
 _SARIF_SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"
 # What a workflow command must have escaped.
 _IN_MESSAGE, _IN_PROPERTY = "%\r\n", "%\r\n:,"
@@ -27,18 +29,45 @@ def _text(audit: Audit) -> str:
         for verdict in audit.verdicts:
             if verdict.error:
                 yield f"{verdict.file}: error: {verdict.error}"
-            for found in verdict.findings:
-                yield f"{verdict.file}: {found.rule} at {found.where}: {found.reason}"
-                if not found.fix:
-                    yield from (f"  {remark}" for remark in _remarks(found))
+            for group in _by_cause(verdict.findings):
+                yield from _group_lines(verdict.file, group)
             for fix in {found.fix for found in verdict.findings if found.fix}:
                 yield f"  fix for this file: {fix}"
+        groups = (group for verdict in audit.verdicts for group in _by_cause(verdict.findings))
+        if any(len(group) > _SHOWN for group in groups):
+            yield "With --format json, every finding is listed."
         if any(found.fix for verdict in audit.verdicts for found in verdict.findings):
             yield "With --fix, those files are rewritten in place."
         yield from (f"warning: {warning}" for warning in audit.warnings)
         yield _tally(audit)
 
     return "\n".join(map(_one_line, lines()))
+
+
+def _by_cause(findings: Iterable[Finding]) -> list[list[Finding]]:
+    groups = defaultdict(list)
+    for found in findings:
+        groups[found.rule, found.cause, found.waivers].append(found)
+    return list(groups.values())
+
+
+def _group_lines(file: Path, group: Sequence[Finding]) -> Iterator[str]:
+    """Yields one cause with its first places, and then why it is waived or cannot be repaired."""
+    first = group[0]
+    if len(group) == 1:
+        yield f"{file}: {first.rule} at {first.where}: {first.reason}"
+    else:
+        yield f"{file}: {first.rule} at {len(group)} places: {first.cause}"
+        for found in group[:_SHOWN]:
+            yield f"  at {found.where}" + f": {found.reason}" * (found.reason != found.cause)
+        if len(group) > _SHOWN:
+            yield f"  and {len(group) - _SHOWN} more"
+    yield from (f"  waived: {waiver.reason}" for waiver in first.waivers)
+    obstacles = Counter(found.obstacle for found in group if found.obstacle).most_common()
+    for obstacle, count in obstacles[:_SHOWN]:
+        yield f"  no fix{f' for {count} of them' * (count < len(group))}: {obstacle}"
+    if rest := sum(count for _, count in obstacles[_SHOWN:]):
+        yield f"  no fix for {rest} of them, for other reasons"
 
 
 def _json(audit: Audit) -> str:

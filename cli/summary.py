@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -25,7 +25,13 @@ from acdc.passes.result import Result
 from acdc.runtime.folders.rewritten import FolderResult
 
 _ROWS = 8
-"""Of one kind. `--format json` has them all."""
+"""How many rows of one kind are printed in full. `--format json` has them all."""
+_NEVER_OMITTED = ("value", "seed")
+"""The roles of the inputs and outputs whose names a caller has to know."""
+_SHORTEST_RANGE = 3
+_NUMBER = re.compile(r"0|[1-9][0-9]{0,8}")
+_NUMBER_IN_A_SIZE_NAME = re.compile(r"(?<![\[,\d])\d+(?![\d\[])")
+"""Exporters may name a size after its layer."""
 
 _LONG_SIZE = re.compile(r"(?<=[\[,])[^\[\],]{49,}")
 """Exporters name some sizes by their whole formula."""
@@ -84,7 +90,7 @@ def print_summary(result: Result, files: Sequence[Path]) -> None:
             titles = f"Feed{whose}", f"Get{whose and ' from'}{whose}"
             for title, entries in zip(titles, _interface(part.model).values(), strict=True):
                 say(f"\n{title}", "bold")
-                print_rows(_abridged(entries))
+                print_rows(_abridged(_folded(entries)))
     if any(file.name.endswith(".init.onnx") for file in files[:-1]):
         say("\nRun the init model once for the first state, then feed each step's state back.")
     if report.quantization:
@@ -141,7 +147,7 @@ def _verdict(fit: Fit) -> str:
 
 
 def print_checks(checks: Sequence[Check]) -> None:
-    """Of those that passed, only the first few."""
+    """Prints every check that did not pass, and the first few that did."""
     ranked = sorted(checks, key=lambda check: check.status == "passed")
     shown = ranked[: max(_ROWS, sum(check.status != "passed" for check in checks))]
     rest = [(f"... {len(ranked) - len(shown)} more", "passed", "")] * (shown != ranked)
@@ -298,12 +304,34 @@ def _interface(model: ir.Model) -> dict[str, list[dict[str, str]]]:
     return {"inputs": entries(graph.inputs, inputs), "outputs": entries(graph.outputs, outputs)}
 
 
+def _folded(entries: list[dict[str, str]]) -> list[dict[str, str]]:
+    """Gives one row for names that differ only by a running number, as `present.{0..29}.key`."""
+    if len(entries) <= _ROWS:
+        return entries
+    families = defaultdict[tuple[str, ...], dict[int, dict[str, str]]](dict)
+    for entry in (entry for entry in entries if entry["role"] in _NEVER_OMITTED):
+        name, kind = entry["name"], _NUMBER_IN_A_SIZE_NAME.sub("", entry["type"])
+        for number in _NUMBER.finditer(name):
+            pattern = name[: number.start()], name[number.end() :], kind, entry["role"]
+            families[pattern][int(number[0])] = entry
+    replaced: dict[str, dict[str, str] | None] = {}
+    for (start, end, *_), members in sorted(families.items(), key=lambda item: -len(item[1])):
+        low, high = min(members), max(members)
+        names = [members[number]["name"] for number in sorted(members)]
+        if high - low + 1 == len(names) >= _SHORTEST_RANGE and replaced.keys().isdisjoint(names):
+            first, every = f"{start}{low}", f"{start}{{{low}..{high}}}"
+            meaning = members[low]["meaning"].replace(first, every)
+            replaced |= dict.fromkeys(names)
+            replaced[names[0]] = members[low] | {"name": every + end, "meaning": meaning}
+    return [row for entry in entries if (row := replaced.get(entry["name"], entry))]
+
+
 def _abridged(entries: list[dict[str, str]]) -> Iterator[tuple[str, str, str]]:
     totals, seen = Counter(entry["role"] for entry in entries), Counter[str]()
     for entry in entries:
         role = entry["role"]
         seen[role] += 1
-        if totals[role] <= _ROWS or role in ("value", "seed") or seen[role] <= 2:
+        if totals[role] <= _ROWS or role in _NEVER_OMITTED or seen[role] <= 2:
             yield entry["name"], _LONG_SIZE.sub("...", entry["type"]), entry["meaning"]
         elif seen[role] == 3:
             yield f"... {totals[role] - 2} more like these", "", ""

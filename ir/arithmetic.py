@@ -25,10 +25,8 @@ def operations(node: ir.Node, shapes: Shapes, seen: Mapping[str, Sequence[int]] 
         return [n if isinstance(n, int) else _OPEN_SIZE for n in shape or ()]
 
     if bodies := walk.bodies(node):
-        count = node.inputs[0] if node.op_type == "Loop" else None
-        (turns,) = (count and shapes[count].integers) or [1 if is_if(node) else _OPEN_SIZE]
         once = sum(operations(inner, shapes) for body in bodies for inner in body)
-        return once * min(turns, _MOST_TURNS)
+        return once * iterations(node, shapes)
     if node.op_type in (*families.VIEWS, *families.MEASURING) or not walk.inputs(node):
         return 0
     x, y = sizes(node.inputs[0]), sizes(next(iter(node.outputs), None))
@@ -40,3 +38,10 @@ def operations(node: ir.Node, shapes: Shapes, seen: Mapping[str, Sequence[int]] 
     if node.op_type in _RECURRENT:
         return math.prod(x[:2]) * sum(math.prod(sizes(w)) for w in node.inputs[1:3])
     return math.prod(y if node.op_type in families.MOVING else max(x, y, key=math.prod))
+
+
+def iterations(node: ir.Node, shapes: Shapes) -> int:
+    """About how often a node runs its subgraph."""
+    count = node.inputs[0] if node.op_type == "Loop" else None
+    (turns,) = (count and shapes[count].integers) or [1 if is_if(node) else _OPEN_SIZE]
+    return min(turns, _MOST_TURNS)

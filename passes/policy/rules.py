@@ -20,8 +20,10 @@ from acdc.passes.policy.attributes import breaches
 from acdc.passes.policy.lists import Policy
 from acdc.passes.policy.subject import Subject
 
-Offences = Iterator[tuple[ir.Node | ir.Value | None, str]]
-"""A node, an input or initializer of the main graph, or None for the whole model; and a reason."""
+Place = ir.Node | ir.Value | None
+"""A node, an input or initializer of the main graph, or None for the whole model."""
+Offences = Iterator[tuple[Place, str] | tuple[Place, str, str]]
+"""A place and a reason. A reason that names a value or a node is followed by its cause."""
 
 _OTHER_SETTINGS = {"scales", "training_mode", "cond", "iou_threshold", "score_threshold"}
 _SET_BY_TARGETS = ("opset", "dynamic-shape")
@@ -39,6 +41,8 @@ class Finding:
     """Why no rewrite repairs it, where `acdc check` looked for a way."""
     fix: str | None = None
     """A command whose result passes."""
+    cause: str = ""
+    """The reason without the names of values and nodes, so that many findings can share it."""
 
     @property
     def where(self) -> str:
@@ -55,7 +59,7 @@ def findings(
         yield from dict.fromkeys(found)  # the calls of a function may break a rule alike
 
 
-def _finding(subject: Subject, rule: str, place: ir.Node | ir.Value | None, reason: str) -> Finding:
+def _finding(subject: Subject, rule: str, place: Place, reason: str, cause: str = "") -> Finding:
     if isinstance(place, ir.Node):
         node = subject.original(place)
         path = subject.paths[node]
@@ -66,7 +70,7 @@ def _finding(subject: Subject, rule: str, place: ir.Node | ir.Value | None, reas
     waivers = waivers_for(subject.options, rule, node, path)
     if rule in _SET_BY_TARGETS:
         reason += "".join(runtime.caveat for runtime in subject.options.runtimes)
-    return Finding(rule, path, reason, node, waivers)
+    return Finding(rule, path, reason, node, waivers, cause=cause or reason)
 
 
 def waivers_for(
@@ -107,7 +111,8 @@ def _undeclared_effect(subject: Subject) -> Offences:
 
 
 def _unordered_hazard(subject: Subject) -> Offences:
-    return order_faults(subject.program, subject.effects)
+    for node, reason in order_faults(subject.program, subject.effects):
+        yield node, reason, "onnxruntime may reorder or drop an effect"
 
 
 def _dynamic_shape(subject: Subject) -> Offences:
@@ -122,7 +127,7 @@ def _dynamic_shape(subject: Subject) -> Offences:
             shown = printer.type_text(shapes[value].type, shapes.description(value))
             is_declared = place is value and value.shape is not None
             verdict = "is dynamic" if by_data or is_declared else "is not proven to be static"
-            yield place, f"the shape of {value.name!r} {verdict}: {shown}"
+            yield place, f"the shape of {value.name!r} {verdict}: {shown}", f"the shape {verdict}"
 
 
 def _rank(subject: Subject) -> Offences:
@@ -132,9 +137,11 @@ def _rank(subject: Subject) -> Offences:
     for place, value in _values(subject):
         rank = _rank_of(subject.shapes[value])
         if rank is not None and rank > limit:
-            yield place, f"{value.name!r} has rank {rank}, and the limit is {limit}"
+            reason = f"{value.name!r} has rank {rank}, and the limit is {limit}"
+            yield place, reason, f"the rank is above {limit}"
         elif rank is None and _starts_at(subject, place, lambda fact: _rank_of(fact) is None):
-            yield place, f"the rank of {value.name!r} is not proven to be at most {limit}"
+            verdict = f"is not proven to be at most {limit}"
+            yield place, f"the rank of {value.name!r} {verdict}", f"the rank {verdict}"
 
 
 def _element_type(subject: Subject) -> Offences:
@@ -145,9 +152,11 @@ def _element_type(subject: Subject) -> Offences:
         if dtype is not None and dtype not in allowed:
             if _is_required(subject.flat, value, allowed):
                 continue
-            yield place, f"{value.name!r} is {dtype.name.lower()}, not one of {listed}"
+            verdict = f"is {dtype.name.lower()}, not one of {listed}"
+            yield place, f"{value.name!r} {verdict}", f"the type {verdict}"
         elif dtype is None and _starts_at(subject, place, lambda fact: fact.type is None):
-            yield place, f"the type of {value.name!r} is not proven to be one of {listed}"
+            verdict = f"is not proven to be one of {listed}"
+            yield place, f"the type of {value.name!r} {verdict}", f"the type {verdict}"
 
 
 def _is_required(model: ir.Model, value: ir.Value, allowed: Collection[ir.DataType]) -> bool:
@@ -188,7 +197,8 @@ def _no_kernel(subject: Subject) -> Offences:
                 and (value := next(untyped, None))
                 and _starts_at(subject, node, lambda f: not f.type)
             ):
-                yield node, f"the type of {value.name!r} is not proven, so nor are later kernels"
+                verdict = "is not proven, so nor are later kernels"
+                yield node, f"the type of {value.name!r} {verdict}", f"the type {verdict}"
 
 
 _CHECKS: dict[str, Callable[[Subject], Offences]] = {

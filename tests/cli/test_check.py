@@ -11,8 +11,11 @@ import onnx
 import pytest
 from click.testing import CliRunner
 
+from acdc.cli.findings import FORMATS
 from acdc.cli.main import main
 from acdc.ir.files import skim
+from acdc.passes.check import Audit, Verdict
+from acdc.passes.policy import Finding
 
 SOFTSIGN = "g (float[2] x) => (float[2] y) { [act] y = Softsign(x) }"
 STATEFUL = """g (float[2] x) => (float[2] y) <float[2] v = {0, 0}> {
@@ -92,6 +95,36 @@ def test_no_command_is_offered_that_would_fail():
     assert repairable["fix"] is stuck["fix"] is None
     assert "stop at other findings" in repairable["obstacle"]
     assert stuck["obstacle"] == "no decomposition is known"
+
+
+def test_the_text_groups_findings_by_cause():
+    chain = " ".join(f"[n{i}] v{i + 1} = Softsign(v{i})" for i in range(6))
+    save("m.onnx", f"g (float[n] v0, float[m] w) => (float[n] y) {{ {chain} y = Add(v6, w) }}")
+    Path("acdc.toml").write_text('waivers = [{rule = "denied-op", node = "n5", reason = "later"}]')
+    flags = "m.onnx", "--deny", "Softsign", "--static-shapes"
+    lines = acdc("check", *flags).stdout.splitlines()
+    assert [line for line in lines if not line.startswith("  no fix: ")] == [
+        "m.onnx: denied-op at 5 places: Softsign is denied",
+        *("  at n0", "  at n1", "  at n2", "  and 2 more"),
+        *("m.onnx: denied-op at n5: Softsign is denied", "  waived: later"),
+        "m.onnx: dynamic-shape at 2 places: the shape is dynamic",
+        "  at v0: the shape of 'v0' is dynamic: float[n]",
+        "  at w: the shape of 'w' is dynamic: float[m]",
+        "With --format json, every finding is listed.",
+        "1 file checked, 7 findings, 1 waived",
+    ]
+    assert sum(line.startswith("  no fix: ") for line in lines) == 2
+    assert len(findings(*flags)) == 8
+
+
+def test_a_cause_says_how_many_of_its_findings_each_obstacle_holds_up():
+    found = [Finding("rank", ("n",), "high", obstacle=why, cause="high") for why in "aabcde"]
+    assert FORMATS["text"](Audit([Verdict(Path("m.onnx"), found)])).splitlines()[5:9] == [
+        "  no fix for 2 of them: a",
+        "  no fix for 1 of them: b",
+        "  no fix for 1 of them: c",
+        "  no fix for 2 of them, for other reasons",
+    ]
 
 
 def test_overrides_and_waivers_go_by_paths_from_the_config_file():

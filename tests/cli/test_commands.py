@@ -47,6 +47,20 @@ def test_rewrite_says_what_changed_and_what_to_feed():
     assert "Verified: 3 passed" in lines
 
 
+def test_the_summary_folds_a_decoders_cache_into_ranges():
+    layers = [(n, part, 8 if n == 11 and part == "v" else 4) for n in range(12) for part in "kv"]
+    fed = ", ".join(f"float[past_{n}, {size}] past2_{n}_{part}" for n, part, size in layers)
+    got = ", ".join(f"float[past_{n}, {size}] now_{n}_{part}" for n, part, size in layers[:-1])
+    nodes = " ".join(f"now_{n}_{part} = Neg(past2_{n}_{part})" for n, part, _ in layers[:-1])
+    onnx.save(kit.parse(f"g ({fed}) => ({got}) {{ {nodes} }}"), "model.onnx")
+    lines = acdc("rewrite model.onnx").stdout.partition("Feed")[2].splitlines()
+    assert [line.split()[0] for line in lines if line] == [
+        *("past2_{0..11}_k", "past2_{0..10}_v", "past2_11_v"),
+        *("Get", "now_{0..11}_k", "now_{0..10}_v"),
+    ]
+    assert len(json.loads(acdc("rewrite model.onnx --format json").stdout)["inputs"]) == 24
+
+
 def test_json_holds_the_same_facts():
     facts = json.loads(acdc("rewrite model.onnx -o out.onnx --format json").stdout)
     assert (facts["output"], facts["state"]) == ("out.onnx", {"v": "v.next"})
