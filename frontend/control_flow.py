@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from acdc.frontend import mode, nests
 from acdc.frontend.function import function
-from acdc.frontend.scope import Scope, Symbolic
+from acdc.frontend.scope import Scope, Symbolic, current_scope
 from acdc.frontend.tensor import Tensor, ops, tensor
 from acdc.ir import edits
 from acdc.ir.build import regions
@@ -46,7 +46,7 @@ def cond(
     condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any] = lambda: None
 ) -> Any:
     """The result of one of two functions. Only that one's effects happen."""
-    if (scope := mode.current().scope) is None:
+    if (scope := current_scope()) is None:
         return _tensors(then() if condition else otherwise())
     test = tensor(condition)
     # ONNX wants an output, even from a branch that is there for its effects.
@@ -60,7 +60,7 @@ def cond(
 def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
     """`while condition(state): state = body(state)`. Sizes in the state may change, not types."""
     state = _tensors(state)
-    if (scope := mode.current().scope) is None:
+    if (scope := current_scope()) is None:
         while condition(state):
             before, state = state, _tensors(body(state))
             _require_alike(before, state, "the states before and after an iteration")
@@ -84,7 +84,7 @@ def scan(step: Callable[[Any, Any], tuple[Any, Any]], state: Any, xs: Any) -> tu
     def iteration(index: Any, before: Any) -> tuple[bool, Any, Any]:
         return True, *step(before, nests.refilled(xs, (x[index] for x in nests.present(xs))))
 
-    if (scope := mode.current().scope) is not None:
+    if (scope := current_scope()) is not None:
         return _loop(scope, count, True, iteration, state)
     if not count:  # only a trace can tell what the ys would be like
         return function(lambda: scan(step, state, xs))()  # type: ignore[no-any-return]
@@ -150,7 +150,7 @@ def assert_that(condition: Any, message: str) -> Tensor:
     test = tensor(condition)
     if test.dtype != np.bool_:
         raise Error(f"{mode.site()}: assert_that needs booleans, not {test.dtype}. Compare first.")
-    if (scope := mode.current().scope) is None:
+    if (scope := current_scope()) is None:
         if not test.numpy().all():
             raise RunError(f"Assert failed: {message}")
         return test

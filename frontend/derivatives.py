@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from acdc.frontend import mode, nests
 from acdc.frontend.function import function
-from acdc.frontend.scope import Scope, Symbolic
+from acdc.frontend.scope import Scope, Symbolic, current_scope
 from acdc.frontend.tensor import ops, tensor
 from acdc.frontend.variable import Variable
 from acdc.ir import walk
@@ -20,7 +20,7 @@ Wrt = int | Sequence[int] | Any
 
 def gradients(ys: Any, xs: Any, seeds: Any = None, *, allow_unused: bool = False) -> Any:
     """The gradients of the sum of `ys`, nested as `xs` is. It needs a graph or a trace."""
-    if (scope := mode.current().scope) is None:
+    if (scope := current_scope()) is None:
         raise Error("eager ops keep no record to differentiate. Use acdc.grad on a function.")
     targets = [ops.Identity(y).value for y in nests.present(ys)]
     weights = [None] * len(targets) if seeds is None else nests.leaves_like(ys, seeds)
@@ -51,7 +51,7 @@ def value_and_grad(python: Callable[..., Any], wrt: Wrt = 0) -> Any:
 
     @functools.wraps(python, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        scope, arguments = mode.current().scope, list(args)
+        scope, arguments = current_scope(), list(args)
         assert scope is not None
 
         def watched(x: Any) -> Any:
@@ -101,7 +101,7 @@ def grad(python: Callable[..., Any], wrt: Wrt = 0) -> Any:
 
 
 def stop_gradient(x: Any) -> Any:
-    if mode.current().scope is None:
+    if current_scope() is None:
         return nests.mapped(tensor, x)
     return nests.mapped(lambda leaf: ops["acdc::StopGradient"](tensor(leaf)), x)
 
@@ -115,7 +115,7 @@ def custom_gradient(python: Callable[..., tuple[Any, Callable[..., Any]]]) -> Ca
     @functools.wraps(python, updated=())
     def wrapped(*args: Any) -> Any:
         arguments = [tensor(x) for x in args]
-        if (scope := mode.current().scope) is None:
+        if (scope := current_scope()) is None:
             return python(*arguments)[0]
         earlier = set(scope.graph)
         results, backward = python(*arguments)

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from acdc.frontend import mode, nests
 from acdc.frontend.graph import Spec, finish
 from acdc.frontend.program import Program
-from acdc.frontend.scope import Scope, Symbolic
+from acdc.frontend.scope import Scope, Symbolic, current_scope
 from acdc.frontend.tensor import Tensor, tensor
 from acdc.frontend.trace import Trace
 from acdc.frontend.variable import Variable
@@ -68,7 +68,7 @@ class Function:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         bound = self._parameters.bind(*args, **kwargs)
-        if mode.current().scope is not None:
+        if current_scope() is not None:
             return self._inline(bound)
         traced, given = self._traced(bound)
         pairs = zip(traced.inputs, given, strict=True)

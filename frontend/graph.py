@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from acdc.frontend import mode, nests
 from acdc.frontend.program import Program
-from acdc.frontend.scope import Scope, Symbolic
+from acdc.frontend.scope import Scope, Symbolic, current_scope
 from acdc.frontend.tensor import Tensor, as_array
 from acdc.frontend.trace import Trace
 from acdc.ir import walk
@@ -93,7 +93,7 @@ class Graph:
 @contextmanager
 def control_dependencies(tensors: Iterable[Tensor]) -> Iterator[None]:
     """The ops inside run after those that made these tensors. Eager ops do so anyway."""
-    if (scope := mode.current().scope) is None:
+    if (scope := current_scope()) is None:
         yield
         return
     with scope.awaiting([x for x in tensors if isinstance(x, Symbolic)]):

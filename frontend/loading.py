@@ -8,7 +8,7 @@ import onnx_ir as ir
 from acdc.frontend import mode
 from acdc.frontend.function import function
 from acdc.frontend.graph import Spec
-from acdc.frontend.scope import Symbolic
+from acdc.frontend.scope import Symbolic, current_scope
 from acdc.frontend.tensor import Tensor
 from acdc.frontend.variable import Variable
 from acdc.ir import functions, interface, names, opsets, schemas, walk
@@ -96,7 +96,7 @@ class LoadedModel:
         return {variable.name: variable for variable in found}
 
     def _replay(self, inputs: dict[str, Tensor]) -> Any:
-        scope = mode.current().scope
+        scope = current_scope()
         assert scope is not None
         stored = (v for v in self._graph.initializers.values() if v not in self._variables)
         values: Substitution = {

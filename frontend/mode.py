@@ -1,24 +1,28 @@
 """Where ops go: to kernels, or into a graph. Each thread has its own mode."""
 
-from __future__ import annotations
-
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-if TYPE_CHECKING:
-    from acdc.frontend.scope import Scope
+
+class Tracer(Protocol):
+    """What tensors and variables ask of the `Scope` that traces them."""
+
+    def call(self, name: str, inputs: Sequence[Any], keywords: dict[str, Any]) -> Any: ...
+    def snapshot(self, x: Any) -> Any: ...
+    def write(self, variable: Any, kind: str, operands: Sequence[Any]) -> Any: ...
+    def evaluate(self, x: Any) -> Any: ...
 
 
 class Mode(NamedTuple):
-    scope: Scope | None = None
+    scope: Tracer | None = None
     """The scope that takes the ops. Without one they run at once."""
-    home: Scope | None = None
+    home: Tracer | None = None
     """The scope of the enclosing `Graph`, to which `init_scope` lifts."""
-    outermost: Scope | None = None
+    outermost: Tracer | None = None
     in_function: bool = False
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from acdc.frontend import mode, nests
 from acdc.frontend.function import function
-from acdc.frontend.scope import Scope
+from acdc.frontend.scope import current_scope
 from acdc.frontend.tensor import Tensor, tensor
 from acdc.frontend.variable import Variable
 from acdc.ir import names
@@ -30,7 +30,7 @@ class Optimizer:
     def __init__(self, name: str, **settings: float) -> None:
         self._formula = optimizers.named(name, **settings)
         self._eager: _Slots = {}
-        self._in_graphs: WeakKeyDictionary[Scope, _Slots] = WeakKeyDictionary()
+        self._in_graphs: WeakKeyDictionary[mode.Tracer, _Slots] = WeakKeyDictionary()
         self._update = function(self._trace_update)
 
     def apply(self, gradients: Any, variables: Any, lr: Any = None) -> None:
@@ -84,7 +84,7 @@ class Optimizer:
         return known[id(variable)][1]
 
     def _trace_update(self, pairs: list[tuple[Tensor, Variable]], lr: Tensor) -> None:
-        scope = mode.current().scope
+        scope = current_scope()
         assert scope is not None
         for g, variable in pairs:
             count, *slots = self._slots(variable).values()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -176,7 +176,10 @@ class Scope:
 
     def evaluate(self, x: Any) -> Any:
         """Computes the present value of something that needs no input."""
-        return self.trace.evaluate(x) if isinstance(x, Symbolic) else x
+        if not isinstance(x, Symbolic):
+            return x
+        (output,) = x.scope.outputs([x])
+        return self.trace.program([("value", output)], effects=False).run({})[0]
 
     @contextmanager
     def awaiting(self, tensors: Sequence[Symbolic]) -> Iterator[None]:
@@ -232,6 +235,11 @@ class Scope:
                 f"{mode.site()}: this value was made at {x.site}, in {where}. Return it from there."
             )
         return x.scope
+
+
+def current_scope() -> Scope | None:
+    """The scope that takes this thread's ops, or None in eager mode."""
+    return cast(Scope | None, mode.current().scope)
 
 
 def _sequence(op: Builder, items: Items) -> Expr:

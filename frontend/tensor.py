@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -281,6 +281,6 @@ def tensor(x: Any, dtype: DTypeLike | None = None) -> Tensor:
     scope = mode.current().scope
     if not isinstance(x, Tensor):
         copy = np.array(as_array(x, dtype))
-        return Tensor(copy) if scope is None else scope.snapshot(copy)
-    snapshot = Tensor(x._content()) if scope is None else scope.snapshot(x)
+        return Tensor(copy) if scope is None else cast(Tensor, scope.snapshot(copy))
+    snapshot: Tensor = Tensor(x._content()) if scope is None else scope.snapshot(x)
     return snapshot if dtype is None or snapshot.dtype == dtype else snapshot.astype(dtype)

@@ -1,7 +1,6 @@
 """A model under construction, and the variables that it uses."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
@@ -14,9 +13,6 @@ from acdc.ir.schemas import ACDC
 from acdc.ir.shapes import Shapes
 from acdc.passes.context import Context
 from acdc.runtime.kernels import empty_model
-
-if TYPE_CHECKING:
-    from acdc.frontend.scope import Symbolic
 
 
 class Trace:
@@ -68,7 +64,3 @@ class Trace:
             edits.remove([node for node in model.graph if node not in needed])
         remove_dead_code(model, Context().effects(model))
         return Program(model, {walk.name(value): v for v, value in self._handles.items()})
-
-    def evaluate(self, x: "Symbolic") -> Any:
-        (output,) = x.scope.outputs([x])
-        return self.program([("value", output)], effects=False).run({})[0]

@@ -1,7 +1,7 @@
 """State that ops read and write."""
 
 import threading
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -92,7 +92,7 @@ class Variable(Tensor):
 
     def _write(self, kind: str, *operands: Tensor) -> Tensor:
         if (scope := mode.current().scope) is not None:
-            return scope.write(self, kind, operands)
+            return cast(Tensor, scope.write(self, kind, operands))
         with self._lock:
             self._store(_written(kind, self, *operands).numpy())
             return Tensor(self._value)
@@ -117,16 +117,16 @@ class _Distributed(Variable):
             array = self._group.world.from_first(array)
         # A write replaces a component, so until then they can be one array.
         self._components = dict.fromkeys(self._group.ranks, array)
-        self._form = array.dtype, array.shape
+        self._dtype_and_shape = array.dtype, array.shape
         self._was_written = True  # or a program would take one component for a constant
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._form[0]
+        return self._dtype_and_shape[0]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._form[1]
+        return self._dtype_and_shape[1]
 
     @property
     def _value(self) -> Any:

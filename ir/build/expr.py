@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import onnx_ir as ir
 from numpy.typing import NDArray
 
 from acdc.ir.errors import Error
-from acdc.ir.shapes import Fact, Size
+from acdc.ir.shapes import Fact, Shapes, Size
 from acdc.ir.shapes.causes import why_no_rank
 
-if TYPE_CHECKING:
-    from acdc.ir.build.builder import Builder
+
+class _Builder(Protocol):
+    """What an expression asks of the builder that made it."""
+
+    shapes: Shapes
+
+    def __getattr__(self, op_type: str) -> Callable[..., Any]: ...
+    def __getitem__(self, name: str) -> Callable[..., Any]: ...
 
 
 class Expr:
@@ -21,7 +28,7 @@ class Expr:
     __slots__ = ("_op", "value")
     __array_ufunc__ = None  # so that `numpy_scalar * expr` comes to __rmul__
 
-    def __init__(self, op: Builder, value: ir.Value) -> None:
+    def __init__(self, op: _Builder, value: ir.Value) -> None:
         self._op = op
         self.value = value
 
@@ -52,7 +59,8 @@ class Expr:
         return self.fact.constant
 
     def _apply(self, op_type: str, *operands: Any) -> Expr:
-        return self._op[op_type](*operands)
+        result: Expr = self._op[op_type](*operands)
+        return result
 
     def __add__(self, other: Any) -> Expr:
         return self._apply("Add", self, other)

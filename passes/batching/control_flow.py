@@ -1,9 +1,7 @@
 """An If or a Loop that takes the same way for all rows runs its bodies on the whole batch."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
 import onnx_ir as ir
 
@@ -12,14 +10,21 @@ from acdc.ir.build import regions
 from acdc.ir.build.expr import Expr
 from acdc.ir.errors import Error
 from acdc.ir.shapes import Fact
-from acdc.passes.batching.rows import Rows
+from acdc.passes.batching.rows import Batch, Rows
 from acdc.passes.batching.rules import Mapped
 
-if TYPE_CHECKING:
-    from acdc.passes.batching.transform import Transform
+
+class Batcher(Protocol):
+    """What these rules ask of the `Transform` that applies them."""
+
+    batch: Batch
+    values: dict[ir.Value, Mapped]
+
+    def __getitem__(self, value: ir.Value) -> Mapped: ...
+    def run(self, nodes: Iterable[ir.Node]) -> None: ...
 
 
-def branch(t: Transform, node: ir.Node) -> Sequence[Mapped]:
+def branch(t: Batcher, node: ir.Node) -> Sequence[Mapped]:
     op, b, (condition,) = t.batch.op, t.batch, walk.inputs(node)
     bodies = [walk.attribute(node, f"{side}_branch") for side in ("then", "else")]
     if known := op(condition).fact.integers:
@@ -42,7 +47,7 @@ def branch(t: Transform, node: ir.Node) -> Sequence[Mapped]:
     return [b.rows(y, None, op(old).fact) for y, old in zip(results, node.outputs, strict=True)]
 
 
-def loop(t: Transform, node: ir.Node) -> Sequence[Mapped]:
+def loop(t: Batcher, node: ir.Node) -> Sequence[Mapped]:
     op, b, body = t.batch.op, t.batch, walk.attribute(node, "body")
     limits = [None if value is None else _shared(t[value]) for value in node.inputs[:2]]
     starts = [t[value] for value in node.inputs[2:] if value is not None]
@@ -99,4 +104,4 @@ def _spread(body: ir.Graph, batched: set[ir.Value]) -> set[ir.Value]:
     return found
 
 
-RULES: dict[str, Callable[[Transform, ir.Node], Sequence[Mapped]]] = {"If": branch, "Loop": loop}
+RULES: dict[str, Callable[[Batcher, ir.Node], Sequence[Mapped]]] = {"If": branch, "Loop": loop}

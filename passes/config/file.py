@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, Self
 
 from acdc.ir.effects.declarations import Declaration
 from acdc.ir.errors import Error, did_you_mean, in_file
-from acdc.passes.config.keys import KEYS, check_keys, names
+from acdc.passes.config.keys import KEYS
 from acdc.passes.config.runtime import Runtime
+from acdc.passes.config.values import check_keys, names, read_value
 from acdc.passes.config.waivers import RULES, Waiver
 
 _TABLES = ("effects", "policy", "overrides", "waivers", "runtime")
@@ -142,7 +143,7 @@ def read_policy(table: Mapping[str, Any], where: str) -> dict[str, Any]:
     for key in table.keys() & _TABLES:
         raise Error(f"{key!r} does not belong in {where}. Give it a table at the top level.")
     check_keys(table, KEYS, f"in {where}")
-    return {key: KEYS[key].kind.read(value, f"{key!r} in {where}") for key, value in table.items()}
+    return {key: read_value(key, value, f"{key!r} in {where}") for key, value in table.items()}
 
 
 def _override(table: dict[str, Any]) -> Override:

@@ -1,27 +1,25 @@
 """The keys of a policy. One row makes a key of the config file, a flag, and a field of `Options`.
 
-The command line builds its flags from this table, so it imports onnx late.
+The command line builds its flags from this table, so it does not import onnx.
 """
 
 import operator
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from acdc.ir.errors import Error, did_you_mean
+from acdc.ir.errors import Error
+from acdc.passes.config.attribute_limits import AttributeLimit
 from acdc.passes.targets import shipped
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-    from acdc.passes.config.attribute_limits import AttributeLimit
-
 
 class Kind(NamedTuple):
+    name: str
+    """Selects the function in `values` that checks what a file or a flag gives."""
     default: Any
-    read: Callable[[object, str], Any]
-    """Checks what a file or a flag gives. The second argument names it, for an error."""
     within: Callable[[Any, Any], Any]
     """Combines the user's value and a target's into one under which both hold."""
 
@@ -33,43 +31,6 @@ class Key(NamedTuple):
     metavar: str | None
     is_judged: bool
     """Whether `acdc check` takes the flag too."""
-
-
-def names(value: object, what: str, kind: str = "ops") -> tuple[str, ...]:
-    listed = value if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(item, str) and item.strip() for item in listed):
-        raise Error(f'{what} must list {kind}, as in ["a", "b"], not {value!r}.')
-    return tuple(str(item).strip() for item in listed)
-
-
-def _switch(value: object, what: str) -> bool:
-    if not isinstance(value, bool):
-        raise Error(f"{what} must be true or false, without quotes, not {value!r}.")
-    return value
-
-
-def _count(value: object, what: str) -> int:
-    if not isinstance(value, int) or isinstance(value, bool) or value < 0:
-        raise Error(f"{what} must be a whole number, without quotes, not {value!r}.")
-    return value
-
-
-def _types(value: object, what: str) -> "tuple[ir.DataType, ...]":
-    from acdc.passes.config import values
-
-    return values.types(value, what)
-
-
-def _attributes(value: object, what: str) -> "tuple[AttributeLimit, ...]":
-    from acdc.passes.config import values
-
-    return values.attributes(value, what)
-
-
-def _shapes(value: object, what: str) -> tuple[str, ...]:
-    if isinstance(value, dict):
-        value = [f"{name}={sizes}".replace("'", "") for name, sizes in value.items()]
-    return names(value, what, "NAME=SIZES")
 
 
 def union(own: tuple[Any, ...], target: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -87,14 +48,14 @@ def _common_types(own: tuple[Any, ...], target: tuple[Any, ...]) -> tuple[Any, .
     return common or own or target
 
 
-_OPS = Kind((), names, union)
-_ALLOWED = Kind((), names, lambda own, target: own)  # a target's list stays apart: `allow_lists`
-_TARGETS = Kind((), partial(names, kind="runtimes or files"), union)
-_TYPES = Kind((), _types, _common_types)
-_ATTRIBUTES = Kind((), _attributes, union)
-_SHAPES = Kind((), _shapes, union)
-_LIMIT = Kind(None, _count, _lower)
-_SWITCH = Kind(False, _switch, operator.or_)
+_OPS = Kind("ops", (), union)
+_ALLOWED = Kind("ops", (), lambda own, target: own)  # a target's list stays apart: `allow_lists`
+_TARGETS = Kind("targets", (), union)
+_TYPES = Kind("types", (), _common_types)
+_ATTRIBUTES = Kind("attributes", (), union)
+_SHAPES = Kind("shapes", (), union)
+_LIMIT = Kind("count", None, _lower)
+_SWITCH = Kind("switch", False, operator.or_)
 
 
 def _key(
@@ -129,7 +90,7 @@ class PolicyKeys:
     types: "tuple[ir.DataType, ...]" = _key(
         _TYPES, "Forbid every element type but these, as in float,int32.", "A,B"
     )
-    attributes: "tuple[AttributeLimit, ...]" = _key(_ATTRIBUTES)
+    attributes: tuple[AttributeLimit, ...] = _key(_ATTRIBUTES)
     require_declared_effects: bool = _key(
         _SWITCH, "Forbid a custom op whose side effects the config file does not declare."
     )
@@ -174,10 +135,3 @@ KEYS: dict[str, Key] = {row.name: row.metadata["key"] for row in fields(PolicyKe
 
 def flag(option: str) -> str:
     return "--" + option.replace("_", "-")
-
-
-def check_keys(table: Mapping[str, Any], known: Collection[str], where: str) -> None:
-    for key in table:
-        if key not in known:
-            hint = " It belongs under [policy]." if key in KEYS else did_you_mean(key, known)
-            raise Error(f"unknown key {key!r} {where}.{hint or f' The keys are {list(known)}.'}")

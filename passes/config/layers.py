@@ -11,6 +11,7 @@ from acdc.ir.errors import Error, did_you_mean, in_file
 from acdc.passes.config.file import Config, read_policy
 from acdc.passes.config.keys import KEYS, flag, union
 from acdc.passes.config.options import Options
+from acdc.passes.config.values import read_value
 from acdc.passes.targets import shipped
 
 
@@ -34,7 +35,7 @@ def options_for(
         if given is None or given is False:
             continue
         value = _as_tuple(given, key) if Options().flag(key) == () else given
-        value = KEYS[key].kind.read(value, flag(key)) if key in KEYS else value
+        value = read_value(key, value, flag(key)) if key in KEYS else value
         if key == "target":
             targets += [_target(Path(), name, model, outer) for name in value]
         else:

@@ -8,7 +8,7 @@ from typing import Any, Self
 from acdc.ir.errors import Error
 from acdc.passes import targets
 from acdc.passes.config import forms
-from acdc.passes.config.keys import check_keys, names
+from acdc.passes.config.values import check_keys, names
 from acdc.passes.targets import KernelTable
 
 _TEXTS = ("name", "version", "listed_in", "kernels")

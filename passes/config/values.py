@@ -1,6 +1,7 @@
-"""Reading the values of a policy that need ONNX to be understood: types and attributes."""
+"""Checks and converts the values that a file or a flag gives for the keys of a policy."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -8,7 +9,7 @@ import onnx_ir as ir
 from acdc.ir import ops, schemas
 from acdc.ir.errors import Error, did_you_mean
 from acdc.passes.config.attribute_limits import AttributeLimit
-from acdc.passes.config.keys import check_keys, names
+from acdc.passes.config.keys import KEYS
 
 TYPES = {
     **{t.name.lower(): t for t in ir.DataType if t != ir.DataType.UNDEFINED},
@@ -20,7 +21,44 @@ _NUMBER_LISTS = (ir.AttributeType.INTS, ir.AttributeType.FLOATS)
 _TEXTS = (ir.AttributeType.STRING, ir.AttributeType.STRINGS)
 
 
-def types(value: object, what: str) -> tuple[ir.DataType, ...]:
+def read_value(key: str, value: object, what: str) -> Any:
+    """The value as `Options` holds it. `what` names it, for an error."""
+    return _READERS[KEYS[key].kind.name](value, what)
+
+
+def check_keys(table: Mapping[str, Any], known: Collection[str], where: str) -> None:
+    for key in table:
+        if key not in known:
+            hint = " It belongs under [policy]." if key in KEYS else did_you_mean(key, known)
+            raise Error(f"unknown key {key!r} {where}.{hint or f' The keys are {list(known)}.'}")
+
+
+def names(value: object, what: str, kind: str = "ops") -> tuple[str, ...]:
+    listed = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(item, str) and item.strip() for item in listed):
+        raise Error(f'{what} must list {kind}, as in ["a", "b"], not {value!r}.')
+    return tuple(str(item).strip() for item in listed)
+
+
+def _switch(value: object, what: str) -> bool:
+    if not isinstance(value, bool):
+        raise Error(f"{what} must be true or false, without quotes, not {value!r}.")
+    return value
+
+
+def _count(value: object, what: str) -> int:
+    if not isinstance(value, int) or isinstance(value, bool) or value < 0:
+        raise Error(f"{what} must be a whole number, without quotes, not {value!r}.")
+    return value
+
+
+def _shapes(value: object, what: str) -> tuple[str, ...]:
+    if isinstance(value, dict):
+        value = [f"{name}={sizes}".replace("'", "") for name, sizes in value.items()]
+    return names(value, what, "NAME=SIZES")
+
+
+def _types(value: object, what: str) -> tuple[ir.DataType, ...]:
     listed = ",".join(names(value, what, "element types")).replace(",", " ").split()
     for name in listed:
         if name.lower() not in TYPES:
@@ -30,7 +68,7 @@ def types(value: object, what: str) -> tuple[ir.DataType, ...]:
     return tuple(TYPES[name.lower()] for name in listed)
 
 
-def attributes(value: object, what: str) -> tuple[AttributeLimit, ...]:
+def _attributes(value: object, what: str) -> tuple[AttributeLimit, ...]:
     if not isinstance(value, dict) or not all(isinstance(t, dict) for t in value.values()):
         raise Error(f"{what} must hold a table for each op, as in [policy.attributes.Conv].")
     return tuple(limit for op, table in value.items() for limit in _limits(op.strip(), table))
@@ -71,3 +109,14 @@ def _limit(op: str, name: str, entry: object, type: ir.AttributeType | None) -> 
         form = 'text, as in ["a", "b"]' if type in _TEXTS else "numbers, or be { min = 1, max = 3 }"
         raise Error(f"{where} must list {form}, not {entry!r}.")
     return limit
+
+
+_READERS: dict[str, Callable[[object, str], Any]] = {
+    "ops": names,
+    "targets": partial(names, kind="runtimes or files"),
+    "types": _types,
+    "attributes": _attributes,
+    "shapes": _shapes,
+    "count": _count,
+    "switch": _switch,
+}
