@@ -62,25 +62,3 @@ def hazards(graph: ir.Graph, effects: Effects) -> Iterator[Hazard]:
                 histories[resource] = _History(node)
             else:
                 history.reads.append(node)
-
-
-class Uses(NamedTuple):
-    first: list[ir.Node]
-    """The first uses. Whatever must precede all uses need only precede these."""
-    last: list[ir.Node]
-    """The last uses. Whatever must follow all uses need only follow these."""
-
-
-def resource_uses(graph: ir.Graph, effects: Effects) -> dict[Resource, Uses]:
-    """The first and last uses of each resource, by which a caller can order a graph as one op."""
-    uses: dict[Resource, list[tuple[Kind, ir.Node]]] = {}
-    for node in graph:
-        for kind, resource in effects.of(node):
-            if kind is not Kind.RUN:
-                uses.setdefault(resource, []).append((kind, node))
-    return {r: Uses(_leading(all), _leading(all[::-1])[::-1]) for r, all in uses.items()}
-
-
-def _leading(uses: list[tuple[Kind, ir.Node]]) -> list[ir.Node]:
-    reads = next((i for i, (kind, _) in enumerate(uses) if kind is Kind.WRITE), len(uses))
-    return [node for _, node in uses[: reads or 1]]

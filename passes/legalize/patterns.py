@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -22,12 +22,20 @@ from acdc.passes.policy import Unwanted
 from acdc.passes.policy.lists import lists_of
 
 _FLOAT = ir.DataType.FLOAT
-_WITH_ROUNDED_BIAS = "dynamic quantization with a rounded bias"
+
+
+class _Rewrite(NamedTuple):
+    name: str
+    patterns: list[Pattern]
+    is_judged: bool = False
+    """Whether it applies only where the policy takes its result as it stands."""
+    approximates: str | None = None
+    """The op whose result it changes, if it is not exact."""
 
 
 def rewrite_patterns(model: ir.Model, context: Context) -> bool:
     options, found = context.options, 0
-    for name, patterns, is_judged in _suitable(options):
+    for name, patterns, is_judged, approximates in _suitable(options):
         op, effects = Builder(model), context.effects(model)
         is_denied = Unwanted(options, op.shapes)
 
@@ -40,22 +48,26 @@ def rewrite_patterns(model: ir.Model, context: Context) -> bool:
         if count := rewriter.apply(patterns, walk.nodes(model.graph)):
             remove_dead_code(model, effects)
             context.report.matched[name] = context.report.matched.get(name, 0) + count
-            if name == _WITH_ROUNDED_BIAS:
-                context.report.approximated["ConvInteger"] = None
+            if approximates:
+                context.report.approximated[approximates] = None
             found += count
     return bool(found)
 
 
-def _suitable(options: Options) -> Iterator[tuple[str, list[Pattern], bool]]:
-    """With each: whether the policy must take its result as it stands."""
+def _suitable(options: Options) -> Iterator[_Rewrite]:
+    """The rewrites that the target runtimes need."""
     if any(lists_of((), (one.allow,)).objection(("", "Erf")) for one in options.runtimes):
-        yield "GELU", [fusion.EXACT_GELU], True
+        yield _Rewrite("GELU", [fusion.EXACT_GELU], is_judged=True)
     if any(runtime.float16 for runtime in options.runtimes):
         # Squares and sums of codes overflow there. A fused op keeps its statistics wider.
-        yield "normalization", [fusion.LAYER_NORM, *fusion.RMS_NORMS], True
-        yield "dynamic quantization", list(_OF_CODES), False
+        yield _Rewrite("normalization", [fusion.LAYER_NORM, *fusion.RMS_NORMS], is_judged=True)
+        yield _Rewrite("dynamic quantization", list(_OF_CODES))
         if options.approximate:
-            yield _WITH_ROUNDED_BIAS, [Pattern(_biased_conv, _conv_in_floats, shared=True)], False
+            yield _Rewrite(
+                "dynamic quantization with a rounded bias",
+                [Pattern(_biased_conv, _conv_in_floats, shared=True)],
+                approximates="ConvInteger",
+            )
 
 
 def _real_operands(

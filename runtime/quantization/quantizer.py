@@ -29,7 +29,7 @@ from acdc.passes.quantize.sensitivity import Sensitivity
 from acdc.passes.quantize.writer import Offsets, write
 from acdc.passes.report import Quantization
 from acdc.runtime.engine import Engine
-from acdc.runtime.quantization import measurement, timing, tuning
+from acdc.runtime.quantization import measurement, speed, tuning
 from acdc.runtime.quantization.error_metric import ErrorMetric, Verdict
 from acdc.runtime.quantization.examples import Examples, batches_of
 from acdc.runtime.quantization.routes import Batch, by_route
@@ -88,7 +88,7 @@ class Quantizer:
         chooser = self._measured()
         best = self._search(chooser)
         if self._kernels.is_cpu and self._kernels.is_static and best.plan.narrow:
-            times = timing.seconds([original, best.model], self._fitting[-1], self._engine)
+            times = speed.seconds([original, best.model], self._fitting[-1], self._engine)
             if times[1] > times[0] * _NO_GAIN:
                 self._say("Static layers are no faster on this CPU")
                 self._may_be_narrow = False
@@ -103,7 +103,7 @@ class Quantizer:
                 raise self._refusal(chooser)
             budget = best.plan.error * max(_AIM * self._allowance / verdict.error, 0.1) ** 2
             best = self._tuned(self._tried(self._within(chooser, budget), {}))
-        seconds = timing.seconds([original, best.model], confirming[-1], self._engine)
+        seconds = speed.seconds([original, best.model], confirming[-1], self._engine)
         sizes = weight_bytes(original), weight_bytes(best.model)
         if all(after >= before * _NO_GAIN for before, after in (sizes, seconds)):
             raise self._refusal(chooser)

@@ -1,10 +1,9 @@
 """`acdc compare`: whether any two models agree, and their sizes and speeds."""
 
 import statistics
-import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -26,8 +25,7 @@ from acdc.runtime.judge.precision import Precision
 from acdc.runtime.judge.real_data import RealData
 from acdc.runtime.judge.reference import Arrays, Case, Reference, sized_like
 from acdc.runtime.judge.tally import Tally
-
-_TIMED_RUNS, _TIMED_SECONDS = 20, 1.0
+from acdc.runtime.timing import in_turns
 
 
 @dataclass
@@ -105,7 +103,8 @@ def compare(
         for number, case in enumerate(cases):
             fed = b.state | {name: x for name, x in case.inputs.items() if name not in a.state}
             if not number:
-                a.measures.seconds, b.measures.seconds = _times(own, case.inputs, other, fed)
+                times = _median_times((own, case.inputs), (other, fed))
+                a.measures.seconds, b.measures.seconds = times
             verdicts = _verdicts(other, case, fed, allowed, wanted)
             tally.add(case.label, verdicts)
             if wrong := [name for name, one in verdicts.items() if one.status == FAILED]:
@@ -158,17 +157,16 @@ def _pair_by_place(a: _Side, b: _Side) -> list[str]:
     return said
 
 
-def _times(
-    a: Candidate, for_a: Arrays, b: Candidate, for_b: Arrays
-) -> tuple[float | None, float | None]:
-    """In turns, so that a busy machine slows both."""
-    taken: tuple[list[float], list[float]] = ([], [])
-    end = time.perf_counter() + _TIMED_SECONDS
-    for number in range(_TIMED_RUNS + 1):
-        for model, inputs, seconds in zip((a, b), (for_a, for_b), taken, strict=True):
-            with suppress(RunError):
-                seconds.append(model.seconds(inputs))
-        if number and time.perf_counter() > end:
-            break
-    first, second = (statistics.median(seconds[1:]) if seconds[1:] else None for seconds in taken)
-    return first, second
+def _median_times(*sides: tuple[Candidate, Arrays]) -> Iterator[float | None]:
+    """Each model's median time on its inputs, after a run to warm up. None if it fails."""
+    runs = [partial(_timed, model, inputs) for model, inputs in sides]
+    for times in in_turns(runs, least=2, most=21, seconds=1):
+        warm = [seconds for seconds in times if seconds is not None][1:]
+        yield statistics.median(warm) if warm else None
+
+
+def _timed(model: Candidate, inputs: Arrays) -> float | None:
+    try:
+        return model.seconds(inputs)
+    except RunError:
+        return None

@@ -10,7 +10,7 @@ import pytest
 import acdc
 from acdc.ir import walk
 from acdc.ir.edges import Edges
-from acdc.ir.effects import hazards, resources
+from acdc.ir.effects import resources
 from acdc.ir.effects.declarations import Declaration
 from acdc.passes.config.options import Options
 from acdc.passes.context import Context
@@ -222,17 +222,6 @@ def test_rewrites_in_threads_agree():
     with ThreadPoolExecutor(4) as pool:
         protos = list(pool.map(lambda _: rewritten(body).to_proto(), range(8)))
     assert len({proto.SerializeToString() for proto in protos}) == 1
-
-
-def test_first_and_last_uses_of_a_resource():
-    model, context = ordered("""
-        [r1] a = my.Get<r = "a">()
-        [r2] b = my.Get<r = "a">()
-        [w1] = my.Put<r = "a">(x)
-        [w2] = my.Put<r = "a">(x)
-        y = Add(a, b)""")
-    (uses,) = hazards.resource_uses(model.graph, context.effects(model)).values()
-    assert (kit.names(uses.first), kit.names(uses.last)) == (["r1", "r2"], ["w2"])
 
 
 @pytest.mark.parametrize(
