@@ -33,7 +33,7 @@ class Builder:
 
     `op.Foo(...)` is a standard op and `op["domain::Foo"](...)` any other. Calls take the op's
     newest form, with attributes as keywords and `outputs=N` for a tuple of N results. The builder
-    spells a call for the model's opset, and asks for a later one only where it must. Python
+    emits a call for the model's opset, and asks for a later one only where it must. Python
     numbers and lists take the type that the op needs. Nodes that no result needs are dropped.
     """
 

@@ -72,7 +72,7 @@ def referring(model: ir.Model) -> tuple[bytes, Path | None] | None:
     try:
         folder = Path(os.path.commonpath([file.parent for file in files.values()]))
         "".join(map(str, files.values())).encode()
-    except ValueError:  # they are on several drives, or onnxruntime cannot spell their paths
+    except ValueError:  # they are on several drives, or onnxruntime cannot encode their paths
         return None
     placed: Tensors = {
         holder: data_files.external(t, files[t.path].relative_to(folder), t.offset)

@@ -95,7 +95,7 @@ class _Proof:
         busy = {
             index: found
             for index, axes in changed.items()
-            if (found := self._off_lanes(node, index, axes))
+            if (found := self._constrained_axes(node, index, axes))
         }
         if not busy:
             return None
@@ -157,7 +157,7 @@ class _Proof:
                 return axis
         return None
 
-    def _off_lanes(self, node: ir.Node, index: int, axes: list[int]) -> list[int]:
+    def _constrained_axes(self, node: ir.Node, index: int, axes: list[int]) -> list[int]:
         """Those of `axes` along which the op works, or on which another input keeps its size."""
         try:
             signature = signature_of(self._op, node)

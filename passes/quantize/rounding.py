@@ -74,41 +74,41 @@ def pivots(factors: Sequence[Factor]) -> Array:
     return found[:, np.argsort(np.concatenate([one.order for one in factors]))]
 
 
-def expected_errors(matrix: Array, scheme: Format, costs: Array) -> Array:
+def expected_errors(matrix: Array, format: Format, costs: Array) -> Array:
     """Each row's expected error, if rounding is noise. `costs` are for each group and column."""
-    block = scheme.block or matrix.shape[1]
-    steps = np.concatenate([_grid(_blocks(part, block), scheme, 1)[0] for part in _parts(matrix)])
+    block = format.block or matrix.shape[1]
+    steps = np.concatenate([_grid(_blocks(part, block), format, 1)[0] for part in _parts(matrix)])
     by_block = _blocks(costs, block).sum(-1)[:, None]
     return np.ravel((steps.reshape(len(costs), -1, steps.shape[1]) ** 2 * by_block).sum(-1) / 12)
 
 
 def rounded(
-    matrix: Array, scheme: Format, factors: Sequence[Factor], least: Array | float
+    matrix: Array, format: Format, factors: Sequence[Factor], least: Array | float
 ) -> Codes:
     """Quantizes a matrix, to the nearest code if there are no `factors`.
 
     No scale is below `least`.
     """
     costs = pivots(factors).mean(0) if factors else np.ones(matrix.shape[1], np.float32)
-    grids = zip(*(_best_grid(part, scheme, costs) for part in _parts(matrix)), strict=True)
+    grids = zip(*(_best_grid(part, format, costs) for part in _parts(matrix)), strict=True)
     scales, zeros = map(np.concatenate, grids)
     scales = np.maximum(scales, np.reshape(least, (-1, 1))).astype(np.float32)
-    codes = np.empty(matrix.shape, np.int8 if scheme.low < 0 else np.uint8)
-    blocks = np.arange(matrix.shape[1]) // (scheme.block or matrix.shape[1])
+    codes = np.empty(matrix.shape, np.int8 if format.low < 0 else np.uint8)
+    blocks = np.arange(matrix.shape[1]) // (format.block or matrix.shape[1])
     if not factors:
         codes[:] = np.clip(
-            np.rint(matrix / scales[:, blocks]) + zeros[:, blocks], scheme.low, scheme.high
+            np.rint(matrix / scales[:, blocks]) + zeros[:, blocks], format.low, format.high
         )
     for factor in factors:
         own = _compensated(
-            matrix[:, factor.order], scales, zeros, blocks[factor.order], scheme, factor
+            matrix[:, factor.order], scales, zeros, blocks[factor.order], format, factor
         )
         codes[:, factor.order] = own
     return Codes(codes, scales, zeros.astype(codes.dtype))
 
 
 def _compensated(
-    matrix: Array, scales: Array, zeros: Array, blocks: Array, scheme: Format, factor: Factor
+    matrix: Array, scales: Array, zeros: Array, blocks: Array, format: Format, factor: Factor
 ) -> Array:
     """Rounds each column so that it best undoes the errors of those before it, as in GPTQ."""
 
@@ -118,7 +118,7 @@ def _compensated(
     exact, scales, zeros = map(by_column, (matrix, scales, zeros))
     feedback = (factor.upper / np.einsum("gii->gi", factor.upper)[:, None]).swapaxes(1, 2).copy()
     codes, errors = np.empty_like(exact), np.zeros_like(exact)
-    lows, highs = scheme.low - zeros, scheme.high - zeros
+    lows, highs = format.low - zeros, format.high - zeros
     for start in range(0, len(blocks), _COLUMNS_AT_ONCE):
         near = slice(start, start + _COLUMNS_AT_ONCE)
         aims = exact[:, near] + feedback[:, near, :start] @ errors[:, :start]
@@ -130,25 +130,25 @@ def _compensated(
     return np.reshape((codes + zeros[:, blocks]).swapaxes(1, 2), matrix.shape)
 
 
-def _best_grid(rows: Array, scheme: Format, costs: Array) -> tuple[Array, Array]:
-    blocks = _blocks(rows, scheme.block or rows.shape[1])
-    if scheme.bits == 8:
-        return _grid(blocks, scheme, 1)
-    grids, errors = [_grid(blocks, scheme, shrinking) for shrinking in _SHRINKINGS], []
+def _best_grid(rows: Array, format: Format, costs: Array) -> tuple[Array, Array]:
+    blocks = _blocks(rows, format.block or rows.shape[1])
+    if format.bits == 8:
+        return _grid(blocks, format, 1)
+    grids, errors = [_grid(blocks, format, shrinking) for shrinking in _SHRINKINGS], []
     for scales, zeros in ((a[..., None], b[..., None]) for a, b in grids):
-        error = np.clip(np.rint(blocks / scales), -zeros, scheme.high - zeros) * scales - blocks
+        error = np.clip(np.rint(blocks / scales), -zeros, format.high - zeros) * scales - blocks
         errors.append(np.einsum("rbk,bk->rb", error**2, _blocks(costs[None], blocks.shape[2])[0]))
     best = np.argmin(errors, 0)
     return np.choose(best, [one[0] for one in grids]), np.choose(best, [one[1] for one in grids])
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def _grid(blocks: Array, scheme: Format, shrinking: float) -> tuple[Array, Array]:
+def _grid(blocks: Array, format: Format, shrinking: float) -> tuple[Array, Array]:
     low, high = np.minimum(blocks.min(-1), 0), np.maximum(blocks.max(-1), 0)
-    if scheme.low < 0:
-        return np.maximum(np.maximum(high, -low) / scheme.high, _TINY), np.zeros_like(low)
-    scales = np.maximum((high - low) * (shrinking / scheme.high), _TINY)
-    return scales, np.clip(np.rint(-low * shrinking / scales), 0, scheme.high)
+    if format.low < 0:
+        return np.maximum(np.maximum(high, -low) / format.high, _TINY), np.zeros_like(low)
+    scales = np.maximum((high - low) * (shrinking / format.high), _TINY)
+    return scales, np.clip(np.rint(-low * shrinking / scales), 0, format.high)
 
 
 def _blocks(rows: Array, size: int) -> Array:

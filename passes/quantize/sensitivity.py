@@ -79,9 +79,9 @@ class Sensitivity:
             found.append(Factor.of(moments, span[0]))
         return found
 
-    def error(self, scheme: Format) -> float:
+    def error(self, format: Format) -> float:
         costs = rounding.pivots(self.factors) if self.factors else self.squares / self._sums()
-        return float(self.rows @ rounding.expected_errors(self.weight.matrix, scheme, costs))
+        return float(self.rows @ rounding.expected_errors(self.weight.matrix, format, costs))
 
     @cached_property
     def spread(self) -> Array:
@@ -98,10 +98,10 @@ class Sensitivity:
         )
         return float(self.rows @ (errors @ (self.squares / self._sums())[..., None]).ravel())
 
-    def codes(self, scheme: Format, least: Array | float = 0) -> Codes:
-        if scheme not in self._codes:
-            self._codes[scheme] = rounding.rounded(self.weight.matrix, scheme, self.factors, least)
-        return self._codes[scheme]
+    def codes(self, format: Format, least: Array | float = 0) -> Codes:
+        if format not in self._codes:
+            self._codes[format] = rounding.rounded(self.weight.matrix, format, self.factors, least)
+        return self._codes[format]
 
     def _sums(self) -> Array:
         return np.asarray(self.rows.reshape(self._groups, -1).sum(1, keepdims=True) + _TINY)

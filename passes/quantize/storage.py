@@ -36,7 +36,7 @@ class Storage:
     def __init__(
         self, op: Builder, weight: Weight, scheme: Scheme, codes: Codes | None, tunable: Tunable
     ) -> None:
-        self._op, self._weight, self._form, self._tunable = op, weight, scheme, tunable
+        self._op, self._weight, self._scheme, self._tunable = op, weight, scheme, tunable
         self._codes = codes
         self._is_in_blocks = bool(scheme.codes and scheme.codes.block)
         self._is_transposed = not self._is_in_blocks and all(x.is_transposed for x in weight.layers)
@@ -44,7 +44,7 @@ class Storage:
 
     def install(self, layer: Layer, node: ir.Node) -> None:
         """Makes a layer use the narrow weight. `node` is the layer's in this copy of the model."""
-        op, arithmetic = self._op, self._form.arithmetic
+        op, arithmetic = self._op, self._scheme.arithmetic
         op.scope = scope_of(node)
         if layer.kind == Kind.TABLE and arithmetic != Arithmetic.FLOAT16:
             self._replace(node, self._rows(op(node.inputs[1])), "Gather")
@@ -64,7 +64,7 @@ class Storage:
         made.metadata_props.update(notes)
 
     def _operand(self, layer: Layer) -> Expr:
-        op, arithmetic = self._op, self._form.arithmetic
+        op, arithmetic = self._op, self._scheme.arithmetic
         if self._is_in_blocks:
             rows = self._from_blocks(self._stored, self._scales, self._zeros, 1)
             return op.Reshape(rows, layer.shape)
@@ -97,8 +97,8 @@ class Storage:
 
     def _from_blocks(self, packed: Expr, scales: Expr, zeros: Expr, leading: int) -> Expr:
         """Dequantizes blocks of codes into rows of floats, behind so many `leading` axes."""
-        assert self._form.codes is not None and self._codes is not None
-        op, bits = self._op, self._form.codes.bits
+        assert self._scheme.codes is not None and self._codes is not None
+        op, bits = self._op, self._scheme.codes.bits
 
         def unpacked(x: Expr, rank: int, length: int) -> Expr:
             x = op.Cast(x, to=_FLOAT)
@@ -108,19 +108,19 @@ class Storage:
             return op.Slice(x, [0], [length], [-1])
 
         zeros = op.Unsqueeze(unpacked(zeros, leading, self._codes.zeros.shape[1]), [-1])
-        codes = unpacked(packed, leading + 1, self._form.codes.block or 0)
+        codes = unpacked(packed, leading + 1, self._scheme.codes.block or 0)
         rows = op.Reshape((codes - zeros) * op.Unsqueeze(scales, [-1]), [*[0] * leading, -1])
         return op.Slice(rows, [0], [self._weight.matrix.shape[1]], [-1])
 
     def _product_in_blocks(self, node: ir.Node) -> Expr:
-        assert self._form.codes is not None
+        assert self._scheme.codes is not None
         (x, _, *bias), (rows, columns) = map(self._op, walk.inputs(node)), self._weight.matrix.shape
         y = self._op["com.microsoft::MatMulNBits"](
             *(x, self._stored, self._scales, self._zeros),
             K=columns,
             N=rows,
-            bits=self._form.codes.bits,
-            block_size=self._form.codes.block,
+            bits=self._scheme.codes.bits,
+            block_size=self._scheme.codes.block,
             accuracy_level=_IN_INTEGERS,
         )
         return sum(bias, y)
@@ -130,7 +130,7 @@ class Storage:
         op = self._op
         x, _, *bias = map(op, walk.inputs(node))
         peaks = None
-        if self._form.arithmetic == Arithmetic.BY_ROWS:
+        if self._scheme.arithmetic == Arithmetic.BY_ROWS:
             peaks = op.Max(op.ReduceMax(op.Abs(x), [-1]), _TINY)
             x = x * op.Reciprocal(peaks)
         codes, scale, zero = op.DynamicQuantizeLinear(x, outputs=3)
@@ -149,7 +149,7 @@ class Storage:
             array, suffix = weight.matrix.astype(np.float16), ""
         else:
             array, suffix = self._codes.codes, "_quantized"
-        if self._form.codes and (block := self._form.codes.block):
+        if self._scheme.codes and (block := self._scheme.codes.block):
             padded = np.pad(array, [(0, 0), (0, -array.shape[1] % block)])
             array = self._packed(padded.reshape(len(array), -1, block))
         elif first.kind in (Kind.CONVOLUTION, Kind.OTHER):
@@ -159,11 +159,11 @@ class Storage:
 
     @property
     def _scales(self) -> Expr:
-        assert self._codes is not None and self._form.codes is not None
+        assert self._codes is not None and self._scheme.codes is not None
         scales = self._codes.scales
         # In float32: behind a Cast that is not folded, MatMulNBits would not see them.
         scales = scales if self._is_in_blocks else scales[:, 0]
-        unit = scales / np.float32(self._form.codes.resolution / 2)
+        unit = scales / np.float32(self._scheme.codes.resolution / 2)
         return self._tunable(f"{self._weight.name}_scale", scales, unit)
 
     @cached_property
@@ -172,7 +172,7 @@ class Storage:
         return store(self._op, f"{self._weight.name}_zero_point", self._packed(self._codes.zeros))
 
     def _packed(self, codes: Array) -> Any:
-        if self._form.codes is None or self._form.codes.bits == 8:
+        if self._scheme.codes is None or self._scheme.codes.bits == 8:
             return codes
         even = np.pad(codes, [*[(0, 0)] * (codes.ndim - 1), (0, codes.shape[-1] % 2)])
         return even[..., ::2] | even[..., 1::2] << 4

@@ -99,7 +99,7 @@ class RuntimeChecker:
             if tally.has_failed:
                 raise VerificationError([*tally.checks().values()], self._inputs.advice(case))
 
-    def examine(self, result: Result) -> Fault | DeadEnd | None:
+    def check(self, result: Result) -> Fault | DeadEnd | None:
         """Runs a result on the other runtime. A random op's fault comes as a DeadEnd."""
         if dead_end := self._wrong_draw(result):
             return dead_end

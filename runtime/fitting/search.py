@@ -141,7 +141,7 @@ class _Search:
         trials, model = self._trials, self._checker.compared(result)
         trials.say(f"Running {len([*walk.nodes(model.graph)])} nodes on {self._name}")
         with trials.of_the_whole():
-            if (fault := self._checker.examine(result)) is None:
+            if (fault := self._checker.check(result)) is None:
                 self._checker.describe(result, rules)
                 rules, result = self._off_the_cpu(rules, result)
                 return result, with_policy(self._options, rules)
@@ -197,7 +197,7 @@ class _Search:
                     break
                 rules = joined(rules, {"avoid": sorted(forms)})
                 trials.say(f"Trying to avoid the {len(trials.on_cpu)} layers left to the CPU")
-                if (other := self.compiled(rules, [])) is None or self._checker.examine(other):
+                if (other := self.compiled(rules, [])) is None or self._checker.check(other):
                     break
                 self._checker.describe(result := other, rules)
                 if len(trials.on_cpu) < fewest:

@@ -54,11 +54,11 @@ class DataPaths:
 
     @property
     def kind(self) -> DataKind:
-        forms = {found.kind: path for path, found in zip(self.given, self._found, strict=True)}
-        if len(forms) > 1:
-            listed = ", and ".join(f"{str(p)!r} holds {kind.value}" for kind, p in forms.items())
+        kinds = {found.kind: path for path, found in zip(self.given, self._found, strict=True)}
+        if len(kinds) > 1:
+            listed = ", and ".join(f"{str(p)!r} holds {kind.value}" for kind, p in kinds.items())
             raise Error(f"{listed}. Give data of one kind.")
-        return next(iter(forms))
+        return next(iter(kinds))
 
     @property
     def members(self) -> list[Path]:
