@@ -1,6 +1,7 @@
-"""The files that acdc writes, looped on onnxruntime-web: in Node.js, and in a browser."""
+"""The files that acdc writes, trained in other languages: JavaScript, Java and C#."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -23,7 +24,30 @@ ROOT = Path(__file__).parents[1]
 NODE, BROWSER = ROOT / "samples" / "node", ROOT / "samples" / "browser"
 MANUAL = (ROOT / "docs" / "hosts.md").read_text(encoding="utf-8")
 SNIPPET = re.search(r"```js\n(.*?)```", MANUAL, re.S)[1]
+COMMAND = re.search(r"acdc rewrite .*", MANUAL)[0]
+_, _, MODEL, *FLAGS = COMMAND.split()
+JAVA, CSHARP = ROOT / "samples" / "java" / "Train.java", ROOT / "samples" / "csharp" / "Train.cs"
 STEPS = 8
+
+
+def write_step(*source):
+    arguments = ["rewrite", *(source or [str(ROOT / MODEL)]), *FLAGS]
+    assert CliRunner().invoke(main, arguments).exit_code == 0
+
+
+def output_of(*command):
+    finished = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert finished.returncode == 0, (finished.stdout + finished.stderr)[-2000:]
+    return finished.stdout
+
+
+def assert_trains_as_python_does(*command):
+    losses = np.array(output_of(*command).split(), float)
+    session = acdc.Session("step.onnx")
+    batch = {"x": [[0, 0], [0, 1], [1, 0], [1, 1]], "target": [0, 1, 1, 0]}
+    wanted = [session.run(batch)["loss"] for _ in range(50)]
+    np.testing.assert_allclose(losses, wanted, rtol=1e-3, atol=1e-5)
+    assert losses[-1] < losses[0] / 4
 
 
 def xor_with_data_file():
@@ -42,27 +66,48 @@ def test_the_manuals_javascript_trains_as_python_does(has_data_file, tmp_path, m
     hosts.require(shutil.which("node"), "Node.js is not installed")
     hosts.require_packages(NODE)
     monkeypatch.chdir(tmp_path)
-    _, model, *flags = re.search(r"acdc (rewrite .*)", MANUAL)[1].split()
-    source = xor_with_data_file() if has_data_file else [str(ROOT / model)]
-    assert CliRunner().invoke(main, ["rewrite", *source, *flags]).exit_code == 0
+    write_step(*xor_with_data_file() if has_data_file else ())
     assert len(list(tmp_path.glob("step.*.data"))) == 2 * has_data_file
     Path("node_modules").symlink_to(NODE / "node_modules")
     Path("train.mjs").write_text(SNIPPET)
-    printed = subprocess.run(["node", "train.mjs"], capture_output=True, text=True, timeout=300)
-    assert printed.returncode == 0, printed.stderr[-2000:]
-    losses = np.array(printed.stdout.split(), float)
-
-    session = acdc.Session("step.onnx")
-    batch = {"x": [[0, 0], [0, 1], [1, 0], [1, 1]], "target": [0, 1, 1, 0]}
-    wanted = [session.run(batch)["loss"] for _ in range(50)]
-    np.testing.assert_allclose(losses, wanted, rtol=1e-3, atol=1e-5)
-    assert losses[-1] < losses[0] / 4
+    assert_trains_as_python_does("node", "train.mjs")
 
 
-def test_the_manual_quotes_the_script():
-    script = (NODE / "train.js").read_text()
-    assert SNIPPET in script
-    assert re.search(r"acdc rewrite .*", MANUAL)[0] in script
+@pytest.mark.runtimes
+def test_the_java_sample_trains_as_python_does(tmp_path, monkeypatch):
+    hosts.require(shutil.which("javac"), "no JDK is installed")
+    library = hosts.require_fetched("java")
+    monkeypatch.chdir(tmp_path)
+    write_step(str(ROOT / MODEL), "--max-opset", "18")
+    output_of("javac", "-cp", library, "-d", ".", JAVA)
+    assert_trains_as_python_does("java", "-cp", f"{library}{os.pathsep}.", "Train")
+
+
+@pytest.mark.runtimes
+def test_the_csharp_sample_trains_as_python_does(tmp_path, monkeypatch):
+    sdk, library = hosts.require_fetched("dotnet") / "lib/dotnet", hosts.require_fetched("csharp")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DOTNET_SYSTEM_GLOBALIZATION_INVARIANT", "1")
+    write_step()
+    # The compiler alone takes a fraction of the time of `dotnet build`, and asks no registry.
+    (compiler,), (version,) = (
+        sdk.glob("sdk/*/Roslyn/bincore/csc.dll"),
+        sdk.glob("shared/*NETCore*/*"),
+    )
+    references = [f"-r:{file}" for file in sdk.glob("packs/*NETCore.App.Ref/*/ref/*/*.dll")]
+    binding = library.glob("Runtime/**/*.cs")
+    output_of(sdk / "dotnet", compiler, "-unsafe", "-out:Train.dll", *references, *binding, CSHARP)
+    framework = {"name": version.parent.name, "version": version.name}
+    settings = {"runtimeOptions": {"framework": framework}}
+    Path("Train.runtimeconfig.json").write_text(json.dumps(settings))
+    Path("libonnxruntime.so").symlink_to(library / "Plugins/Linux/x64/libonnxruntime.so")
+    assert_trains_as_python_does(sdk / "dotnet", "Train.dll")
+
+
+def test_the_manual_and_the_samples_agree():
+    assert SNIPPET in (NODE / "train.js").read_text()
+    for sample in (NODE / "train.js", JAVA, CSHARP):
+        assert COMMAND in sample.read_text()
 
 
 @pytest.fixture(scope="module")

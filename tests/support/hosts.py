@@ -1,8 +1,9 @@
-"""Browsers and Node.js. A test skips without them, unless ACDC_NEEDS_HOSTS is set, as in CI."""
+"""Programs other than Python. A test skips without them, unless ACDC_NEEDS_HOSTS is set."""
 
 import os
 import shutil
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -11,6 +12,12 @@ from playwright.sync_api import sync_playwright
 def require(is_there, reason):
     if not is_there:
         (pytest.fail if os.environ.get("ACDC_NEEDS_HOSTS") else pytest.skip)(reason)
+
+
+def require_fetched(name):
+    folder = Path(__file__).parents[2] / ".hosts" / name
+    require(folder.exists(), "needs what `.ci/hosts` fetches")
+    return folder
 
 
 def require_packages(folder):
