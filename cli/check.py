@@ -11,22 +11,51 @@ from typing import Any
 import click
 
 from acdc.cli import common
+from acdc.cli.flags import CONFIG, PLUGIN, choice, models_argument, option, policy
+from acdc.cli.help import Command, Section
 from acdc.ir.errors import Error, printable
 
-
-@click.command()
-@common.models_argument
-@click.option("--fix", is_flag=True, help="Repair the files in place, where that is possible.")
-@common.policy_options(judged_only=True)
-@common.config_option
-@common.plugin_option
-@click.option(
-    "--format",
-    "output_format",
-    type=click.Choice(["text", "json", "sarif", "github"]),
-    default="text",
-    help="sarif is SARIF 2.1.0; github makes annotations in a workflow.",
+_SECTIONS = (
+    Section(
+        "Say what a model may hold",
+        "acdc check models/ --target cuda --deny Tanh",
+        [
+            *policy("target", "deny", "allow", "max_opset", "max_rank", "types"),
+            *policy("static_shapes", "require_declared_effects"),
+        ],
+    ),
+    Section(
+        "Repair what breaks that",
+        "acdc check models/ --deny Erf --approximate --fix",
+        [
+            option(
+                "--fix", "Rewrite the files that can be repaired in place, and judge them again."
+            ),
+            *policy("approximate", "assume_finite", "break_qdq", "unpack_weights"),
+            *policy("shape", "simplify"),
+        ],
+    ),
+    Section(
+        "Configure, and report",
+        "acdc check . --config mobile.toml --format sarif",
+        [
+            CONFIG,
+            PLUGIN,
+            option(
+                "--format KIND",
+                "Print text that is grouped by cause, or every finding as json, as sarif (2.1.0), "
+                "or as annotations for a workflow on github.",
+                "output_format",
+                type=choice("text", "json", "sarif", "github"),
+                default="text",
+            ),
+        ],
+    ),
 )
+
+
+@click.command(cls=Command, sections=_SECTIONS)
+@models_argument
 @common.reports_errors
 def check(
     models: tuple[Path, ...],
@@ -36,9 +65,10 @@ def check(
     output_format: str,
     **flags: Any,
 ) -> None:
-    """Judge each MODEL as it is, against the policy and for ordering hazards.
+    """Fail if a model holds what your deployment cannot run.
 
-    MODEL is a file, a glob, or a folder to search. OP is Type or domain::Type, globs allowed.
+    MODEL is a file, a glob, or a folder to search. No model is run, and the runtime need not be
+    installed. Side effects that onnxruntime could reorder or drop are always a finding.
     """
     from acdc.cli.findings import FORMATS
     from acdc.cli.rewrite import chosen_pipeline

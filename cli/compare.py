@@ -8,21 +8,23 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from acdc.cli import common
+from acdc.cli.flags import EXAMPLES, GENERAL, PATH
+from acdc.cli.help import Command, Section
 from acdc.ir.errors import printable
 
 if TYPE_CHECKING:
     from acdc.runtime.verification.compare import Comparison, Measures
 
 
-@click.command()
-@click.argument("a", type=click.Path(path_type=Path))
-@click.argument("b", type=click.Path(path_type=Path))
-@common.data_options
-@common.input_option
-@common.custom_ops_option
-@common.config_option
-@common.plugin_option
-@common.format_option
+_SECTIONS = (
+    Section("Give real inputs", "acdc compare model.onnx small.onnx --data photos/", EXAMPLES),
+    Section("Configure", "acdc compare model.onnx small.onnx --format json", GENERAL),
+)
+
+
+@click.command(cls=Command, sections=_SECTIONS)
+@click.argument("a", type=PATH)
+@click.argument("b", type=PATH)
 @common.reports_errors
 def compare(
     a: Path,
@@ -33,7 +35,10 @@ def compare(
     output_format: str,
     **flags: Any,
 ) -> None:
-    """Tell whether B computes what A does, and if not, at which node they part."""
+    """Tell whether two models agree, and if not, at which node they part.
+
+    It runs A and B on the same inputs, and also prints their sizes and times.
+    """
     import acdc
     from acdc.passes.config.file import find_config
 

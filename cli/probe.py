@@ -4,19 +4,36 @@ from pathlib import Path
 
 import click
 
-from acdc.cli import common
+from acdc.cli import common, completion, flags
+from acdc.cli.flags import option
+from acdc.cli.help import Command, Section
+from acdc.runtime.adapters import ADAPTERS
 
-
-@click.command()
-@click.argument("runtime", required=False)
-@click.option("-o", "--output", type=click.Path(path_type=Path), required=True, metavar="FILE.toml")
-@common.runner_option
-@common.runtime_options
-@click.option(
-    "--op", "only", multiple=True, metavar="OP", help="Measure only these ops. Takes globs."
+_SECTIONS = (
+    Section(
+        "Choose what is measured",
+        "acdc probe tract --op 'Conv*' -o tract.toml",
+        [
+            option(
+                "-o --output FILE",
+                "Write the target to this .toml file.",
+                type=flags.PATH,
+                required=True,
+            ),
+            option("--op OP", "Measure only the ops that match this glob.", "only", multiple=True),
+            *flags.OTHER_RUNTIME,
+        ],
+    ),
+    Section(
+        "Configure",
+        "acdc probe board --plugin board.py -o board.toml",
+        [flags.PLUGIN, flags.FORMAT],
+    ),
 )
-@common.plugin_option
-@common.format_option
+
+
+@click.command(cls=Command, sections=_SECTIONS, epilog=f"RUNTIME is one of {flags.RUNTIMES}.")
+@click.argument("runtime", required=False, shell_complete=completion.one_of(ADAPTERS))
 @common.reports_errors
 def probe(
     runtime: str | None,
@@ -28,7 +45,10 @@ def probe(
     plugins: tuple[str, ...],
     output_format: str,
 ) -> None:
-    """Run small models on RUNTIME, op by op, and write what it can run as a target file."""
+    """Measure which ops a runtime can run, and write a file for --target.
+
+    It runs about 1,500 models of one node there, which takes some minutes.
+    """
     from acdc.ir.errors import Error, printable
     from acdc.ir.files import atomic
     from acdc.runtime.fitting import probing, runners

@@ -5,29 +5,44 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from acdc.cli import common
+from acdc.cli import common, flags
+from acdc.cli.flags import option
+from acdc.cli.help import Command, Section
 
 if TYPE_CHECKING:
     from acdc.passes.result import Result
 
 _SHOWN_ELEMENTS = 12
 
-
-@click.command()
-@common.model_argument
-@common.input_option
-@click.option("--steps", type=click.IntRange(min=1), default=1, help="Repeat, carrying the state.")
-@common.provider_options
-@click.option(
-    "-o",
-    "--output",
-    type=click.Path(path_type=Path),
-    help="Save the last step's outputs and state, as an .npz file.",
+_SECTIONS = (
+    Section(
+        "Feed it, and keep the results",
+        "acdc run model.onnx --input x=x.npy --steps 3 -o last.npz",
+        [
+            flags.INPUT,
+            option(
+                "--steps N",
+                "Run it N times, and carry its variables from each step to the next.",
+                type=click.IntRange(min=1),
+                default=1,
+            ),
+            option(
+                "-o --output FILE",
+                "Save the last step's outputs and state in this .npz file.",
+                type=flags.PATH,
+            ),
+        ],
+    ),
+    Section(
+        "Choose the hardware, and configure",
+        "acdc run model.onnx --input x=x.npy --provider cuda",
+        [*flags.PROVIDER, flags.CUSTOM_OPS, *flags.GENERAL],
+    ),
 )
-@common.custom_ops_option
-@common.config_option
-@common.plugin_option
-@common.format_option
+
+
+@click.command(cls=Command, sections=_SECTIONS)
+@flags.model_argument
 @common.reports_errors
 def run(
     model: Path,
@@ -41,7 +56,10 @@ def run(
     plugins: tuple[str, ...],
     output_format: str,
 ) -> None:
-    """Run MODEL on onnxruntime. A model with state ops is rewritten first, in memory."""
+    """Run a model on onnxruntime, and print its outputs and state.
+
+    A model that holds acdc's own ops is rewritten first, in memory.
+    """
     import acdc
     from acdc.cli.summary import print_rows
     from acdc.ir import schemas
@@ -97,7 +115,7 @@ def _checked(
 
 
 def _plain(value: Any) -> Any:
-    """As JSON can hold it, which has no NaN and no infinity."""
+    """Converts a value for JSON, which has no NaN and no infinity."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, list):

@@ -1,5 +1,6 @@
 """`acdc show`."""
 
+from dataclasses import asdict
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -7,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from acdc.cli import common
+from acdc.cli.flags import GENERAL, PATH, model_argument, option
+from acdc.cli.help import Command, Section
 from acdc.cli.rewrite import chosen_pipeline, shaping_options
 from acdc.ir.errors import printable
 
@@ -15,20 +18,32 @@ if TYPE_CHECKING:
 
     from acdc.ir.effects.table import Effects
 
-
-@click.command()
-@common.model_argument
-@click.option("--values", metavar="GLOB", help="List the values with such a name, for --wrt.")
-@click.option("--weights", is_flag=True, help="List the weights, for --wrt and --lora.")
-@click.option(
-    "--html",
-    type=click.Path(path_type=Path),
-    metavar="FILE",
-    help="Write one page that draws the graph, and what the flags of `rewrite` would change.",
+_SECTIONS = (
+    Section(
+        "List names for the flags of other commands",
+        "acdc show model.onnx --weights",
+        [
+            option("--values GLOB", "List the values whose names match, with their types."),
+            option("--weights", "List the weights, and the layers that --lora can adapt."),
+        ],
+    ),
+    Section(
+        "Draw the graph",
+        "acdc show model.onnx --html page.html",
+        [option("--html FILE", "Write one HTML page that draws the graph.", type=PATH)],
+    ),
+    Section(
+        "Draw what each pass does, with these flags of `acdc rewrite`",
+        "acdc show model.onnx --html page.html --deny Tanh",
+        shaping_options(),
+        only_names=True,
+    ),
+    Section("Configure", "acdc show model.onnx --format json", GENERAL),
 )
-@common.config_option
-@common.plugin_option
-@common.format_option
+
+
+@click.command(cls=Command, sections=_SECTIONS)
+@model_argument
 @common.reports_errors
 def show(
     model: Path,
@@ -40,7 +55,12 @@ def show(
     output_format: str,
     **flags: Any,
 ) -> None:
-    """Print MODEL with each effect, its resource, and what it must wait for and why."""
+    """Print a model's nodes and totals, list its names, or draw it.
+
+    Each node comes with its side effects and what it waits for. The totals come last: the
+    parameters, the size, and the arithmetic by op. --shape sets the open sizes for that count.
+    """
+    from acdc.cli import totals
     from acdc.cli.summary import print_rows
     from acdc.ir import printer
     from acdc.ir.errors import Error, in_file
@@ -60,13 +80,14 @@ def show(
         else:
             click.echo(printable(f"Wrote {html}"))
         return
-    if given:
-        raise Error(f"{given[0]} needs --html FILE here. To write a model, use `acdc rewrite`.")
+    is_listing = weights or values is not None
+    if refused := [flag for flag in given if is_listing or flag != "--shape"]:
+        raise Error(f"{refused[0]} needs --html FILE here. To write a model, use `acdc rewrite`.")
     common.load_plugins(plugins)
     context = Context() if config is None else Context(read_config(config, model))
     loaded = load.load(model)
     with in_file(model):
-        if weights or values is not None:
+        if is_listing:
             rows = _weights(loaded, values or "*") if weights else _values(loaded, values or "*")
             if output_format == "json":
                 common.print_json(rows)
@@ -76,13 +97,19 @@ def show(
         normalize(loaded, context)
         effects = context.effects(loaded)
         text = printer.model_text(loaded, effects)
+        waits = _effects(loaded, effects) if output_format == "json" else None
+        try:
+            counted = totals.totals(loaded, model, flags["shape"])
+            remarks = [*totals.lines(counted)]
+        except Error as error:  # the nodes of a faulty model are still worth seeing
+            if flags["shape"]:
+                raise
+            counted, remarks = None, [f"no totals: {' '.join(error.args[0].split())}"]
         if output_format == "json":
-            common.print_json({"text": text, "effects": _effects(loaded, effects)})
+            facts = {"text": text, "effects": waits, "totals": counted and asdict(counted)}
+            common.print_json(facts)
         else:
-            click.echo(printable(text), nl=False)
-
-
-show.params += shaping_options()
+            click.echo(printable("\n# ".join([text, *remarks])))
 
 
 def _given_flags() -> list[str]:

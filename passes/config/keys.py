@@ -29,8 +29,6 @@ class Key(NamedTuple):
     help: str | None
     """The help text of its flag, or None if it has no flag."""
     metavar: str | None
-    is_judged: bool
-    """Whether `acdc check` takes the flag too."""
 
 
 def union(own: tuple[Any, ...], target: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -58,10 +56,8 @@ _LIMIT = Kind("count", None, _lower)
 _SWITCH = Kind("switch", False, operator.or_)
 
 
-def _key(
-    kind: Kind, help: str | None = None, metavar: str | None = None, is_judged: bool = True
-) -> Any:
-    return field(default=kind.default, metadata={"key": Key(kind, help, metavar, is_judged)})
+def _key(kind: Kind, help: str | None = None, metavar: str | None = None) -> Any:
+    return field(default=kind.default, metadata={"key": Key(kind, help, metavar)})
 
 
 @dataclass(frozen=True)
@@ -106,10 +102,9 @@ class PolicyKeys:
         _OPS,
         "Remove this op, if it passes its input on or has no output, as Dropout and Assert do.",
         "OP",
-        is_judged=False,
     )
     unordered: tuple[str, ...] = _key(
-        _OPS, "Let this custom op run in any order with other side effects.", "OP", is_judged=False
+        _OPS, "Let this custom op run in any order with other side effects.", "OP"
     )
     assume_finite: bool = _key(
         _SWITCH, "Allow replacements that are exact unless a value is NaN or infinite."

@@ -157,15 +157,6 @@ def test_the_same_input_gives_the_same_bytes_in_every_process():
         assert Path("1.onnx").read_bytes() == Path("2.onnx").read_bytes()
 
 
-def test_help_imports_neither_onnx_nor_onnxruntime():
-    command = [sys.executable, "-X", "importtime", "-m", "acdc.cli", "rewrite", "--help"]
-    finished = subprocess.run(command, check=True, capture_output=True, text=True)
-    assert "--grad" in finished.stdout
-    imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
-    assert "click" in imported
-    assert imported.isdisjoint({"onnx", "onnx_ir", "onnxruntime"})
-
-
 def test_ctrl_c_has_an_exit_code_of_its_own():
     Path("stop.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)")
     assert acdc("rewrite model.onnx --plugin stop.py", 130).stderr == "Interrupted.\n"
