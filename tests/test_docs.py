@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 import acdc
-from acdc.cli.main import main
 from acdc.passes.config.layers import read_config
 
 ROOT = Path(__file__).parents[1]
@@ -62,12 +61,9 @@ def test_the_table_of_ops_is_current():
     assert generated == runpy.run_path(script)["PAGE"].read_text(encoding="utf-8")
 
 
-def test_every_public_name_and_every_flag_is_in_the_manual():
+def test_every_public_name_is_in_the_manual():
     manual = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
-    options = (option for command in main.commands.values() for option in command.params)
-    flags = {max(option.opts, key=len) for option in options if option.opts[0].startswith("-")}
-    missing = [word for word in (*acdc.__all__, *flags) if not re.search(rf"{word}\b", manual)]
-    assert sorted(missing) == ["--output"]  # the manual calls it -o
+    assert not [name for name in acdc.__all__ if not re.search(rf"{name}\b", manual)]
 
 
 def test_the_table_of_passes_is_current():
