@@ -68,7 +68,10 @@ class _Describer:
             if not found.waivers:
                 self._violations[found.node or found.where].append(escaped(found.reason))
         reasons = context.obstacles.get("denied-op", ())
-        self._obstacles = dict(zip(context.stuck, reasons, strict=False))
+        self._obstacles = {
+            node: reason.removeprefix(f"{origins.blame(node)}: ")
+            for node, reason in zip(context.stuck, reasons, strict=False)
+        }
         self._handles, self._next_values = Variables(model), dict(interface.state_pairs(model))
         self._variables = {*self._handles.all, *self._next_values}
         self._needed = set(self._needed_nodes(model.graph))

@@ -42,7 +42,7 @@ function story(node) {
     const start = node.end > node.first && `${isReplaced ? "Replaced" : "Disconnected"} by ${retiring}.`;
     sentences.push(start, `It lay unused until ${removing} removed it.`);
   }
-  sentences.push(node.role && `Its role in a control edge or an Assert: ${node.role}.`);
+  sentences.push(node.role && `It helps to write a control edge or an op of acdc's in plain ONNX, as: ${node.role}.`);
   return sentences.filter(Boolean).join(" ");
 }
 

@@ -13,7 +13,7 @@ const FILTERS = {
   gradient: { title: "Gradient", nodes: nodesThat((node) => node.gradient) },
   effect: { title: "Effects", nodes: nodesThat((node) => marksOf(node).includes("effect")) },
   ordered: { title: "Ordered", nodes: nodesThat(isOrdered) },
-  float32: { title: "Left in float32", nodes: nodesThat(reasonForFloat32) },
+  float32: { title: "Float32 layers", nodes: nodesThat(reasonForFloat32) },
   denied: { title: "Denied", nodes: nodesThat((node) => node.denied) },
 };
 // The page opens on the first of these that lists anything.

@@ -11,7 +11,7 @@ function opCounts(counts) {
   return [element("details", "", first, ...listed(counts.slice(MOST_OPS - 1)))];
 }
 
-const milliseconds = (pass) => `${(pass.seconds * 1000).toFixed(1)} ms`;
+const duration = ({ seconds }) => (seconds < 1 ? `${(seconds * 1000).toFixed(1)} ms` : `${seconds.toFixed(1)} s`);
 
 function passRow(pass) {
   const choice = button("", () => chooseSnapshot(pass.snapshot), pass.name ?? "as loaded");
@@ -20,7 +20,7 @@ function passRow(pass) {
     "",
     element("td", "", Object.assign(choice, { value: pass.snapshot })),
     element("td", "number nodes", formatted(pass.nodes), pass.functionNodes && ` + ${formatted(pass.functionNodes)} in functions`),
-    pass.failed ? element("td", "number denied", "failed") : element("td", "number", pass.name && milliseconds(pass)),
+    pass.failed ? element("td", "number denied", "failed") : element("td", "number", pass.name && duration(pass)),
     element("td", "added", ...opCounts(pass.added)),
     element("td", "removed", ...opCounts(pass.removed)),
   );
@@ -32,7 +32,7 @@ function showPasses() {
   byId("passes").querySelector("tbody").append(...facts.passes.filter((p) => !idle.includes(p)).map(passRow));
   byId("idle").append(
     element("summary", "", `Passes that left the graph as it was: ${idle.length}`),
-    idle.map((pass) => `${pass.name} (${milliseconds(pass)})`).join(", "),
+    idle.map((pass) => `${pass.name} (${duration(pass)})`).join(", "),
   );
   byId("passes").hidden = !facts.passes.length;
 }

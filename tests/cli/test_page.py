@@ -576,7 +576,7 @@ def test_long_names_keep_the_parts_that_tell_them_apart(visit):
     tab = visit(chain(names))
     for view in ("#list .name", ".box .name"):
         shown = tab.locator(view).all_inner_texts()[1:-1]
-        assert len(set(shown)) == len(names) and max(map(len, shown)) < 40
+        assert len(set(shown)) == len(names) and max(map(len, shown)) < 36
         assert "layer.10" in shown[2] and shown[2].endswith("Tanh")
 
 
@@ -619,7 +619,7 @@ def test_it_opens_on_the_layers_that_quantizing_left_in_float32(visit, name):
         model.graph.initializer.append(numpy_helper.from_array(weight.astype("float32") / 8, key))
     tab = visit(model, "--quantize float16")
     assert "Quantized to float16" in tab.inner_text("#summary")
-    assert tab.inner_text("#filters [aria-pressed=true]").startswith("Left in float32")
+    assert tab.inner_text("#filters [aria-pressed=true]").startswith("Float32 layers")
     find(tab, name or "z")
     assert "limit" in rows(tab, "Left in float32")[0]
     choose(tab, "as loaded")
