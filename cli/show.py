@@ -141,8 +141,10 @@ def _write_page(
         common.load_plugins(plugins)
         page.write_model(file, model, config)
         return
-    if (flags["data"] or flags["inputs"]) and not flags["quantize"]:
-        raise Error("--data and --input need --quantize here.")
+    if flags["data"] and not flags["quantize"]:
+        raise Error("--data needs --quantize here.")
+    if flags["inputs"] and not (flags["quantize"] or flags["precision"] == "int8"):
+        raise Error("--input needs --quantize or --precision int8 here.")
     pipeline = chosen_pipeline(plugins, flags.pop("passes"))
     flags |= {"config": config, "inputs": common.read_inputs(flags["inputs"]), "progress": True}
     page.write_rewrite(file, model, pipeline, flags)

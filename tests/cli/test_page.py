@@ -120,6 +120,18 @@ def test_raising_the_opset_does_not_count_as_replacing_every_node():
     )
 
 
+def test_the_trial_runs_of_a_rewrite_are_not_drawn():
+    model = kit.parse(
+        """g (float[4, 64] x) => (float loss) <float[1] s = {2}> {
+        a = Mul(x, s)  b = MatMul(a, w)  loss = ReduceSumSquare<keepdims = 0>(b) }"""
+    )
+    model.graph.initializer.append(numpy_helper.from_array(np.eye(64, dtype="float32"), "w"))
+    np.save("x.npy", np.ones((4, 64), "float32"))
+    flags = "--grad loss --wrt s --optimizer sgd --precision int8 --input x=x.npy"
+    assert [step["name"] for step in facts_of(model, flags)["passes"]].count("lower") == 1
+    assert "--input needs" in show(model, "--html page.html --input x=x.npy", 2)
+
+
 def test_a_wrong_command_leaves_the_page_and_the_model_as_they_were():
     Path("page.html").write_text("earlier")
     assert "nothing" in show(chain(["a"]), "--html page.html --grad nothing", 2)
