@@ -94,7 +94,7 @@ def check(
 
 
 def _repair(file: Path, flags: Mapping[str, Any], output_format: str) -> dict[str, Any] | None:
-    """Returns the summary. A file that fails stays as it was, and so keeps its findings."""
+    """Rewrites a file in place, and returns the summary. A file that fails stays as it was."""
     import acdc
     from acdc.cli import summary
 
@@ -113,7 +113,7 @@ def _repair(file: Path, flags: Mapping[str, Any], output_format: str) -> dict[st
 
 
 def _expanded(path: Path) -> list[Path]:
-    """Windows' shells leave a glob to the program."""
+    """Expands a glob, which Windows' shells leave to the program."""
     found = [] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
     return [*map(Path, sorted(found))] or [path]
 

@@ -53,7 +53,7 @@ def reported(error: Error) -> dict[str, Any]:
 
 @contextmanager
 def _only_our_errors() -> Iterator[None]:
-    """Python ends a traceback with exit code 1, which a CI gate would read as a violation."""
+    """Wraps other exceptions, whose exit code of 1 a CI gate would read as a violation."""
     try:
         yield
     except (Error, click.ClickException, click.exceptions.Exit, BrokenPipeError):

@@ -15,7 +15,7 @@ def files(context: click.Context, option: click.Parameter, typed: str) -> list[C
 
 
 def one_of(names: Iterable[str]) -> Completer:
-    """For a flag that takes more than these names, and so cannot be a `click.Choice`."""
+    """Offers these names, for a flag that takes others too and so is no `click.Choice`."""
     return lambda context, option, typed: _starting_with(typed, names)
 
 

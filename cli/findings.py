@@ -213,5 +213,5 @@ def _one_line(text: str) -> str:
 
 
 def _from_here(file: Path) -> Path:
-    """Annotations attach to a path from the repository's root, which is where CI runs."""
+    """Makes a path relative to the working folder, which in CI is the repository's root."""
     return file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file

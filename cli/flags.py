@@ -23,7 +23,7 @@ _BY_DEFAULT: dict[type, dict[str, Any]] = {
 
 
 def option(usage: str, help: str, name: str | None = None, **settings: Any) -> click.Option:
-    """`usage` is the flag as a user types it, as in "-o --output FILE", or "--verify"."""
+    """Declares a flag. `usage` is as a user types it: "-o --output FILE", or "--verify"."""
     spellings = [word for word in usage.split() if word.startswith("-")]
     metavar = next((word for word in usage.split() if word not in spellings), None)
     if "default" in settings:

@@ -19,7 +19,7 @@ class Section(NamedTuple):
 
 
 class Command(click.Command):
-    """It takes the flags of its sections. Only `--help` imports rich-click, which draws them."""
+    """A command with the flags of its sections. Only `--help` imports rich-click to draw them."""
 
     def __init__(self, *args: Any, sections: Sequence[Section] = (), **settings: Any) -> None:
         super().__init__(*args, **settings)
@@ -40,15 +40,16 @@ class Command(click.Command):
         ]
         left_out = [o for section in self.sections if section.only_names for o in section.options]
         settings: dict[str, Any] = {
+            "name": self.name,
             "help": self.help,
             "epilog": self.epilog,
             "params": [option for option in self.params if option not in left_out],
             "panels": panels,
         }
         drawn = (
-            rich_click.RichGroup(self.name, commands=self.commands, **settings)
+            rich_click.RichGroup(commands=self.commands, **settings)
             if isinstance(self, click.Group)
-            else rich_click.RichCommand(self.name, **settings)
+            else rich_click.RichCommand(**settings)
         )
         layout = {
             "theme": "default-slim",  # without borders, an example can be copied

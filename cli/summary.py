@@ -155,13 +155,13 @@ def print_checks(checks: Sequence[Check]) -> None:
 
 
 def sentences(report: Report) -> list[str]:
-    """What changed, and the notes."""
+    """Returns the lines that say what changed, and then the notes."""
     lines = [*_changes(report), *map(_undeclared, report.undeclared_ops), *report.warnings]
     return [printable(line) for line in lines or ["Nothing needed to change."]]
 
 
 def print_rows(rows: Iterable[Sequence[str]]) -> None:
-    """Aligned columns that are never cut, since people copy names out of them."""
+    """Prints aligned columns that are never cut, since people copy names out of them."""
     table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))

@@ -31,7 +31,7 @@ class Totals:
     parameters: dict[str, int]
     """How many numbers the weights hold, by the type that they are stored in."""
     bytes: int
-    """Of the model's file and its data files together."""
+    """The size of the model's file and its data files together."""
     ops: dict[str, dict[str, int]]
     """The `nodes` and `operations` of each op, with the most operations first."""
     assumed_shapes: dict[str, list[int]]
@@ -61,7 +61,7 @@ def totals(model: ir.Model, file: Path, shape: Sequence[str]) -> Totals:
 
 
 def _fix_open_sizes(model: ir.Model, shape: Sequence[str]) -> dict[str, list[int]]:
-    """What `--shape` leaves open is taken as one example, and an empty cache."""
+    """Applies `--shape`, and returns the shapes assumed for the inputs that it leaves open."""
     fix_sizes(model, context := Context(), shape)
     if context.changes:
         raise Error("--shape sets only open sizes here. To change a fixed one, use `acdc rewrite`.")
@@ -82,7 +82,7 @@ def _fix_open_sizes(model: ir.Model, shape: Sequence[str]) -> dict[str, list[int
 
 
 def _arithmetic(graph: ir.Graph, shapes: Shapes) -> Counter[str]:
-    """A loop's body counts for each iteration, and of an If the costlier branch counts."""
+    """Counts operations by op, for each iteration of a loop and the costlier branch of an If."""
     work = Counter[str]()
     for node in graph:
         bodies = [_arithmetic(body, shapes) for body in walk.bodies(node)]
@@ -134,7 +134,7 @@ def lines(found: Totals) -> Iterator[str]:
 
 
 def _rounded(count: int) -> str:
-    """Returns its first three digits with a unit, as in 4.09 G."""
+    """Returns the first three digits with a unit, as in 4.09 G."""
     rounded = Decimal(f"{Decimal(count):.3g}")  # a float would overflow on absurd shapes
     if (power := rounded.adjusted() // 3) > 5:
         return str(rounded)
