@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -32,6 +33,21 @@ def test_python_examples_run(page, tmp_path):
         [sys.executable, "examples.py"], cwd=tmp_path, capture_output=True, text=True
     )
     assert finished.returncode == 0, finished.stderr
+
+
+def test_the_readme_shows_what_its_commands_print(tmp_path):
+    readme = ROOT / "README.md"
+    (tmp_path / "samples").mkdir()
+    for model in ROOT.glob("samples/*.onnxtxt"):
+        shutil.copy(model, tmp_path / "samples")
+    first = re.search(r"\.venv/bin/acdc (.*)", "".join(blocks(readme, "sh")))[1]
+    typed = [text.removeprefix("$ acdc ").split("\n", 1) for text in blocks(readme, "console")]
+    for command, shown in [(first, *blocks(readme, "text")), *typed]:
+        words = [sys.executable, "-m", "acdc.cli", *command.split()]
+        printed = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True).stdout
+        # "..." stands for lines that are left out, and an error's digits vary with the CPU.
+        pattern = re.escape(re.sub(r"\d\.\de-\d+", "ERROR", shown)).replace(r"\.\.\.", ".*")
+        assert re.fullmatch(pattern.replace("ERROR", r"\S+"), printed, re.S), printed
 
 
 @pages_with("toml")
