@@ -99,6 +99,8 @@ class Context:
     learning_rate: str | None = None
     loss_scale: ir.Value | None = None
     """In mixed precision, the factor under which the backward pass runs."""
+    overwrites_weights: bool = False
+    """Whether each large weight's update is to wait for its readers, and so can be in place."""
     original_outputs: list[str] = field(default_factory=list)
     original_opset: int | None = None
     awaits_optimizer: bool = False

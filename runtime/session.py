@@ -12,17 +12,14 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from acdc.ir import interface, walk
-from acdc.ir.effects.in_place import InPlace
+from acdc.ir.effects.in_place import WORTH_BYTES, safe_variables
 from acdc.ir.errors import Error, RunError, did_you_mean, in_file, some
-from acdc.ir.files import checkpoint, init_model, load
+from acdc.ir.files import checkpoint, init_model, load, paging
 from acdc.ir.schemas import ACDC
 from acdc.passes.result import Result, initial_state
 from acdc.passes.training.optimizers import may_be_absent
 from acdc.runtime import feeds
 from acdc.runtime.engine import Engine, failures
-
-_IN_PLACE_BYTES = 64 * 1024
-"""A smaller variable is cheap to copy, and so is left untouched by a step that fails."""
 
 
 class Session:
@@ -57,7 +54,7 @@ class Session:
         self._required = [walk.name(v) for v in step.graph.inputs if not v.is_initializer()]
         self._next = {walk.name(variable): walk.name(following) for variable, following in pairs}
         self._initial = {
-            walk.name(v): np.array(feeds.to_array(tensor))
+            walk.name(v): feeds.to_array(tensor)
             for v, _ in pairs
             if (tensor := stored.get(walk.name(v), v.const_value)) is not None
         }
@@ -120,7 +117,8 @@ class Session:
             self._untouched = set(self._initial)
 
     def save_state(self, path: str | os.PathLike[str]) -> None:
-        checkpoint.write(Path(path), self.get_state())
+        with self._lock:
+            checkpoint.write(Path(path), present_state(self))
 
     def restore_state(self, path: str | os.PathLike[str]) -> None:
         absent = {name: x for name, x in self._initial.items() if may_be_absent(name)}
@@ -138,10 +136,7 @@ class Session:
 
     def _open(self, engine: Engine, step: ir.Model) -> tuple[ort.InferenceSession, set[str]]:
         """The session that updates the state, and the variables that it may write over."""
-        pairs = interface.state_pairs(step)
-        analysis = InPlace(step) if pairs else None
-        safe = {walk.name(v) for v, new in pairs if analysis and analysis.is_safe(v, new)}
-        return engine.open(step), safe
+        return engine.open(step), safe_variables(step)
 
     def _known_outputs(self, names: Iterable[str]) -> list[str]:
         wanted = [names] if isinstance(names, str) else list(names)
@@ -163,9 +158,7 @@ class Session:
         self._require_inputs(given | state)
         fetched = list(dict.fromkeys([*wanted, *self._next.values()]))
         in_place = {
-            name
-            for name in self._overwritable
-            if state[name].tensor_size_in_bytes() >= _IN_PLACE_BYTES
+            name for name in self._overwritable if state[name].tensor_size_in_bytes() >= WORTH_BYTES
         }
         # Set first, so that an interrupt between the run and the bookkeeping is caught too.
         exposed = {name for name in in_place if state[name] is self._state.get(name)}
@@ -234,10 +227,18 @@ class Session:
     def _hold(self, array: Any) -> Any:
         """A private copy, where the state lives."""
         copy = np.array(array, order="C")
-        return ort.OrtValue.ortvalue_from_numpy(copy, self._device) if self._binds else copy
+        paging.release(array)
+        if not self._binds:
+            return copy
+        value = ort.OrtValue.ortvalue_from_numpy(copy, self._device)
+        if self._device == "cpu":
+            value.array = copy  # what `numpy()` gives would not keep this alive
+        return value
 
     def _array(self, value: Any) -> Any:
-        return value.numpy() if self._binds else value
+        if not self._binds:
+            return value
+        return value.array if hasattr(value, "array") else value.numpy()
 
     def _refuse_if_corrupted(self, names: set[str]) -> None:
         if names:

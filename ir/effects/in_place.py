@@ -1,82 +1,185 @@
 """When a variable's next value may be written over its present one.
 
 onnxruntime accepts one buffer for both and checks nothing, so every case here errs on the side of
-a second buffer.
+a second buffer. A *view* of a variable is a value that may share its memory, or whose node an
+optimizer may fuse into a later one. A *reader* takes a view and surely computes a result of its
+own. The write is safe if all readers run before it, and it takes no view of another element.
 """
 
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from functools import cache
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from acdc.ir import marks, walk
-from acdc.ir.effects.hard_dependencies import Paths
+from acdc.ir import interface, marks, walk
+from acdc.ir.control_flow import is_if, is_loop
+from acdc.ir.effects import hard_dependencies
 from acdc.ir.marks import Role
 from acdc.ir.shapes import Shapes
 
-_SCATTERS = {"ScatterND", "ScatterElements"}
+WORTH_BYTES = 64 * 1024
+"""A smaller variable is cheap to copy, and so is left untouched by a step that fails."""
+
+SCATTERS = {"ScatterND", "ScatterElements"}
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div"}
-# These copy what they read. Any other op may be a view, or be fused into a later one.
-_READERS = {"Gather", "GatherElements", "GatherND", "Gemm", "MatMul"}
-_READERS |= {"ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"}
+_MIXING = {"Conv", "ConvTranspose", "Gather", "GatherElements", "GatherND", "Gemm", "MatMul"}
+_MIXING |= {"ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"}
+
+_Views = dict[ir.Value, bool]
+"""Each view, and whether each of its elements comes from the variable's at the same place."""
 
 
 class Overwrite(NamedTuple):
     writer: ir.Node
-    readers: list[ir.Node]
-    """The nodes that must have run before the writer."""
+    waits: list[ir.Node]
+    """The nodes that the writer does not wait for yet, and must."""
 
 
-class InPlace:
+def overwrites(model: ir.Model) -> dict[ir.Value, Overwrite]:
+    """The variables that can be written in place once their readers are ordered."""
+    if not (pairs := interface.state_pairs(model)):
+        return {}
+    analysis, readers = _Analysis(model), {}
+    for variable, following in pairs:
+        if analysis.fits(variable, following):
+            found = analysis.readers({variable: True}, following, model.graph)
+            readers |= {} if found is None else {variable: (following.producer(), found)}
+    order = _Order(model.graph, (node for _, found in readers.values() for node in found))
+    return {
+        variable: Overwrite(writer, order.missing(found, writer))
+        for variable, (writer, found) in readers.items()
+        if writer is not None and order.allows(found, writer)
+    }
+
+
+def safe_variables(model: ir.Model) -> set[str]:
+    """The names of the variables whose next value may be given their own buffer."""
+    return {walk.name(variable) for variable, found in overwrites(model).items() if not found.waits}
+
+
+class _Order:
+    """Which of some nodes each node of a graph surely waits for, as a set of bits."""
+
+    def __init__(self, graph: ir.Graph, followed: Iterable[ir.Node]) -> None:
+        self._position = {node: index for index, node in enumerate(graph)}
+        self._bits = {node: 1 << index for index, node in enumerate(dict.fromkeys(followed))}
+        self._before: dict[ir.Node | None, int] = defaultdict(int)
+        for node in graph if self._bits else ():
+            for maker in filter(None, map(ir.Value.producer, hard_dependencies.hard_inputs(node))):
+                self._before[node] |= self._before[maker] | self._bits.get(maker, 0)
+
+    def allows(self, earlier: Iterable[ir.Node], later: ir.Node) -> bool:
+        return all(self._position[node] < self._position[later] for node in earlier)
+
+    def missing(self, earlier: Collection[ir.Node], later: ir.Node) -> list[ir.Node]:
+        """The fewest of the `earlier` nodes whose edges to `later` would order them all."""
+        covered = self._before[later]
+        for node in earlier:
+            covered |= self._before[node]
+        return [node for node in earlier if not covered & self._bits[node]]
+
+
+class _Analysis:
     def __init__(self, model: ir.Model) -> None:
-        self._graph = model.graph
-        self._shapes = Shapes(model)
-        self.paths = Paths(model.graph)
+        self._shapes, self._run_time = Shapes(model), hard_dependencies.run_time_values(model)
+        self._holders = {body: n for n in walk.nodes(model.graph) for body in walk.bodies(n)}
+        self._paths = cache(hard_dependencies.Paths)
 
-    def is_safe(self, variable: ir.Value, following: ir.Value) -> bool:
-        found = self.overwrite(variable, following)
-        return found is not None and not self.paths.unordered(found.readers, found.writer)
-
-    def overwrite(self, variable: ir.Value, following: ir.Value) -> Overwrite | None:
-        """The write that could be done in place once its readers are ordered, if there is one."""
-        writer, fact = following.producer(), self._shapes[variable]
-        if writer is None or writer.domain or writer.op_type not in _SCATTERS | _ELEMENTWISE:
-            return None
-        target, *others = walk.inputs(writer)
-        if marks.ungated(target) is not variable or self._shapes[following].dtype != fact.dtype:
-            return None
+    def fits(self, variable: ir.Value, following: ir.Value) -> bool:
+        fact = self._shapes[variable]
         if fact.dtype is None or fact.dtype.is_string() or fact.shape is None:
-            return None
-        found = self._readers(variable, writer)
-        if found is None or not found[1].isdisjoint(others):
-            return None
-        readers = found[0]
-        # An elementwise writer can be fused with a reader: MatMul(v, w) + v becomes one Gemm.
-        if writer.op_type in _ELEMENTWISE and (
-            readers or self._shapes[following].shape != fact.shape
-        ):
-            return None
-        position = self.paths.position
-        late = any(position[reader] > position[writer] for reader in readers)
-        return None if late else Overwrite(writer, readers)
+            return False
+        return self._shapes[following].dtype == fact.dtype
 
-    def _readers(
-        self, variable: ir.Value, writer: ir.Node
-    ) -> tuple[list[ir.Node], set[ir.Value]] | None:
-        """The nodes that copy from a variable, and the values that may share its memory."""
+    def readers(self, given: _Views, following: ir.Value, graph: ir.Graph) -> list[ir.Node] | None:
+        """The readers in a graph, or None if its output `following` needs a buffer of its own."""
+        writer, variable = following.producer(), next(iter(given))
+        if writer is None or writer.domain or not (found := self._spread(given, writer, graph)):
+            return None
+        views, readers = found
+        first, *others = walk.inputs(writer)
+        if writer.op_type in SCATTERS:
+            is_safe = marks.ungated(first) is variable and views.keys().isdisjoint(others)
+        elif writer.op_type in _ELEMENTWISE:
+            is_safe = (
+                all(views.get(value, True) for value in (first, *others))
+                and self._shapes[following].shape == self._shapes[variable].shape
+                and not self._may_absorb(writer, readers)
+            )
+        else:
+            is_safe = is_if(writer) and self._are_branches_safe(views, writer, following)
+        return readers if is_safe else None
+
+    def _are_branches_safe(self, views: _Views, holder: ir.Node, following: ir.Value) -> bool:
+        variable, condition = next(iter(views)), walk.inputs(holder)[0]
+        if condition in views or marks.ungated(condition) not in self._run_time:
+            return False  # an optimizer could put a branch's nodes in the place of the If
+        for branch in walk.bodies(holder):
+            end = branch.outputs[holder.outputs.index(following)]
+            writer = end.producer()
+            if writer is None or self._shapes[end].shape != self._shapes[variable].shape:
+                return False
+            is_kept = (writer.op_type, *writer.inputs) == ("Identity", variable)
+            if is_kept or not any(self._users(view, branch) for view in views):
+                continue
+            if (inner := self.readers(views, end, branch)) is None:
+                return False
+            if self._paths(branch).unordered(inner, writer):
+                return False
+        return True
+
+    def _spread(
+        self, given: _Views, writer: ir.Node, graph: ir.Graph
+    ) -> tuple[_Views, list[ir.Node]] | None:
+        """The views and the readers, or None if a view gets out of sight."""
+        views, pending = dict(given), list(given)
         readers: dict[ir.Node, None] = {}
-        views, pending = {variable}, [variable]
         while pending:
-            view = pending.pop()
-            if view.is_graph_output():
+            if (view := pending.pop()).is_graph_output():
                 return None
-            for user in view.consumers():
-                if user.graph is not self._graph or user.domain or walk.bodies(user):
-                    return None
-                if user is writer or user.op_type in ("Shape", "Size"):
+            for user in self._users(view, graph):
+                if user is writer or marks.role(user) in (Role.TAP, Role.SCAFFOLD):
                     continue
-                if user.op_type in _READERS:
+                if self._computes(user):
                     readers[user] = None
-                elif marks.role(user) not in (Role.TAP, Role.SCAFFOLD):
-                    pending.extend(value for value in user.outputs if value not in views)
-                    views.update(user.outputs)
-        return list(readers), views
+                elif user.domain or walk.bodies(user):
+                    return None
+                elif user.op_type not in ("Shape", "Size"):
+                    is_alike = user.op_type in _ELEMENTWISE or marks.role(user) == Role.GATE
+                    is_aligned = is_alike and views[view]
+                    for value in user.outputs:
+                        if value not in views or views[value] > is_aligned:
+                            views[value] = is_aligned
+                            pending.append(value)
+        return views, list(readers)
+
+    def _users(self, value: ir.Value, graph: ir.Graph) -> list[ir.Node]:
+        """The nodes of that graph that take the value, or hold one that does."""
+        found = []
+        for user in value.consumers():
+            while user.graph is not graph and user.graph in self._holders:
+                user = self._holders[walk.graph_of(user)]
+            found += [user] * (user.graph is graph)
+        return found
+
+    def _computes(self, node: ir.Node) -> bool:
+        """Whether a node's result is surely its own. With a constant, Mul may become a factor."""
+        if node.domain:
+            return False
+        if node.op_type in _ELEMENTWISE:
+            return self._run_time.issuperset(walk.inputs(node))
+        return node.op_type in _MIXING or is_loop(node)
+
+    def _may_absorb(self, writer: ir.Node, readers: Collection[ir.Node]) -> bool:
+        """Whether it may be fused with a reader, as MatMul(v, w) + v becomes one Gemm."""
+        pending, seen = [writer], {writer}
+        while pending:
+            for maker in filter(None, map(ir.Value.producer, walk.inputs(pending.pop()))):
+                if maker.op_type in _MIXING and maker in readers:
+                    return True
+                if not (self._computes(maker) or marks.role(maker) or maker in seen):
+                    seen.add(maker)
+                    pending.append(maker)
+        return False

@@ -31,6 +31,18 @@ def read(path: Path) -> dict[str, NDArray[Any]]:
         return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
 
 
+def names(path: Path) -> list[str]:
+    with _opened(path) as file:
+        return list(file.keys())
+
+
+def read_one(path: Path, name: str) -> NDArray[Any]:
+    """One tensor. The others take no memory, not even as mapped pages."""
+    with _opened(path) as file:
+        array: NDArray[Any] = file.get_tensor(name)
+        return array
+
+
 def notes(path: Path) -> dict[str, str]:
     with _opened(path) as file:
         return file.metadata() or {}

@@ -15,6 +15,7 @@ from acdc.ir import walk
 from acdc.ir.constants import CONTENTS_LIMIT, Unread
 from acdc.ir.errors import Error
 from acdc.ir.files import lossless
+from acdc.ir.files.paging import FileMap
 
 INLINE_BYTES = 1024
 """The size below which a tensor stays in the model file, for onnxruntime's shape inference."""
@@ -56,7 +57,7 @@ def mapped(path: Path) -> mmap.mmap:
         status = os.fstat(file.fileno())
         key = path, status.st_ino, status.st_size, status.st_mtime_ns
         if (found := _MAPS.get(key)) is None:
-            found = _MAPS[key] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            found = _MAPS[key] = FileMap(file.fileno(), 0, access=mmap.ACCESS_READ)
         return found
 
 

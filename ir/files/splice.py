@@ -6,7 +6,9 @@ and take the stand-in's place again on the way out. The result is what protobuf 
 
 import io
 import mmap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
@@ -15,6 +17,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from acdc.ir.files import paging
 from acdc.ir.files.wire import DELIMITED, FIXED_BYTES, VARINT, read_varint, varint
 
 _WORTH_BYTES = 1 << 16
@@ -93,13 +96,36 @@ def attach(graph: ir.Graph, contents: Contents) -> None:
             value.const_value = _Spliced(tensor.raw, contents[tensor.raw.raw_data])
 
 
+def page_out(tensors: Iterable[ir.TensorProtocol], folder: Path) -> None:
+    """Moves the contents of the weights that were read into memory to a file in that folder."""
+    held = [tensor for tensor in tensors if isinstance(tensor, _Spliced)]
+    copies = paging.on_disk([np.asarray(t.contents) for t in held], folder) if held else []
+    for tensor, copy in zip(held, copies, strict=True):
+        tensor.contents = copy.data
+
+
 def stand_ins(graph: ir.Graph) -> Iterator[tuple[ir.Value, ir.TensorProtoTensor, memoryview]]:
+    """For each large weight in memory: its value, a short tensor, and the contents."""
     for value in graph.initializers.values():
         if isinstance(tensor := value.const_value, _Spliced):
-            short = ir.TensorProtoTensor(tensor.short)
-            short.metadata_props.clear()  # its proto has them, and both would be written
-            short.metadata_props.update(tensor.metadata_props)
-            yield value, short, tensor.contents
+            proto, contents = tensor.short, tensor.contents
+        elif type(tensor) is ir.Tensor and _is_plain(tensor):
+            proto = onnx.TensorProto(dims=tensor.shape.numpy(), data_type=tensor.dtype.value)
+            proto.raw_data, contents = uuid4().bytes, np.ravel(tensor.numpy()).view(np.uint8).data
+            if tensor.doc_string:
+                proto.doc_string = tensor.doc_string
+        else:
+            continue
+        short = ir.TensorProtoTensor(proto)
+        short.metadata_props.clear()  # its proto has them, and both would be written
+        short.metadata_props.update(tensor.metadata_props)
+        yield value, short, contents
+
+
+def _is_plain(tensor: ir.TensorProtocol) -> bool:
+    """Whether it is large, and has the same bytes in memory as in a file."""
+    is_unpacked = not tensor.dtype.is_string() and tensor.dtype.bitwidth >= 8
+    return is_unpacked and tensor.nbytes >= _WORTH_BYTES and sys.byteorder == "little"
 
 
 def put_back(serialized: bytes, contents: Contents) -> list[Piece]:

@@ -69,6 +69,11 @@ class SGD:
             if not isinstance(number, int | float) or not 0 <= number < limit:
                 raise Error(f"{field.name} must be from 0 to below {limit}, not {number!r}.")
 
+    @property
+    def is_sparse(self) -> bool:
+        """Whether a gradient of zero changes neither an element nor its slots."""
+        return not self.weight_decay and "velocity" not in self.slots
+
     def slots_for(self, itemsize: int) -> tuple[str, ...]:
         """Of a weight whose elements take that many bytes."""
         return (*self.slots, REMAINDER) if itemsize < 4 else self.slots
@@ -85,6 +90,20 @@ class SGD:
         wide = wide - direction * (lr * size)
         rounded = idioms.cast(op, wide, w)
         return [rounded, *kept, *(wide - idioms.widened(op, rounded) for _ in remainder)]
+
+    def step_rows(
+        self, op: Builder, lr: Expr, count: Count, w: Expr, g: Expr, slots: Sequence[Expr], at: Expr
+    ) -> list[Expr]:
+        """The same for a sparse optimizer, where `g` is a Gather and is zero but for these rows.
+
+        A row that is named twice is written twice, with the same values.
+        """
+        rows, maker = op.Reshape(at, [-1]), g.value.producer()
+        assert maker is not None
+        g = op.Gather(maker.inputs[0], op.Gather(maker.inputs[1], rows))
+        first, *others = (op.Gather(table, rows) for table in (w, *slots))
+        updated = zip((w, *slots), self.step(op, lr, count, first, g, others), strict=True)
+        return [op.ScatterND(table, op.Reshape(at, [-1, 1]), new) for table, new in updated]
 
     def _decayed(self, op: Builder, lr: Expr, w: Expr, g: Expr) -> tuple[Expr, Expr]:
         return w, g + w * self.weight_decay if self.weight_decay else g

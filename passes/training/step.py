@@ -10,9 +10,11 @@ from acdc.ir import interface, names, walk
 from acdc.ir.build import idioms, regions
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
+from acdc.ir.effects import in_place
 from acdc.ir.errors import Error
 from acdc.ir.files.init_model import Zeros
 from acdc.ir.interface import Interface
+from acdc.ir.ops import key_of
 from acdc.ir.schemas import ACDC
 from acdc.passes.config.parts import FED
 from acdc.passes.context import Context
@@ -24,7 +26,9 @@ from acdc.passes.training.standard_ops import lower_optimizer_ops
 from acdc.passes.weights import naming
 
 LEARNING_RATE = "learning_rate"
-_SMALL_BYTES = 64 * 1024  # a session updates larger weights in place
+_IN_PLACE = Demands(["Add", "Cast", "Reshape", "Slice", "Unsqueeze"], ["cpu"], is_dynamic=True)
+"""The ops of control edges, for each of which a GPU's host would wait."""
+_BY_ROWS = Demands(["Gather", "Reshape", "ScatterND"], ["cpu", "cuda"], is_dynamic=True)
 _ON_A_GPU = Demands(["Concat", "Split"], providers=["cuda"])
 _QUICK_BYTES = 1 << 20
 """A GPU copies such a weight in less time than the launches of an update take."""
@@ -36,6 +40,7 @@ def optimizer(model: ir.Model, context: Context) -> None:
     lower_optimizer_ops(model, context)
     if context.options.update.optimizer is not None:
         _Step(model, context, optimizers.parse(context.options.update.optimizer)).build()
+        context.overwrites_weights = are_met(_IN_PLACE, context.options)
 
 
 class _Step:
@@ -46,6 +51,7 @@ class _Step:
         model.opset_imports[ACDC] = 1
         gradients = self._take_gradients()
         self._weights, self._gradients = list(gradients), list(gradients.values())
+        self._readers = {weight: weight.consumers() for weight in self._weights}
         self._count = self._variable("step_count", np.int64, ())
         self._slots = [
             [self._slot(w, name) for name in formula.slots_for(_stored(w).dtype.numpy().itemsize)]
@@ -153,11 +159,29 @@ class _Step:
             kinds = list(zip(*((self._weights[n], *self._slots[n]) for n in group), strict=True))
             w, *slots = (_joined(op, list(map(op, variables))) for variables in kinds)
             g = _joined(op, [gradients[n] for n in group])
-            updated = self._formula.step(op, rate, shared, w, g, slots)
+            if len(group) == 1 and (rows := self._used_rows(first, g)) is not None:
+                updated = self._formula.step_rows(op, rate, shared, w, g, slots, rows)
+            else:
+                updated = self._formula.step(op, rate, shared, w, g, slots)
             for variables, values in zip(kinds, updated, strict=True):
                 for variable, value in zip(variables, _parts(op, values, variables), strict=True):
                     self._assign(variable, value)
         return count
+
+    def _used_rows(self, weight: ir.Value, gradient: Expr) -> Expr | None:
+        """The rows that an embedding looks up, if the update leaves all others as they are."""
+        if not (self._formula.is_sparse and are_met(_BY_ROWS, self._options)):
+            return None
+        users = [node for node in self._readers[weight] if node.op_type != "Shape"]
+        # Clipping, accumulating or summing over replicas would give the gradient another maker.
+        nodes = [*users, gradient.value.producer()]
+        if len(users) != 1 or not all(n and self._is_lookup(n) for n in nodes):
+            return None
+        return idioms.cast(self._op, self._op(users[0].inputs[1]), idioms.INT64)
+
+    def _is_lookup(self, node: ir.Node) -> bool:
+        is_gather = key_of(node) == ("", "Gather") and not walk.attribute(node, "axis", 0)
+        return is_gather and node.graph is self._graph
 
     def _groups(self) -> list[list[int]]:
         """The numbers of the weights that share an update.
@@ -166,7 +190,7 @@ class _Step:
         """
         is_on_gpu, groups = are_met(_ON_A_GPU, self._options), defaultdict(list)
         is_efficient = efficient.suits(self._model, self._options)
-        limit = _QUICK_BYTES if is_on_gpu else _SMALL_BYTES if is_efficient else 0
+        limit = _QUICK_BYTES if is_on_gpu else in_place.WORTH_BYTES if is_efficient else 0
         for number, weight in enumerate(self._weights):
             stored = _stored(weight)
             kind = stored.dtype, stored.shape.numpy(), self._factors.get(weight, 1)

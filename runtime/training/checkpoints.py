@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from acdc.ir.errors import Error, in_file
-from acdc.ir.files import checkpoint
+from acdc.ir.files import checkpoint, paging
 from acdc.passes.config.keys import flag
 from acdc.passes.training.loading import BEST, POOLING, RUN
 from acdc.runtime.readers.arrays import Arrays
@@ -34,15 +35,17 @@ class Checkpoints:
         notes = {RUN: _json(run | {"epochs": [*map(asdict, history.epochs)]})}
         notes[POOLING] = self.identity["pooling"] or "mean"
         checkpoint.write(self.path, state | {_LOSSES: np.array(history.losses)}, notes)
+        for array in best.values():
+            paging.release(array)
 
-    def read(self, history: History) -> tuple[Arrays, Arrays]:
-        """Returns the variables and those of the best epoch, and fills `history`."""
-        state, run = checkpoint.read(self.path), _run(self.path)
+    def read(self, history: History) -> tuple[list[str], Arrays]:
+        """Fills `history`. Returns the variables' names, and the best epoch's values, on disk."""
+        names, run = checkpoint.names(self.path), _run(self.path)
         with in_file(self.path):
             try:
-                history.losses = state.pop(_LOSSES).tolist()
+                names.remove(_LOSSES)
                 history.epochs = [Epoch(**epoch) for epoch in run["epochs"]]
-            except (KeyError, TypeError):
+            except (TypeError, ValueError):
                 raise Error("it is no checkpoint of `acdc train`.") from None
             if others := _changes(run["identity"], self.identity):
                 raise Error(
@@ -51,9 +54,14 @@ class Checkpoints:
                 )
         if changed := _changes(run["tuning"], self.tuning):
             history.warnings.append(f"The checkpoint was made with {changed}.")
+        history.losses = self.value(_LOSSES).tolist()
         history.resumed_at = len(history.losses)
-        best = [name for name in state if name.startswith(BEST)]
-        return state, {name.removeprefix(BEST): state.pop(name) for name in best}
+        best = {name.removeprefix(BEST): name for name in names if name.startswith(BEST)}
+        kept = paging.on_disk(map(self.value, best.values()), self.path.parent)
+        return [n for n in names if not n.startswith(BEST)], dict(zip(best, kept, strict=True))
+
+    def value(self, name: str) -> NDArray[Any]:
+        return checkpoint.read_one(self.path, name)
 
 
 def earlier_run(settings: Settings) -> Mapping[str, Any] | None:

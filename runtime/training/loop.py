@@ -12,9 +12,10 @@ from itertools import islice
 import numpy as np
 
 from acdc.ir.errors import Error, NoBetterError, RunError, in_file
-from acdc.ir.files import load
+from acdc.ir.files import load, paging, splice
 from acdc.ir.files.atomic import remove_leftovers
 from acdc.passes.config.options import Options
+from acdc.passes.result import initial_state
 from acdc.passes.training.optimizers import is_bookkeeping
 from acdc.runtime.engine import Engine
 from acdc.runtime.folders.export import Export
@@ -74,10 +75,11 @@ class _Run:
         world.require_same({**self._checkpoints.identity, **self._checkpoints.tuning})
         self._saved_at: int | None = None
         self._best: Arrays = {}
-        """On rank 0, what the model takes from the state of the best epoch."""
-        saved = self._resume() if world.rank == 0 else {}
+        """On rank 0's disk: the weights of the best epoch, once steps have followed it."""
+        self._checked_at: int | None = None
+        saved = self._resume() if world.rank == 0 else []
         self._history, self._saved_at, variables = world.from_first(
-            (self._history, self._saved_at, list(saved))
+            (self._history, self._saved_at, saved)
         )
         with in_file(self._checkpoints.path if variables else None):
             step = programs.step(frozenset(variables) or None, self._history)
@@ -85,13 +87,15 @@ class _Run:
             writer.check_step(programs.task.prepared, programs.variables, self._history)
         randomness.seed_draws(self._settings.seed, len(self._history.losses), world.rank)
         engine, self._report = programs.engine, step.report
+        splice.page_out(initial_state(step).values(), self._checkpoints.path.parent)
         kind = partial(ReplicaSession, world=world) if world.size > 1 else Session
         self._session = kind(
             step, provider=engine.provider, threads=engine.threads, custom_ops=engine.custom_ops
         )
         self._clock = time.monotonic()
         for name in variables:
-            self._session.set_state({name: world.from_first(saved.pop(name, None))})
+            value = self._checkpoints.value(name) if world.rank == 0 else None
+            self._session.set_state({name: world.from_first(value)})
 
     def finish(self) -> History:
         settings, history, leads = self._settings, self._history, self._world.rank == 0
@@ -133,21 +137,38 @@ class _Run:
     def _evaluator(self) -> Evaluator:
         return self._programs.evaluator()
 
-    def _resume(self) -> Arrays:
+    def _resume(self) -> list[str]:
+        """Takes up the checkpoint's history, and returns the names of its variables."""
         history, path, steps = self._history, self._checkpoints.path, self._loaders.steps
         if not self._settings.resume:
-            return {}
+            return []
         if not path.exists():
             history.warnings.append(f"There was no {str(path)!r}, so the run started anew.")
-            return {}
-        state, self._best = self._checkpoints.read(history)
+            return []
+        variables, self._best = self._checkpoints.read(history)
         self._saved_at = len(history.losses)
         with in_file(path):
             if steps is not None and self._saved_at > steps:
                 raise Error(f"it is at step {self._saved_at} of {steps}. Raise --epochs.")
-            if self._settings.keep_best and history.best is not None and not self._best:
+            if self._settings.keep_best and history.best is not None and not self._has_best:
                 raise Error("it was made without --keep-best, so it lacks the best weights.")
-        return state
+        return variables
+
+    @property
+    def _is_at_best(self) -> bool:
+        best = self._history.best
+        return best is not None and best.step == len(self._history.losses)
+
+    @property
+    def _has_best(self) -> bool:
+        return self._is_at_best or bool(self._best)
+
+    def _keep_best(self) -> None:
+        """Copies the weights to disk if they are the best so far, since a step is to follow."""
+        if self._is_at_best and self._world.rank == 0 and not self._settings.keep_last:
+            state = self._of_the_model()
+            kept = paging.on_disk(state.values(), self._checkpoints.path.parent)
+            self._best = dict(zip(state, kept, strict=True))
 
     def _run_epoch(self, epoch: int, display: Display) -> None:
         history, sizes, schedule = self._history, [], self._settings.schedule
@@ -158,6 +179,8 @@ class _Run:
                 continue
             if step not in (first, self._saved_at) and self._is_checkpoint_due():
                 self._save()
+            if step == first:
+                self._keep_best()
             rate = schedule.rate(step // self._programs.accumulate, self._loaders.updates)
             losses.append(self._step(step, batch, rate))
             display.step(losses[-1])
@@ -177,8 +200,8 @@ class _Run:
 
     def _end_epoch(self, epoch: Epoch, display: Display) -> None:
         self._history.epochs.append(epoch)
-        if self._history.best is epoch and self._world.rank == 0:
-            self._best = {} if self._settings.keep_last else self._of_the_model()
+        if self._history.best is epoch:
+            self._best = {}
         display.epoch(epoch)
         self._is_stopped |= self._watchers.tell(
             step=epoch.step,
@@ -204,7 +227,7 @@ class _Run:
                     history, partial(self._before_and_after, self._loaders.training)
                 )
             return
-        keeps_best = self._world.from_first(bool(self._best)) and not keeps_last
+        keeps_best = self._world.from_first(self._has_best) and not keeps_last
         outcome.judge_by_validation(history, keeps_best, keeps_last)
         if not keeps_last and self._evaluator.measures_spread:
             outcome.refuse_collapse(*self._before_and_after(held_out, 2))
@@ -238,15 +261,17 @@ class _Run:
         return score
 
     def _of_the_model(self) -> Arrays:
-        """A copy of the state, without what only training needs."""
+        """The state itself, without what only training needs."""
         state = present_state(self._session)
         kept = (n for n in state if n in self._programs.variables or not is_bookkeeping(n, state))
-        return {name: np.array(state[name]) for name in kept}
+        return {name: state[name] for name in kept}
 
     def _check_finite(self) -> None:
         state, steps = present_state(self._session), len(self._history.losses)
-        for name in (name for name in self._report.trained if not np.isfinite(state[name]).all()):
+        unchecked = () if steps == self._checked_at else self._report.trained
+        for name in (name for name in unchecked if not np.isfinite(state[name]).all()):
             raise self._diverged(f"{name!r} is not finite after step {steps}")
+        self._checked_at = steps
 
     def _diverged(self, what: str) -> RunError:
         if not self._history.losses:
