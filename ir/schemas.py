@@ -51,7 +51,8 @@ ROW_LOSSES = (ACDC, "RowLosses")
 """Fused cross-entropy, within the gradients' pass.
 
 It takes an output layer's input, its scores, each row's class, and whether it is ignored. It gives
-each row's loss, and its slope for that input.
+the loss of each row, and its slope for that input. Given the layer's matrix too, it also gives the
+slope of all losses together for that.
 """
 NORMALIZE = (ACDC, "Normalize")
 """Fused RMS normalization of vectors with an epsilon. It gives their root mean square too."""

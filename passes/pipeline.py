@@ -140,6 +140,11 @@ def semantic_passes(pipeline: Pipeline) -> Pipeline:
     return Pipeline(step for step in pipeline._passes if step.changes_semantics)
 
 
+def has_foreign_passes(pipeline: Pipeline) -> bool:
+    """Whether it has passes of the user's, which may look for any node of the model."""
+    return any(step.foreign for step in pipeline._passes)
+
+
 def halves(pipeline: Pipeline) -> tuple[Pipeline, Pipeline]:
     """The passes that prepare a model, with the user's that come before `loss`, and the others."""
     names, steps = pipeline.names, pipeline._passes

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -13,6 +14,7 @@ import onnxruntime as ort
 from acdc.ir.errors import Error, RunError
 from acdc.ir.files import save, scratch
 from acdc.ir.runtime_facts import RUNTIME_ERRORS
+from acdc.passes.gradients import efficient
 from acdc.runtime import providers
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -48,6 +50,8 @@ class Engine:
     def open(self, model: ir.Model | onnx.ModelProto) -> ort.InferenceSession:
         if isinstance(model, onnx.ModelProto):
             return self._open(model.SerializeToString())
+        is_final = self.provider == "cpu" and efficient.needs_no_optimizer(model)
+        start = partial(self._open, is_final=is_final)
         if self.provider == "cpu" and self.trains and _has_large_frozen_layers(model):
             with save.lending(model) as lent:
                 found = save.referring(model)
@@ -55,14 +59,14 @@ class Engine:
                 outline, data = found
                 if lent and data:  # onnxruntime opens no file once it is lent one
                     lent |= save.mapped_files(model, data)
-                return self._open(outline, data, lent)
+                return start(outline, data, lent)
         tf32 = self.provider == "cuda" and providers.wants_tf32(model)
         if found := save.referring(model):
-            return self._open(*found, tf32=tf32)
+            return start(*found, tf32=tf32)
         with scratch.temporary_folder() as folder:
             path = Path(folder, "model.onnx")
             save.save({path: model})
-            return self._open(path, tf32=tf32)
+            return start(path, tf32=tf32)
 
     def _open(
         self,
@@ -70,6 +74,7 @@ class Engine:
         data: Path | None = None,
         lent: dict[str, memoryview] | None = None,
         tf32: bool = False,
+        is_final: bool = False,
     ) -> ort.InferenceSession:
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL
@@ -89,9 +94,9 @@ class Engine:
             )
         if self.takes_turns:
             options.add_session_config_entry("session.force_spinning_stop", "1")
-        if not self.optimize:
+        if is_final or not self.optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-            options.enable_cpu_mem_arena = False
+        options.enable_cpu_mem_arena = self.optimize
         with failures("onnxruntime cannot load the model"):
             for library in self.custom_ops:
                 options.register_custom_ops_library(os.fspath(Path(library).resolve()))

@@ -43,7 +43,7 @@ def overwrites(model: ir.Model) -> dict[ir.Value, Overwrite]:
         return {}
     analysis, readers = _Analysis(model), {}
     for variable, following in pairs:
-        if analysis.fits(variable, following):
+        if _is_numeric(variable) and following.dtype == variable.dtype:
             found = analysis.readers({variable: True}, following, model.graph)
             readers |= {} if found is None else {variable: (following.producer(), found)}
     order = _Order(model.graph, (node for _, found in readers.values() for node in found))
@@ -57,6 +57,11 @@ def overwrites(model: ir.Model) -> dict[ir.Value, Overwrite]:
 def safe_variables(model: ir.Model) -> set[str]:
     """The names of the variables whose next value may be given their own buffer."""
     return {walk.name(variable) for variable, found in overwrites(model).items() if not found.waits}
+
+
+def _is_numeric(variable: ir.Value) -> bool:
+    is_tensor = isinstance(variable.type, ir.TensorType) and variable.shape is not None
+    return is_tensor and variable.dtype != ir.DataType.STRING
 
 
 class _Order:
@@ -87,12 +92,6 @@ class _Analysis:
         self._holders = {body: n for n in walk.nodes(model.graph) for body in walk.bodies(n)}
         self._paths = cache(hard_dependencies.Paths)
 
-    def fits(self, variable: ir.Value, following: ir.Value) -> bool:
-        fact = self._shapes[variable]
-        if fact.dtype is None or fact.dtype.is_string() or fact.shape is None:
-            return False
-        return self._shapes[following].dtype == fact.dtype
-
     def readers(self, given: _Views, following: ir.Value, graph: ir.Graph) -> list[ir.Node] | None:
         """The readers in a graph, or None if its output `following` needs a buffer of its own."""
         writer, variable = following.producer(), next(iter(given))
@@ -105,12 +104,18 @@ class _Analysis:
         elif writer.op_type in _ELEMENTWISE:
             is_safe = (
                 all(views.get(value, True) for value in (first, *others))
-                and self._shapes[following].shape == self._shapes[variable].shape
+                and self._keeps_shape(variable, following)
                 and not self._may_absorb(writer, readers)
             )
         else:
             is_safe = is_if(writer) and self._are_branches_safe(views, writer, following)
         return readers if is_safe else None
+
+    def _keeps_shape(self, variable: ir.Value, following: ir.Value) -> bool:
+        """A variable of fixed sizes can take no others, and onnxruntime checks a bound output."""
+        if variable.shape is not None and all(isinstance(n, int) and n > 0 for n in variable.shape):
+            return True
+        return self._shapes[following].shape == self._shapes[variable].shape
 
     def _are_branches_safe(self, views: _Views, holder: ir.Node, following: ir.Value) -> bool:
         variable, condition = next(iter(views)), walk.inputs(holder)[0]
@@ -119,7 +124,7 @@ class _Analysis:
         for branch in walk.bodies(holder):
             end = branch.outputs[holder.outputs.index(following)]
             writer = end.producer()
-            if writer is None or self._shapes[end].shape != self._shapes[variable].shape:
+            if writer is None or not self._keeps_shape(variable, end):
                 return False
             is_kept = (writer.op_type, *writer.inputs) == ("Identity", variable)
             if is_kept or not any(self._users(view, branch) for view in views):

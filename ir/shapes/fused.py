@@ -221,4 +221,4 @@ def _silu(symbols: Symbols, node: ir.Node, x: Fact) -> list[Fact]:
 
 @_rule("acdc::RowLosses")
 def _row_losses(symbols: Symbols, node: ir.Node, x: Fact, *others: Fact) -> list[Fact]:
-    return [Fact(x.type, (*_shape(x)[:-1], 1)), Fact(x.type, x.shape)]
+    return [Fact(x.type, (*_shape(x)[:-1], 1)), *(Fact(v.type, v.shape) for v in (x, *others[3:]))]

@@ -1,9 +1,24 @@
-"""Sizes that a model's inputs leave open, though its ops allow only one."""
+"""Sizes that a model's inputs leave open, though its ops or its feeds allow only one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import onnx_ir as ir
+from numpy.typing import NDArray
 
 from acdc.ir import exporters, walk
+from acdc.ir.shapes.facts import Fact
 from acdc.ir.shapes.inference import Shapes
 
 _CACHES = {"GroupQueryAttention": slice(3, 5), "MultiHeadAttention": slice(6, 8)}
+
+
+def for_feeds(model: ir.Model, feeds: Mapping[str, NDArray[Any]]) -> Shapes:
+    """What is proven of a run on inputs that have the shapes of these arrays."""
+    shapes = Shapes(model)
+    for value in (value for value in model.graph.inputs if value.name in feeds):
+        shapes.assume(value, Fact(value.type, feeds[walk.name(value)].shape))
+    return shapes
 
 
 def implied_sizes(shapes: Shapes) -> dict[str, int]:

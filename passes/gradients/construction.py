@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from acdc.ir import edits, functions, names, opsets, walk
+from acdc.ir.build.builder import Builder
 from acdc.ir.build.idioms import TUNED_FOR
 from acdc.ir.errors import Error, some
 from acdc.ir.interface import Interface
@@ -13,6 +14,7 @@ from acdc.ir.shapes import Shapes
 from acdc.passes.batching.maps import vectorize
 from acdc.passes.config.options import Options
 from acdc.passes.context import Context
+from acdc.passes.gradients import efficient
 from acdc.passes.gradients.custom import forget_custom_gradients
 from acdc.passes.gradients.derivatives import DERIVATIVES
 from acdc.passes.gradients.gradient_op import gradient_ops, lower_gradient_op
@@ -37,6 +39,8 @@ def gradients(model: ir.Model, context: Context) -> None:
     if context.options.evaluated and context.loss is None:
         expose(model, context.options.gradient.grad)
     context.is_edited |= vectorize(model)
+    if context.options.evaluated and efficient.suits(model, context.options):
+        efficient.finish(Builder(model), context)
     if not wants_gradients(model, context):
         return
     is_tuned = are_met(_TUNED, context.options)

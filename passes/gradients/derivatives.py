@@ -45,6 +45,8 @@ def gradient(problem: Problem) -> list[ir.Value]:
         efficient.expand_fused_ops(op)
     outputs = terminals.add_outputs(problem, "grad", sources, results)
     _schedule_early(graph, [node for node in placed if _is_last(node)])
+    if problem.is_efficient:
+        efficient.finish(op, problem.context)
     return outputs
 
 

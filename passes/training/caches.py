@@ -1,16 +1,33 @@
 """Training starts each row from an empty cache, and keeps none."""
 
+from collections.abc import Mapping
+
 import onnx_ir as ir
 
-from acdc.ir import walk
+from acdc.ir import edits, walk
 from acdc.ir.ops import key_of
 
 
 def accept_empty_caches(model: ir.Model) -> None:
-    """A cache of one window's size refuses to be empty, and refuses padded rows.
+    """Lets attention with a sliding window take an empty cache, and padded rows.
 
-    Attention keeps its window with a cache that grows, so only the cache's outputs change.
+    It keeps its window with a cache that grows, so only the cache's outputs change.
     """
     for node in walk.nodes(model.graph):
         if key_of(node) == ("com.microsoft", "GroupQueryAttention"):
             node.attributes.pop("sliding_window_cache", None)
+
+
+def skip_empty_caches(model: ir.Model, empty: Mapping[str, tuple[int, ...]]) -> None:
+    """Takes the inputs that are always fed with these empty shapes out of their Concats.
+
+    Then all layers are proven to have keys of one length, and so share one mask.
+    """
+    for cache in (value for value in model.graph.inputs if value.name in empty):
+        shape = empty[walk.name(cache)]
+        for node in [node for node in cache.consumers() if key_of(node) == ("", "Concat")]:
+            others = [value for value in walk.inputs(node) if value is not cache]
+            is_idle = len(others) == 1 and not shape[walk.attribute(node, "axis")]
+            if is_idle and not node.outputs[0].is_graph_output():
+                node.outputs[0].replace_all_uses_with(others[0])
+                edits.remove([node])

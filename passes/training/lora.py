@@ -175,10 +175,20 @@ def attach(model: ir.Model, chosen: Mapping[Adapter, Factors]) -> None:
 
 def detach(model: ir.Model, added: Added) -> dict[Adapter, Factors]:
     """Undo `attach`. A branch that a user's pass has changed stays."""
+    found = attached(model, added)
+    for frozen in (layer.last.outputs[0] for adapter in found for layer in adapter.layers):
+        total = frozen.consumers()[0].outputs[0]
+        edits.succeed(total, frozen)
+        edits.remove_unused(total)
+    return found
+
+
+def attached(model: ir.Model, added: Added) -> dict[Adapter, Factors]:
+    """The adapters that stand in the model as `attach` made them."""
     stored, found = model.graph.initializers, {}
     branches: dict[ir.Value, list[Layer]] = defaultdict(list)
     scales: dict[ir.Value, ir.Value] = {}
-    for layer in layers(model):
+    for layer in layers(model) if added.adapters else ():
         if ends := _branch_ends(layer):
             branches[ends[0]].append(layer)
             scales |= dict.fromkeys(ends[:1] * (len(ends) > 2), ends[-1])
@@ -190,10 +200,6 @@ def detach(model: ir.Model, added: Added) -> dict[Adapter, Factors]:
         factors = Factors(_tensor(stored[a]).numpy(), _tensor(stored[b]).numpy(), factor)
         name = f"{a.rpartition(MARK)[0]}{MARK}scale" if scale is None else walk.name(scale)
         found[Adapter(a, b, name, tuple(group))] = factors
-        for frozen in (layer.last.outputs[0] for layer in group):
-            total = frozen.consumers()[0].outputs[0]
-            edits.succeed(total, frozen)
-            edits.remove_unused(total)
     return found
 
 

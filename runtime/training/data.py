@@ -37,14 +37,14 @@ class Dataset:
         if self._target and self._target not in arrays and _THEIR_TARGET not in self._inputs:
             self._arrays = {self._target if n == _THEIR_TARGET else n: x for n, x in arrays.items()}
         self._types: dict[str, np.dtype[Any]] = {}
-        self._caches: list[str] = []
+        self.caches: list[str] = []
         self._switches: list[str] = []
         self._check_names()
         self._batch_axes = self._put_rows_first()
         self.rows = self._count_rows()
         if (target := self._target) is not None and signature.labels is not None:
             self._arrays[target] = _class_numbers(self._arrays[target], signature.labels, target)
-        implied = signature.implied_sizes if self._caches else {}
+        implied = signature.implied_sizes if self.caches else {}
         self._sizes = {label: (size, "the model") for label, size in implied.items()}
         self.fixed_batch: int | None = None
         self._batch_names: set[str | None] = set()
@@ -82,7 +82,7 @@ class Dataset:
     @property
     def made_up(self) -> str:
         """What is fed beside the data, for a message."""
-        fed = [f"{n!r} of the shape {list(self._empty(n, 1).shape)}" for n in self._caches]
+        fed = [f"{n!r} of the shape {list(self._empty(n, 1).shape)}" for n in self.caches]
         return f"an empty cache that acdc made up, such as {fed[0]} for one row" if fed else ""
 
     def class_axes(self, predicted: tuple[int, ...]) -> list[int]:
@@ -139,7 +139,12 @@ class Dataset:
             feeds[extras[name][0] if name in extras else name] = np.asarray(array, dtype, order="C")
         feeds |= self._signature.derived(feeds)
         feeds |= {name: np.array(training) for name in self._switches}
-        return feeds | {name: self._empty(name, len(rows)) for name in self._caches}
+        return feeds | {name: self._empty(name, len(rows)) for name in self.caches}
+
+    def first_rows(self) -> tuple[Arrays, int]:
+        """The feeds of a small batch, and its number of rows."""
+        count = self.fixed_batch or 2
+        return self.batch(np.arange(count) % self.rows, training=False), count
 
     def digest(self) -> str:
         """The same for the same rows, however they are stored."""
@@ -161,9 +166,11 @@ class Dataset:
             if value is not None and is_training_switch(value):
                 self._switches.append(name)
             elif value is not None and self._signature.is_cache(name):
-                self._caches.append(name)
+                self.caches.append(name)
             else:
                 missing.append(name)
+        for name in self._signature.emptied.keys() & self._arrays.keys():
+            raise Error(f"the first rows have no cache {name!r}, so no others may. Leave it out.")
         unknown = [n for n in self.extras if not (self._signature.weighs and n == SAMPLE_WEIGHT)]
         if missing:
             held = f"It has {some(self._arrays)}" if self._arrays else "It has none at all"

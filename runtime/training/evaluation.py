@@ -60,15 +60,13 @@ class Predictor:
 
     def trial(self, data: Dataset) -> Prediction:
         """On the first rows."""
-        rows = np.arange(data.fixed_batch or 2) % data.rows
+        feeds, rows = data.first_rows()
         try:
-            y = self(data.batch(rows, training=False))
+            y = self(feeds)
         except RunError as error:
             rest = f", with {data.made_up}" if data.made_up else ""
-            raise Error(
-                f"the model cannot run on the first {len(rows)} rows{rest}: {error}"
-            ) from error
-        return Prediction(self._y, y.shape, y.dtype, len(rows))
+            raise Error(f"the model cannot run on the first {rows} rows{rest}: {error}") from error
+        return Prediction(self._y, y.shape, y.dtype, rows)
 
 
 class Score(NamedTuple):

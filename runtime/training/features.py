@@ -31,7 +31,7 @@ def split_off(task: Task, sources: Sequence[Drawn], engine: Engine, shown: bool)
     if not sources or not isinstance(loss, Loss) or loss.compares_rows or prepared.added.adapters:
         return ()
     (y,) = options.gradient.grad
-    if not (names := tuple(frozen.features(task.model, y, prepared.trainable))):
+    if not (names := tuple(frozen.features(task.model, y, task.trainable))):
         return ()
     first = Options(effects=options.effects, strip=options.strip, outputs=names)
     extract = Extractor(prepared.compile(task.model.clone(), first), task.model, engine)

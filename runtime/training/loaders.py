@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from acdc.ir.errors import Error
 from acdc.passes.training.losses import Loss
@@ -13,6 +14,8 @@ from acdc.runtime.training.batches import Batches, Drawn, Iterated, Rows
 from acdc.runtime.training.settings import Settings
 from acdc.runtime.training.task import Task
 
+_TOKENS_JUDGED = 320
+
 
 class Loaders:
     def __init__(
@@ -22,8 +25,7 @@ class Loaders:
         source, sample, loss = task.training, task.sample, task.options.loss
         self._sample, self._size = sample, self._batch_size(task, sample.fixed_batch, world)
         is_language = loss is not None and loss.predicts_next_token
-        # A language model's scores for a single row take hundreds of megabytes.
-        self._judged = world.size if is_language and not sample.fixed_batch else self._size
+        self._replicas = world.size if is_language and not sample.fixed_batch else None
         if isinstance(loss, Loss) and loss.compares_rows and world.size > 1:
             self.warnings.append(
                 "Each replica compares only the rows of its own slice, so the loss is lower than "
@@ -45,9 +47,7 @@ class Loaders:
             apart = task.validation(validation)
             self.identity["validation"] = None if isinstance(apart, Iterated) else apart.digest()
             self.held_out = (
-                apart
-                if isinstance(apart, Iterated)
-                else Drawn(apart, np.arange(apart.rows), self._judged, None)
+                apart if isinstance(apart, Iterated) else self._judged(apart, np.arange(apart.rows))
             )
         self.steps = (
             None if self.training.count is None else self.training.count * settings.schedule.epochs
@@ -95,15 +95,19 @@ class Loaders:
                     f"{source.rows} rows on either side."
                 )
             rows, rest = randomness.split(self._settings.seed, source.rows, count)
-            self.held_out, self.identity["validation"] = (
-                Drawn(source, rest, self._judged, None),
-                count,
-            )
+            self.held_out, self.identity["validation"] = self._judged(source, rest), count
         if source.fixed_batch and (left := len(rows) % self._size):
             self.warnings.append(
                 f"The model's batch size is fixed, so each epoch skips {left} rows."
             )
         return Drawn(source, rows, self._size, self._settings.seed)
+
+    def _judged(self, source: Rows, rows: NDArray[Any]) -> Drawn:
+        """The batches for validation. A language model's scores take memory for each token."""
+        if self._replicas is None:
+            return Drawn(source, rows, self._size, None)
+        longest = _TOKENS_JUDGED if source.lengths is None else source.lengths[rows].max()
+        return Drawn(source, rows, self._replicas * max(_TOKENS_JUDGED // longest, 1), None)
 
     def _count_updates(self, accumulate: int) -> int:
         if self.steps is None:

@@ -64,7 +64,13 @@ def train(
     with randomness.own_draws():
         task = Task(export, data, options, settings, engine, world)
         loaders = Loaders(task, validation, settings, world)
-        return _Run(Programs(task, loaders, settings, engine, world), writer, world).finish()
+        programs = Programs(task, loaders, settings, engine, world)
+        try:
+            return _Run(programs, writer, world).finish()
+        except RunError as error:
+            if error.__cause__ is not None:  # onnxruntime's own failure
+                task.explain_failure()
+            raise
 
 
 class _Run:

@@ -5,7 +5,6 @@ weights by the same names.
 """
 
 from collections.abc import Collection, Mapping
-from functools import cached_property
 from typing import Any
 
 import onnx_ir as ir
@@ -47,10 +46,9 @@ class Prepared:
         with in_file(self.export.path):
             return compile_loaded(model, None, later, self._later, prepared=self._context)
 
-    @cached_property
-    def trainable(self) -> dict[str, ir.TensorProtocol]:
-        """The weights that the flags choose. A step leaves out those that its loss lacks."""
-        model, options = self.model.clone(), self._context.options
+    def trainable(self, copy: ir.Model) -> dict[str, ir.TensorProtocol]:
+        """The weights in a copy of the model that the flags choose. The loss may lack some."""
+        model, options = copy.clone(), self._context.options
         stores.gather(model, options.gradient.wrt)
         every = set(walk.values(model.graph))
         with in_file(self.export.path):
@@ -74,13 +72,15 @@ class Prepared:
         return own | {*self._context.report.loaded, *adapted}
 
     def adapters(self, state: State) -> dict[lora.Adapter, Factors]:
-        """Those that differ from nothing in that state. Without one, all."""
-        return self._detached(self._with(state), state)
+        """The adapters that change something in that state. Without a state, all of them."""
+        return _changing(
+            lora.attached(self._with(state) if state else self.model, self.added), state
+        )
 
     def trained(self, state: State, merge: bool = True) -> ir.Model:
         """For inference. Adapters that are not merged stay branches, with a scale of 1."""
         model = self._with(state)
-        found = self._detached(model, state)
+        found = _changing(lora.detach(model, self.added), state)
         if merge:
             lora.merge(model, found)
         else:
@@ -99,19 +99,19 @@ class Prepared:
             interface.Interface(model).add_input(value, name)
         return model
 
-    def _detached(self, model: ir.Model, state: State) -> dict[lora.Adapter, Factors]:
-        found = lora.detach(model, self.added) if self.added.adapters else {}
-        return {
-            one: x
-            for one, x in found.items()
-            if not state or one.a in state or one.b in state or x.b.any()
-        }
-
     def _with(self, state: State) -> ir.Model:
         model = self.model.clone()
         for store in [store for store in stores.stores(model) if store.name in state]:
             store.write(state[store.name])
         return model
+
+
+def _changing(found: dict[lora.Adapter, Factors], state: State) -> dict[lora.Adapter, Factors]:
+    return {
+        one: x
+        for one, x in found.items()
+        if not state or one.a in state or one.b in state or x.b.any()
+    }
 
 
 def _settled(model: ir.Model) -> ir.Model:

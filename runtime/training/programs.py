@@ -39,7 +39,7 @@ class Programs:
         self.task, self.loaders, self.engine, self._world = task, loaders, engine, world
         self.accumulate = task.options.update.accumulate
         formula = optimizers.parse(task.options.update.optimizer or "")
-        usual, given = default_rate(formula, task.prepared), settings.schedule.lr
+        usual, given = default_rate(formula, task), settings.schedule.lr
         rate = usual if given is None else given
         self._usual = usual if usual < formula.lr and rate > _FAR * usual else None
         self.settings = replace(settings, schedule=replace(settings.schedule, lr=rate))
@@ -112,7 +112,8 @@ class Programs:
             _check_resumed(step, resumed)
         if resumed and unrepeatable:
             history.warnings.append(f"{some(unrepeatable)} drew anew from the checkpoint on.")
-        sizes = {name: initial_state(step)[name].size for name in history.trained}
+        initial = initial_state(step)
+        sizes = {name: initial[name].size for name in history.trained}
         history.parameters, history.plan = sum(sizes.values()), self._plan(sizes)
         if self.engine.provider != "cpu" and not self.settings.trust_provider:
             history.plan.provider = self._check_provider(options)

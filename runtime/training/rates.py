@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from acdc.passes.training.optimizers import SGD
 from acdc.passes.weights import stores
-from acdc.runtime.training.prepared import Prepared
+from acdc.runtime.training.task import Task
 
 _SHARE = 0.015
 """Of its size, by which one step may change a layer's result. For BERT, that gives 2e-5."""
@@ -17,7 +17,7 @@ _FOR_ADAPTERS = 10
 _SAMPLED = 1 << 14
 
 
-def default_rate(formula: SGD, prepared: Prepared) -> float:
+def default_rate(formula: SGD, task: Task) -> float:
     """At most the optimizer's own, which is for weights that start from noise.
 
     An optimizer such as Adam moves each element by the rate, whatever its gradient is. The moves
@@ -25,9 +25,10 @@ def default_rate(formula: SGD, prepared: Prepared) -> float:
     """
     if not formula.is_adaptive:
         return formula.lr
+    prepared = task.prepared
     new = {*prepared.added.head, *prepared.added.adapters}
     adapted = {adapter.weight for adapter in prepared.adapters({})}
-    old = _rate(tensor for name, tensor in prepared.trainable.items() if name not in new)
+    old = _rate(tensor for name, tensor in task.trainable.items() if name not in new)
     beside = _rate(one.tensor for one in stores.stores(prepared.model) if one.name in adapted)
     return float(f"{min(formula.lr, old, _FOR_ADAPTERS * beside):.1g}")
 

@@ -45,6 +45,8 @@ class Signature:
         self.labels: NDArray[Any] | None = class_labels(model) if has_classes else None
         """The model's own names for its classes."""
         self.is_taught = False
+        self.emptied: Mapping[str, tuple[int, ...]] = {}
+        """The caches that the model now takes to be empty."""
         self.prediction: Prediction | None = None
         self.extras: Mapping[str, tuple[str, np.dtype[Any]]] | None = None
         """For each further array that the loss reads, its input and its type."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 from acdc.ir import exporters
 from acdc.ir.errors import Error, in_file
 from acdc.passes.config.options import Options
+from acdc.passes.gradients import efficient
+from acdc.passes.pipeline import has_foreign_passes
 from acdc.passes.training import loss_pass
 from acdc.passes.training.loss_pass import SAMPLE_WEIGHT
 from acdc.passes.training.losses import CrossEntropy, Loss, Traced
@@ -74,7 +77,7 @@ class Task:
             is_paired = isinstance(objective.loss, Loss) and objective.loss.compares_rows
             if settings.batch_size or is_paired:
                 self.warnings += task_setup.open_batch(self.model, settings.batch_size, world.size)
-        self._loss = objective.loss
+        self._loss, self._is_stock = objective.loss, not has_foreign_passes(settings.pipeline)
         self._signature = Signature(
             self.model, None if self._teacher else self._loss, lambda: spec.model.config
         )
@@ -82,7 +85,12 @@ class Task:
         with in_file(paths):
             source = self._source(read)
             self.sample = source if isinstance(source, Dataset) else source.sample()
-            self._try(Predictor(self.model, self._y, options, engine), source)
+        self._predictor = partial(Predictor, self.model, self._y, options, engine)
+        self._is_tried, self._paths = False, paths
+        with in_file(export.path):
+            proven = self._condense(options)
+        with in_file(paths):
+            self._try(proven, source)
             self.training = self._checked(read, source, paths or data)
             self._balance(source)
         self.options = options.with_flags(loss=self._loss, grad=(self._y,))
@@ -92,6 +100,16 @@ class Task:
         """The output of the model from which the loss is computed."""
         is_own = any(value.name == self._y for value in self.prepared.model.graph.outputs)
         return self._y if is_own else self.output
+
+    @cached_property
+    def trainable(self) -> dict[str, ir.TensorProtocol]:
+        return self.prepared.trainable(self.model)
+
+    def explain_failure(self) -> None:
+        """Raises the error of a model that cannot run on the first rows, if it was not tried."""
+        if not self._is_tried:
+            with in_file(self._paths):
+                self._predictor().trial(self.sample)
 
     def validation(self, data: Data) -> Rows | Iterated:
         with in_file(paths := DataPaths.of(data, "validation")):
@@ -132,13 +150,32 @@ class Task:
         elif y and loss and targets.dtype.kind == "f" and (demand := loss.demand(y.shape, y.name)):
             examples.labels.refuse(demand.is_broken(targets), demand.text)
 
-    def _try(self, predictor: Predictor, source: Source) -> None:
-        """Runs the model on the first rows, and fits the loss to what it gives."""
+    def _condense(self, options: Options) -> Prediction | None:
+        """Shortens a language model once, for the step and the evaluator alike.
+
+        Returns its prediction's type and shape for the first rows, if those are proven.
+        """
+        is_language = isinstance(self._loss, Loss) and self._loss.predicts_next_token
+        if not (is_language and efficient.suits(self.model, options) and self._is_stock):
+            return None
+        feeds, rows = self.sample.first_rows()
+        self._signature.emptied = {name: feeds[name].shape for name in self.sample.caches}
+        fact = task_setup.condense(self.model, self._y, self._signature.emptied, options, feeds)
+        if fact.dtype is None or fact.static_shape is None:
+            return None
+        return Prediction(self._y, fact.static_shape, fact.dtype.numpy(), rows)
+
+    def _try(self, proven: Prediction | None, source: Source) -> None:
+        """Fits the loss to what the model gives for the first rows. Unless proven, a run tells."""
         sample, signature, loss = self.sample, self._signature, self._loss
-        signature.prediction = y = predictor.trial(sample)
-        model = self.objective.spec.model
-        if isinstance(self.objective, NextToken) and not model.is_declared_causal:
-            _confirm_causal(predictor, sample)
+        is_suspect = isinstance(self.objective, NextToken)
+        is_suspect &= not self.objective.spec.model.is_declared_causal
+        if (y := proven) is None or is_suspect:
+            predictor, self._is_tried = self._predictor(), True
+            y = predictor.trial(sample)
+            if is_suspect:
+                _confirm_causal(predictor, sample)
+        signature.prediction = y
         if loss is None and y.shape:
             raise Error(f"{y.name!r} is no scalar, so it is no loss. Give --loss, or --grad.")
         if isinstance(loss, CrossEntropy):

@@ -1,8 +1,10 @@
 """From a model and the flags to an objective's spec, and from the objective back to the graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from acdc.ir import functions, names, opsets, walk
 from acdc.ir.build.builder import Builder
@@ -10,13 +12,17 @@ from acdc.ir.build.expr import Expr
 from acdc.ir.effects.table import is_training_batch_norm
 from acdc.ir.errors import Error, in_file, some
 from acdc.ir.interface import Interface
+from acdc.ir.shapes import Fact, remembering
+from acdc.ir.shapes.implied import for_feeds
 from acdc.passes.config.options import Options
 from acdc.passes.context import Context
 from acdc.passes.gradients.selection import Values, first_float_output
+from acdc.passes.optimize.simplify import tidy
 from acdc.passes.pipeline import Pass, Pipeline
 from acdc.passes.prepare.resize import resize
 from acdc.passes.prepare.specialize import batch_places, specialize
-from acdc.passes.training.caches import accept_empty_caches
+from acdc.passes.training.caches import accept_empty_caches, skip_empty_caches
+from acdc.passes.weights import stores
 from acdc.runtime.folders.description import Description
 from acdc.runtime.folders.export import Export
 from acdc.runtime.folders.sentences import Sentences
@@ -77,6 +83,30 @@ def judged(
     opsets.harmonize(model)
     names.settle(model)
     return model, walk.name(y.value)
+
+
+def condense(
+    model: ir.Model,
+    y: str,
+    caches: Mapping[str, tuple[int, ...]],
+    options: Options,
+    feeds: Mapping[str, NDArray[Any]],
+) -> Fact:
+    """Leaves what the prediction `y` needs, with these caches empty, and computes nothing twice.
+
+    Returns what is proven of `y` for inputs that have the shapes of `feeds`.
+    """
+    stores.gather(model, options.gradient.wrt)  # or equal weights in Constant nodes would merge
+    value = Values(model).target(y)
+    if not value.is_graph_output():
+        return Fact()
+    model.graph.outputs[:] = [value]
+    skip_empty_caches(model, caches)
+    with remembering(model):
+        tidy(model, Context(options))
+    opsets.harmonize(model)
+    names.settle(model)
+    return for_feeds(model, feeds)[value]
 
 
 def open_batch(model: ir.Model, size: int | None, replicas: int) -> list[str]:

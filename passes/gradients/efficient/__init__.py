@@ -13,9 +13,12 @@ from acdc.ir import edges, exporters, ops, schemas, walk
 from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder, scope_of
 from acdc.passes.config.options import Options
-from acdc.passes.gradients.efficient import attention, launches, norms, scores
+from acdc.passes.context import Context
+from acdc.passes.gradients.efficient import attention, launches, norms, products, scores
 from acdc.passes.gradients.path import Path
-from acdc.passes.optimize.patterns import Rewriter
+from acdc.passes.optimize.patterns import Pattern, Rewriter, is_pinned
+from acdc.passes.optimize.peepholes.idle import same_type
+from acdc.passes.optimize.peepholes.table import on_x
 from acdc.passes.policy.suitability import Demands, are_met
 
 _EMITTED = """
@@ -31,6 +34,9 @@ _EXPANSIONS = {
     schemas.ATTEND: attention.expanded,
     schemas.ROW_LOSSES: scores.expanded,
 }
+_IDLE_CAST = Pattern(*on_x(["Cast"]), same_type, shared=True)
+_FINISHED = "acdc.finished"
+_FUSIBLE = {"Conv", "ConvTranspose", "Erf", "MatMulInteger", "QuantizeLinear", "Tanh"}
 
 
 def suits(model: ir.Model, options: Options) -> bool:
@@ -55,7 +61,7 @@ def fuse(op: Builder, path: Path, pinned: Container[ir.Value]) -> bool:
             op.scope = scope_of(node)
             changed |= launches.rewrite_rotation(op, node, pinned)
     rewriter = Rewriter(op, lambda node: node.outputs[0] in pinned or edges.has_edges(node))
-    patterns = [*norms.PATTERNS, *[launches.SILU] * is_on_gpu]
+    patterns = [*norms.PATTERNS, _IDLE_CAST, *[launches.SILU] * is_on_gpu]
     changed |= rewriter.apply(patterns, [node for node in nodes if node.graph]) > 0
     if changed:
         op.model.opset_imports[schemas.ACDC] = 1
@@ -65,7 +71,25 @@ def fuse(op: Builder, path: Path, pinned: Container[ir.Value]) -> bool:
 def expand_fused_ops(op: Builder) -> None:
     for node in [node for node in op.model.graph if ops.key_of(node) in _EXPANSIONS]:
         op.scope = scope_of(node)
-        layer = walk.inputs(node)[1].producer() if ops.key_of(node) == schemas.ROW_LOSSES else None
         op.replace(node, *_EXPANSIONS[ops.key_of(node)](op, node))
-        if layer is not None:
-            scores.spare_transposed_copy(op, layer)
+
+
+def finish(op: Builder, context: Context) -> None:
+    """Does what onnxruntime's optimizer would, whose work on a language model takes seconds."""
+    effects, loss = context.effects(op.model), context.options.loss
+    rewriter = Rewriter(op, lambda node: is_pinned(node, effects))
+    rewriter.apply([*products.PATTERNS, _IDLE_CAST], op.model.graph)
+    op.model.meta[_FINISHED] = loss is not None and loss.predicts_next_token
+
+
+def needs_no_optimizer(model: ir.Model) -> bool:
+    """Whether `finish` has left nothing that onnxruntime would fuse or fold with any gain."""
+
+    def is_foldable(node: ir.Node) -> bool:
+        stored = [value.const_value for value in walk.inputs(node)]
+        is_kept = node.op_type in ("DequantizeLinear", "Shape") or None in stored
+        return not is_kept and any(x and x.size >= products.LARGE for x in stored)
+
+    return bool(model.meta.get(_FINISHED)) and not any(
+        node.op_type in _FUSIBLE or is_foldable(node) for node in model.graph
+    )

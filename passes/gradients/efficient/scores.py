@@ -1,4 +1,4 @@
-"""A frozen output layer and its cross-entropy, in blocks of the rows that have a label.
+"""An output layer and its cross-entropy, in blocks of the rows that have a label.
 
 A row's slope for the layer's input is known as soon as its scores are, so these are not kept.
 """
@@ -15,6 +15,7 @@ from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
 from acdc.ir.cloning import Substitution
 from acdc.ir.ops import key_of
+from acdc.ir.shapes import Fact, Size
 from acdc.passes.decompositions.rules.quantization import BlockedWeights
 from acdc.passes.gradients.efficient.chains import Chain
 from acdc.passes.gradients.path import Path
@@ -34,14 +35,11 @@ def fuse(op: Builder, logs: ir.Node, path: Path, pinned: Container[ir.Value]) ->
         return False
     x, weights, *others = map(op, walk.inputs(layer))
     is_large = isinstance(shape[-1], int) and shape[-1] >= MANY_CLASSES
-    is_frozen = not any(value.value in path for value in (weights, *others))
     is_matrix = key_of(layer) == _PACKED or len(weights.fact.shape or ()) == 2
     picking = chain.user(logs.outputs[0], "GatherElements")
     negation = picking and chain.user(picking.outputs[0], "Neg")
     choice = negation and chain.user(negation.outputs[0], "Where")
-    if not (
-        is_large and is_frozen and is_matrix and y.dtype == ir.DataType.FLOAT and picking and choice
-    ):
+    if not (is_large and is_matrix and y.dtype == ir.DataType.FLOAT and picking and choice):
         return False
     is_ignored, fill, _ = map(op, walk.inputs(choice))
     classes, rows = op(picking.inputs[1]), (*shape[:-1], 1)
@@ -52,13 +50,27 @@ def fuse(op: Builder, logs: ir.Node, path: Path, pinned: Container[ir.Value]) ->
         return False
     if not classes.fact.shape == is_ignored.fact.shape == rows:
         return False
-    op.replace(choice, op["acdc::RowLosses"](x, y, classes, is_ignored, outputs=2)[0])
+    trained = []
+    if any(value.value in path for value in (weights, *others)):
+        # The matrix's slope is summed over the rows, so they must all weigh the same.
+        total = chain.user(choice.outputs[0], "ReduceSum")
+        is_plain = key_of(layer) != _PACKED and weights.value not in pinned
+        if not (is_plain and total and op(total.outputs[0]).fact.shape == ()):
+            return False
+        if y.value.is_graph_output() or idioms.tuned_for(op) != "cpu":
+            return False
+        trained.append(_matrix(op, layer).weights)
+    found = op["acdc::RowLosses"](x, y, classes, is_ignored, *trained, outputs=2 + len(trained))
+    op.replace(choice, found[0])
     return True
 
 
 @vjp("acdc::RowLosses")
 def row_losses(op: Builder, g: list[Expr], y: Outputs, *inputs: Expr) -> Gradients:
-    return g[0] * y[1]
+    if len(g) == 2:
+        return g[0] * y[1]
+    of_any_row = op.ReduceSum(op.Slice(op.Reshape(g[0], [-1]), [0], [1]), keepdims=0)
+    return g[0] * y[1], None, None, None, of_any_row * y[2]
 
 
 class _Matrix(NamedTuple):
@@ -67,7 +79,7 @@ class _Matrix(NamedTuple):
 
 
 def expanded(op: Builder, node: ir.Node) -> list[Expr]:
-    x, y, classes, is_ignored = map(op, walk.inputs(node))
+    x, y, classes, is_ignored, *trained = map(op, walk.inputs(node))
     layer = y.value.producer()
     assert layer is not None
     matrix, is_flipped = _matrix(op, layer)
@@ -84,17 +96,23 @@ def expanded(op: Builder, node: ir.Node) -> list[Expr]:
         (scores := op(values[layer.outputs[0]])).value.shape = None
         return scores
 
-    def block(chosen: Expr) -> list[Expr]:
-        """The losses of these rows, and their slopes."""
+    def block(chosen: Expr, *so_far: Expr) -> list[Expr]:
+        """The losses of these rows, their slopes, and a trained matrix's slope with `so_far`."""
         scores, wanted = scores_of(chosen), op.Gather(classes, chosen)
         shares = op.Softmax(scores)
         # The share of the wanted class may round to zero, and the largest cannot.
         gap = op.ReduceMax(scores, [1]) - op.GatherElements(scores, wanted, axis=1)
-        own = op.Gather(matrix, op.Reshape(wanted, [-1]), axis=0 if is_flipped else 1)
-        slope = op.Gemm(shares, matrix, transB=not is_flipped) - (
-            own if is_flipped else op.Transpose(own)
+        losses = gap - op.Log(op.ReduceMax(shares, [1]))
+        if not so_far:  # this spares a copy of the shares
+            own = op.Gather(matrix, op.Reshape(wanted, [-1]), axis=0 if is_flipped else 1)
+            mean = op.Gemm(shares, matrix, transB=not is_flipped)
+            return [losses, mean - (own if is_flipped else op.Transpose(own))]
+        errors = op.ScatterElements(
+            shares, wanted, op.GatherElements(shares, wanted, axis=1) - 1, axis=1
         )
-        return [gap - op.Log(op.ReduceMax(shares, [1])), slope]
+        factors = [errors, op.Gather(inputs, chosen)][:: 1 if is_flipped else -1]
+        slope = op.Gemm(errors, matrix, transB=not is_flipped)
+        return [losses, slope, op.Gemm(*factors, *so_far, transA=1)]
 
     if idioms.tuned_for(op) == "cuda":
         count = op.Gather(op.Shape(counts), 0)  # onnxruntime would wait for a Size
@@ -105,18 +123,23 @@ def expanded(op: Builder, node: ir.Node) -> list[Expr]:
 
     def step(number: Expr, *done: Expr) -> list[Expr]:
         start = op.Reshape(number, [1]) * BLOCK
-        found = block(op.Slice(rows, start, start + BLOCK))
-        return [op.Concat(*pair, axis=0) for pair in zip(done, found, strict=True)]
+        found = block(op.Slice(rows, start, start + BLOCK), *done[2:])
+        return [*(op.Concat(done[n], found[n], axis=0) for n in (0, 1)), *found[2:]]
+
+    def open_rows(z: Expr, width: Size) -> Fact:
+        return replace(z.fact, shape=(op.shapes.symbols.fresh(), width), contents=None)
 
     # Each begins with a row of zeros, which the ignored rows take.
     zeros = [idioms.filled(op, [1, width], 0, x) for width in (1, idioms.extent(op, x, -1))]
-    growing = [
-        replace(z.fact, shape=(op.shapes.symbols.fresh(), z.shape[1]), contents=None) for z in zeros
-    ]
-    found = regions.repeat(op, (op.Size(rows) + (BLOCK - 1)) / BLOCK, step, zeros, growing)
+    growing, blocks = [open_rows(z, z.shape[1]) for z in zeros], (op.Size(rows) + BLOCK - 1) / BLOCK
+    if trained:  # its slope starts as a single zero, which the first block broadcasts
+        growing.append(open_rows(zeros[0], op.shapes.symbols.fresh()))
+        zeros, blocks = [*zeros, zeros[0]], op.Max(blocks, 1)
+    found = regions.repeat(op, blocks, step, zeros, growing)
     ones = idioms.cast(op, counts, idioms.INT64)
     places = idioms.reshape(op, op.CumSum(ones, 0) * ones, idioms.extents(op, x)[:-1])
-    return [op.Gather(table, places) for table in found]
+    for_rows = [op.Gather(table, places) for table in found[:2]]
+    return [*for_rows, *(idioms.reshape_like(op, slope, matrix) for slope in found[2:])]
 
 
 def _in_equal_blocks(op: Builder, block: Callable[[Expr], list[Expr]], count: Expr) -> list[Expr]:
@@ -128,18 +151,6 @@ def _in_equal_blocks(op: Builder, block: Callable[[Expr], list[Expr]], count: Ex
         results = block(op.Range(start, start + length, 1))
         found.append([op.Slice(one, done, [idioms.END]) for one in results])
     return [op.Concat(*column, axis=0) for column in zip(*found, strict=True)]
-
-
-def spare_transposed_copy(op: Builder, layer: ir.Node) -> None:
-    """For scores that stay an output, onnxruntime would keep a tied embedding twice."""
-    if key_of(layer) == _PACKED or not layer.outputs[0].is_graph_output():
-        return
-    x, (matrix, is_flipped) = op(layer.inputs[0]), _matrix(op, layer)
-    if is_flipped:
-        sizes = [*idioms.extents(op, x)[:-1], idioms.extent(op, matrix, 0)]
-        op.replace(
-            layer, idioms.reshape(op, op.Gemm(op.Flatten(x, axis=-1), matrix, transB=1), sizes)
-        )
 
 
 def _matrix(op: Builder, layer: ir.Node) -> _Matrix:
