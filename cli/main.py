@@ -13,11 +13,14 @@ from acdc.cli.rewrite import rewrite
 from acdc.cli.run import run
 from acdc.cli.show import show
 from acdc.cli.train import train
+from acdc.ir import process
 
 
 class _Commands(Command, click.Group):
     def main(self, *args: Any, **settings: Any) -> Any:
         """On Windows, click would turn the glob of `--wrt '*'` into the names of files."""
+        if not args and "args" not in settings:  # they come from the command line
+            process.claim()
         return super().main(*args, windows_expand_args=False, **settings)
 
 

@@ -40,6 +40,6 @@ class Export:
                 digest.update(source.SerializeToString())
                 continue
             with Path(source).open("rb") as file:
-                while block := file.read(1 << 20):
+                while block := file.read(1 << 24):
                     digest.update(block)
         return digest.hexdigest()

@@ -11,7 +11,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from acdc.ir import exporters
+from acdc.ir import exporters, process
 from acdc.ir.errors import Error
 from acdc.runtime.installing import install_command
 
@@ -67,11 +67,12 @@ class Request:
                 f"Give --processor a folder or a Hub name to take the {what} from.{hint}"
             )
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that PyTorch is missing
-        transformers = library("transformers")
-        with blamed(f"cannot load the {what} of {self.processor!r}"):
-            return getattr(transformers, kind).from_pretrained(
-                self.processor, trust_remote_code=False
-            )
+        with process.hiding("torch"):  # it would take two seconds and 300 MB, for nothing
+            transformers = library("transformers")
+            with blamed(f"cannot load the {what} of {self.processor!r}"):
+                return getattr(transformers, kind).from_pretrained(
+                    self.processor, trust_remote_code=False
+                )
 
 
 def _holds(folder: Path, files: Sequence[str]) -> bool:

@@ -5,6 +5,7 @@ Under MPI every rank runs this same loop. Rank 0 alone prints, and touches the f
 
 import math
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
@@ -61,7 +62,8 @@ def train(
         earlier = checkpoints.earlier_run(settings)
     if earlier := world.from_first(earlier):
         settings = checkpoints.with_defaults_of(earlier, settings)
-    with randomness.own_draws():
+    with randomness.own_draws(), ThreadPoolExecutor(1) as idle_core:
+        idle_core.submit(lambda: export.digest)
         task = Task(export, data, options, settings, engine, world)
         loaders = Loaders(task, validation, settings, world)
         programs = Programs(task, loaders, settings, engine, world)
