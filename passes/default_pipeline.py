@@ -52,13 +52,15 @@ _PASSES = (
     Pass(resource_serialization, serves=("state", "embed_state")),
     Pass(denylist),  # after the passes that may emit denied ops
     Pass(opset, serves=("opset",)),  # after the passes that may emit later ops
-    Pass(simplify, serves=("simplify",), cleans=True),  # emits allowed ops only
-    Pass(safeguards, essential=True, cleans=True),
-    Pass(declarations, essential=True, cleans=True),
+    # It emits allowed ops only.
+    Pass(simplify, serves=("simplify",), cleans=True, keeps_shapes=True),
+    Pass(safeguards, essential=True, cleans=True, keeps_shapes=True),
+    Pass(declarations, essential=True, cleans=True, keeps_shapes=True),
     Pass(split, serves=("split",), idles=True),
     Pass(stages, serves=("replicated",), idles=True),
-    Pass(control_dependencies, serves=("unordered",)),  # late, so that it sees the final effects
-    Pass(lower, essential=True),
+    # Late, so that it sees the final effects.
+    Pass(control_dependencies, serves=("unordered",), keeps_shapes=True),
+    Pass(lower, essential=True, keeps_shapes=True),
     Pass(check_opset, essential=True, edits=False),
     Pass(check_policy, essential=True, edits=False),  # lowering emits ops too
 )

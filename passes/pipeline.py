@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from acdc.ir import names, ops, opsets, origins, printer, verifier, walk
 from acdc.ir.errors import Error, did_you_mean, some
-from acdc.ir.shapes import forget, remembering
+from acdc.ir.shapes import forget, remembering, share_facts
 from acdc.ir.variables import Variables
 from acdc.passes.config.keys import flag
 from acdc.passes.context import Context
@@ -20,6 +20,9 @@ from acdc.passes.state.promotion import promote_variables
 
 PassFunction = Callable[[ir.Model, Context], object]
 Watcher = Callable[[str | None, ir.Model, Context], object]
+
+_MANY_NODES = 2000
+"""A larger graph is verified after a user's pass and at the end, and not after each pass."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Pass:
     """It says what is to be computed, where other passes say how."""
     prepares: bool = False
     """It makes the model that is trained, and so its work reaches the trained model."""
+    keeps_shapes: bool = False
+    """It changes the meaning of no value, so the next such pass need not infer shapes again."""
     edits: bool = True
     foreign: bool = False
     cleans: bool = False
@@ -94,18 +99,20 @@ class Pipeline:
     def _run_all(self, model: ir.Model, context: Context, dump_dir: Path | None) -> None:
         origins.adopt(model)
         self._watcher(None, model, context)
-        outline = _outline(model)
+        outline, is_verified = _outline(model), True
         for number, step in enumerate(self._passes, 1):
             start = time.perf_counter()
             if not step.idles or any(map(context.options.flag, step.serves)):
                 before = _wiring(model) if step.foreign else None
+                share_facts(model, step.keeps_shapes)
                 _run(step, model, context)
                 if step.foreign or step.changes_semantics:
                     forget(model)
                 is_suspect = step.foreign or step.name == "normalize"
                 found = _outline(model) if step.edits else outline
                 if is_suspect or found != outline:
-                    _tidy(step, model)
+                    is_verified = is_suspect or len(found) < _MANY_NODES
+                    _tidy(step, model, is_verified)
                     if step.foreign and _wiring(model) != before:
                         self._clean_up_after(number, model, context)
                     # What tidying replaces shows as one more change, which does no harm.
@@ -114,6 +121,8 @@ class Pipeline:
                 _dump(model, context, dump_dir / f"{number:02}-{step.name}.txt")
             context.report.seconds[step.name] = time.perf_counter() - start
             self._watcher(step.name, model, context)
+        if not is_verified:
+            verifier.verify(model)
 
     def _clean_up_after(self, number: int, model: ir.Model, context: Context) -> None:
         """The passes that clean up run again, if they came too early for a user's pass."""
@@ -175,9 +184,10 @@ def _wiring(model: ir.Model) -> list[object]:
     return [*((node, node.op_type, *node.inputs) for node in nodes), *model.graph.outputs]
 
 
-def _tidy(step: Pass, model: ir.Model) -> None:
+def _tidy(step: Pass, model: ir.Model, verifies: bool = True) -> None:
     try:
-        verifier.verify(model)
+        if verifies:
+            verifier.verify(model)
         opsets.harmonize(model)
         names.settle(model)
         origins.credit(walk.nodes(model.graph), step.name)

@@ -49,6 +49,11 @@ def enter(symbols: Symbols, node: ir.Node, facts: Facts, suppose: Suppose) -> No
         ir.TensorType(ir.DataType.BOOL), _rank_of_counter(condition) if is_kept else None
     )
     retracted: set[Size] = set()
+    for port in loop.carried:  # what starts empty is there to grow, so that guess is not tried
+        if (shape := guess[port.entering].shape) and len(shape) > 1 and 0 in shape:
+            grown = tuple(size or symbols.fresh() for size in shape)
+            guess[port.entering] = Fact(guess[port.entering].type, grown)
+            retracted |= set(grown) - set(shape)
     while True:
         inner = suppose(guess)
         failed = [

@@ -25,6 +25,8 @@ _PLAIN = {ir.AttributeType[kind] for kind in ("INT", "INTS", "FLOAT", "FLOATS", 
 class Memory:
     def __init__(self) -> None:
         self.symbols = Symbols()
+        self.shared: dict[ir.Value, Fact] | None = None
+        """While passes change the meaning of no value, the facts that all `Shapes` work on."""
         self._facts: dict[Hashable, Fact] = {}
         self._canonical: set[Fact] = set()
         self._answers: dict[Hashable, list[Fact]] = {}
@@ -108,6 +110,12 @@ def forget(model: ir.Model) -> None:
     """Clears the cache, after an edit that may let the model run on other inputs than before."""
     if _KEY in model.meta:
         model.meta[_KEY] = model, Memory()
+
+
+def share_facts(model: ir.Model, is_shared: bool) -> None:
+    """Lets each new `Shapes` start from what the last one proved, or from nothing again."""
+    memory = memory_of(model)
+    memory.shared = (memory.shared or {}) if is_shared else None
 
 
 @contextmanager

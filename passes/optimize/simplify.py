@@ -8,6 +8,7 @@ import onnx_ir as ir
 from acdc.ir import edits, interface, walk
 from acdc.ir.build.builder import Builder
 from acdc.ir.effects.dead_code import remove_dead_code
+from acdc.ir.shapes import share_facts
 from acdc.ir.variables import is_identity
 from acdc.passes.context import Context
 from acdc.passes.optimize import constants, peepholes
@@ -33,6 +34,7 @@ def simplify(model: ir.Model, context: Context) -> None:
 def optimize(model: ir.Model, context: Context) -> bool:
     """Optimizes to a fixed point, adding no denied node. Returns whether the model changed."""
     size = _size(model)
+    share_facts(model, False)  # each round may prove more than the last
     changed = constants.lift(model, context.effects(model), finds_weights=True)
     for _ in range(_ROUNDS):
         if not _round(model, context):

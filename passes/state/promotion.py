@@ -18,7 +18,7 @@ from acdc.ir.schemas import ACDC
 from acdc.ir.shapes import Size
 from acdc.ir.variables import Variables, is_identity, is_state_op, is_write
 
-_PROMOTED = "acdc.promoted"
+_PROMOTED, _FITS = "acdc.promoted", "acdc.fits"
 
 Values = dict[ir.Value, ir.Value]
 """From each variable to what it holds at some point of the program."""
@@ -33,6 +33,11 @@ def promote_variables(model: ir.Model) -> None:
         variables = Variables(model)
     if variables.all:
         _Promotion(model, variables).run()
+
+
+def note_fit(value: ir.Value) -> None:
+    """Vouches that a value has the type and shape of the variable that it is assigned to."""
+    value.meta[_FITS] = True
 
 
 def lift_variable(graph: ir.Graph, variable: ir.Value, final: ir.Value) -> None:
@@ -129,6 +134,9 @@ class _Promotion:
         elif not operands:
             op.replace(node, op.Identity(current))
         else:
+            if operands[0].value.meta.get(_FITS):
+                op.shapes.assume(operands[0].value, op.shapes[variable])
+                operands[0] = op(operands[0].value)
             check_write(node, op(variable), operands)
             # A variable keeps its rank, also where that of a value written to it is not proven.
             held = op.shapes[self._start[variable]]

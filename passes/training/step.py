@@ -21,6 +21,7 @@ from acdc.passes.context import Context
 from acdc.passes.gradients import efficient
 from acdc.passes.gradients.precision import next_scale
 from acdc.passes.policy.suitability import Demands, are_met
+from acdc.passes.state import promotion
 from acdc.passes.training import optimizers
 from acdc.passes.training.standard_ops import lower_optimizer_ops
 from acdc.passes.weights import naming
@@ -59,6 +60,8 @@ class _Step:
         ]
         self._factors = self._rate_factors()
         self._op = Builder(model)
+        for weight, gradient in gradients.items():  # which spares inferring the whole graph again
+            self._op.shapes.assume(gradient, self._op.shapes[weight])
 
     def build(self) -> None:
         op, steps = self._op, self._options.update.accumulate
@@ -129,6 +132,7 @@ class _Step:
 
     def _assign(self, variable: ir.Value, value: Expr) -> Expr:
         self._op["acdc::Assign"](variable, value, outputs=0)
+        promotion.note_fit(value.value)
         return value
 
     def _update(self, lr: Expr, gradients: Sequence[Expr]) -> Expr:

@@ -12,25 +12,38 @@ LARGE = 1 << 14
 """The elements from which a copy costs more than the nodes that avoid it."""
 
 
-def _flipped(op: Builder, x: Expr) -> Expr:
-    return op.Transpose(x, perm=[1, 0])
-
-
-def _with_flipped_weight(op: Builder, x: Expr, w: Expr) -> Expr | None:
-    sizes = w.fact.static_shape
+def _with_flipped_weight(op: Builder, x: Expr, w: Expr, *, perm: Any) -> Expr | None:
+    sizes = w.fact.static_shape if _flips(w, perm) else None
     if not (w.value.is_initializer() and sizes and math.prod(sizes) >= LARGE and x.fact.shape):
         return None
     product = op.Gemm(op.Flatten(x, axis=-1), w, transB=1)
     return idioms.reshape(op, product, [*idioms.extents(op, x)[:-1], sizes[0]])
 
 
-def _flipped_product(op: Builder, a: Expr, b: Expr, **settings: Any) -> Expr:
-    flips = {"transA": not settings.get("transB"), "transB": not settings.get("transA")}
-    return op.Gemm(b, a, **settings | flips)
+def _flipped_twice(op: Builder, x: Expr, *, p: Any, q: Any) -> Expr | None:
+    return x if _flips(x, p) and _flips(x, q) else None
+
+
+def _flipped_product(op: Builder, a: Expr, b: Expr, *, perm: Any, **gemm: Any) -> Expr | None:
+    flips = {"transA": int(not gemm.get("transB")), "transB": int(not gemm.get("transA"))}
+    return op.Gemm(b, a, **gemm | flips) if _flips(a, perm) else None
+
+
+def _flips(x: Expr, perm: Any) -> bool:
+    return len(x.fact.shape or ()) == 2 and (perm is None or list(perm) == [1, 0])
 
 
 PATTERNS = [
-    Pattern(lambda op, x: _flipped(op, _flipped(op, x)), lambda op, x: x, shared=True),
-    Pattern(lambda op, x, w: x @ _flipped(op, w), _with_flipped_weight, shared=True),
-    Pattern(lambda op, a, b, **gemm: _flipped(op, op.Gemm(a, b, **gemm)), _flipped_product),
+    Pattern(
+        lambda op, x, *, p, q: op.Transpose(op.Transpose(x, perm=p), perm=q),
+        _flipped_twice,
+        shared=True,
+    ),
+    Pattern(
+        lambda op, x, w, *, perm: x @ op.Transpose(w, perm=perm), _with_flipped_weight, shared=True
+    ),
+    Pattern(
+        lambda op, a, b, *, perm, **gemm: op.Transpose(op.Gemm(a, b, **gemm), perm=perm),
+        _flipped_product,
+    ),
 ]
