@@ -16,7 +16,6 @@ from acdc.passes.default_pipeline import default_pipeline
 from acdc.passes.permissions import compile_or_advise
 from acdc.passes.pipeline import Pipeline
 from acdc.passes.result import Result, compile_model
-from acdc.runtime import calibration
 from acdc.runtime.engine import Engine
 from acdc.runtime.fitting import runners, search
 from acdc.runtime.fitting.chain import Chain
@@ -24,6 +23,7 @@ from acdc.runtime.fitting.trials import Trials
 from acdc.runtime.folders.export import Export
 from acdc.runtime.folders.shares import shares
 from acdc.runtime.judge.real_data import RealData
+from acdc.runtime.quantization.products import chosen_products
 from acdc.runtime.training.prepared import Prepared
 from acdc.runtime.verification import guesses, rows
 from acdc.runtime.verification import verify as verifying
@@ -101,7 +101,7 @@ class Rewriting:
         if options.gradient.precision == "int8":
             with in_file(path_of(model)):
                 compile = partial(compile_model, model, pipeline=pipeline)
-                options, narrowing = calibration.calibrated(compile, options, inputs, engine)
+                options, narrowing = chosen_products(compile, options, inputs, engine)
             gc.collect()  # graphs are cycles, and these hold all weights
         if self.on is not None or self.runner is not None:
             other = runners.chosen(self.on, self.runner, self.python, self.chip)

@@ -18,6 +18,7 @@ from acdc.ir.control_flow import is_if, is_loop
 from acdc.ir.effects import hard_dependencies
 from acdc.ir.marks import Role
 from acdc.ir.shapes import Shapes
+from acdc.ir.variables import before_identities
 
 WORTH_BYTES = 64 * 1024
 """A smaller variable is cheap to copy, and so is left untouched by a step that fails."""
@@ -44,8 +45,9 @@ def overwrites(model: ir.Model) -> dict[ir.Value, Overwrite]:
     analysis, readers = _Analysis(model), {}
     for variable, following in pairs:
         if _is_numeric(variable) and following.dtype == variable.dtype:
-            found = analysis.readers({variable: True}, following, model.graph)
-            readers |= {} if found is None else {variable: (following.producer(), found)}
+            result = before_identities(following)  # an optimizer may drop those copies
+            found = analysis.readers({variable: True}, result, model.graph)
+            readers |= {} if found is None else {variable: (result.producer(), found)}
     order = _Order(model.graph, (node for _, found in readers.values() for node in found))
     return {
         variable: Overwrite(writer, order.missing(found, writer))
@@ -122,13 +124,13 @@ class _Analysis:
         if condition in views or marks.ungated(condition) not in self._run_time:
             return False  # an optimizer could put a branch's nodes in the place of the If
         for branch in walk.bodies(holder):
-            end = branch.outputs[holder.outputs.index(following)]
-            writer = end.producer()
-            if writer is None or not self._keeps_shape(variable, end):
+            end = before_identities(branch.outputs[holder.outputs.index(following)])
+            if not self._keeps_shape(variable, end):
                 return False
-            is_kept = (writer.op_type, *writer.inputs) == ("Identity", variable)
-            if is_kept or not any(self._users(view, branch) for view in views):
+            if end is variable or not any(self._users(view, branch) for view in views):
                 continue
+            if (writer := end.producer()) is None or writer.graph is not branch:
+                return False
             if (inner := self.readers(views, end, branch)) is None:
                 return False
             if self._paths(branch).unordered(inner, writer):

@@ -76,7 +76,7 @@ class Options(PolicyKeys):
         return replace(self, **flags)
 
     def without_update(self) -> Self:
-        return self.with_flags(update=Update(), precision="float32", narrow_products=frozenset())
+        return self.with_flags(update=Update(), precision="float32", narrow_products=None)
 
     def policy(self) -> "Options":
         """Only the options that constrain a result, for rewriting a piece of one."""

@@ -1,7 +1,7 @@
 """The options that say what is differentiated and trained, as small values of their own."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Protocol
 
@@ -35,8 +35,10 @@ class Gradient:
     split: bool = False
     recompute: bool = field(default=False, metadata=TUNING)
     precision: str = "float32"
-    narrow_products: frozenset[tuple[str, bool]] = field(default=frozenset(), metadata=DERIVED)
-    """The products that run in int8: each weight's name, and whether it is transposed there."""
+    narrow_products: Mapping[Any, Sequence[Any]] | None = field(
+        default=None, metadata=DERIVED, compare=False, repr=False
+    )
+    """For `--precision int8`: the codes and steps of each product that was chosen."""
     resumed: frozenset[str] | None = field(default=None, metadata=DERIVED)
     """The variables of the checkpoint from which a run goes on."""
 

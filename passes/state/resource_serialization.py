@@ -38,6 +38,8 @@ def resource_serialization(model: ir.Model, context: Context) -> None:
         )
         carried[variable] = following
     edits.remove(writes)
+    if not any(node.domain == ACDC for node in walk.nodes(graph)):
+        model.opset_imports.pop(ACDC, None)  # which tells later passes that there is no variable
     pairs = {walk.name(variable): walk.name(following) for variable, following in carried.items()}
     interface.extend_table(model, "state", pairs)
     context.report.state = pairs

@@ -6,7 +6,7 @@ language model's few huge features over their neighbours, so that these do not r
 """
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from acdc.ir import names, walk
 from acdc.ir.build import idioms
-from acdc.ir.build.builder import Builder, scope_of
+from acdc.ir.build.builder import Builder, replacing_many, scope_of
 from acdc.ir.build.expr import Expr
 from acdc.ir.ops import key_of
 from acdc.passes.context import Context
@@ -36,8 +36,14 @@ class Use(NamedTuple):
     is_transposed: bool
 
 
+class Codes(NamedTuple):
+    codes: NDArray[Any]
+    steps: NDArray[Any]
+    """The scale of each column."""
+
+
 def eight_bits(model: ir.Model, context: Context) -> None:
-    narrow(model, context.options.gradient.narrow_products)
+    narrow(model, context.options.gradient.narrow_products or {})
     context.is_edited = True
 
 
@@ -56,30 +62,29 @@ def products(model: ir.Model) -> Iterator[tuple[ir.Node, Use]]:
             yield node, Use(walk.name(weight), bool(walk.attribute(node, "transB", 0)))
 
 
-def error(model: ir.Model, use: Use, x: NDArray[Any]) -> float:
-    """How far off the product would be for these rows, as a share of its size."""
+def coded(model: ir.Model, use: Use, x: NDArray[Any]) -> tuple[Codes, float]:
+    """The matrix in integers, and the relative error of its product with these rows."""
     matrix, rows = _matrix(model, use), _turned(x.reshape(-1, x.shape[-1]))
     (a, a_steps), (b, b_steps) = _coded(rows, 1, _ROW_STEPS), _coded(matrix, 0, _COLUMN_STEPS)
     exact = rows @ matrix
     # Row by row, since the first token of a text can be a thousand times the others.
-    norms = (np.linalg.norm(y, axis=1) for y in ((a * a_steps) @ (b * b_steps) - exact, exact))
+    norms = (np.linalg.norm(y, axis=1) for y in (a @ b * a_steps * b_steps - exact, exact))
     shares = next(norms) / np.maximum(next(norms), _TINY)
-    return float(np.sqrt(np.mean(shares**2)))
+    return Codes(b.astype(np.int8, order="C"), b_steps.ravel()), float(np.sqrt(np.mean(shares**2)))
 
 
-def narrow(model: ir.Model, chosen: Collection[tuple[str, bool]]) -> None:
+def narrow(model: ir.Model, chosen: Mapping[Any, Sequence[NDArray[Any]]]) -> None:
+    """Computes the chosen products in integers, with the codes and steps that are given."""
     op, stored = Builder(model), {}
     namer = names.Namer(value.name for value in walk.values(model.graph))
-    for node, use in [found for found in products(model) if found[1] in chosen]:
-        op.scope = f"{scope_of(node)}/int8"
-        if use not in stored:
-            codes, steps = _coded(_matrix(model, use), 0, _COLUMN_STEPS)
-            parts = {"codes": codes.astype(np.int8, order="C"), "steps": steps.ravel()}
-            stored[use] = [
-                _store(op, namer.fresh(f"{use.weight}/{n}"), x) for n, x in parts.items()
-            ]
-        x, _, *bias = map(op, walk.inputs(node))
-        op.replace(node, sum(bias, _product(op, x, *stored[use])))
+    with replacing_many(op):
+        for node, use in [found for found in products(model) if found[1] in chosen]:
+            op.scope = f"{scope_of(node)}/int8"
+            if use not in stored:
+                parts = zip(Codes._fields, chosen[use], strict=True)
+                stored[use] = [_store(op, namer.fresh(f"{use.weight}/{n}"), x) for n, x in parts]
+            x, _, *bias = map(op, walk.inputs(node))
+            op.replace(node, sum(bias, _product(op, x, *stored[use])))
     initializers = model.graph.initializers
     for name in {use.weight for use in stored}:
         if not walk.is_used(initializers[name]):

@@ -57,20 +57,30 @@ def measure(
         if not slopes:
             continue
         step = _backward(giving(model, [*metric.names, *reads]), slopes, metric, count)
-        gradients, made = step.report.gradients, {value.name for value in step.model.graph.outputs}
-        session = replace(engine, trains=True).open(step.model)
-        wanted = list(dict.fromkeys([*(x for x in reads if x in made), *gradients.values()]))
-        for batch in batches:
-            with failures("the gradients could not be measured"):
-                values = {
-                    **batch,
-                    **dict(zip(wanted, session.run(wanted, dict(batch)), strict=True)),
-                }
-            found = {name: values[output] for name, output in gradients.items()}
-            reached = (one for one in observers if not found.keys().isdisjoint(one.slopes))
-            in_parallel(methodcaller("add", values, found), reached)
-            del values, found
-            advance()
+        observe(step.model, step.report.gradients, batches, observers, engine, advance)
+
+
+def observe(
+    step: ir.Model,
+    gradients: Mapping[str, str],
+    batches: Sequence[Batch],
+    observers: Sequence[Observer],
+    engine: Engine,
+    advance: Callable[[], object] = lambda: None,
+) -> None:
+    """Runs a backward pass on each batch, and shows each observer the values that it asks for."""
+    made = {value.name for value in step.graph.outputs}
+    reads = (name for one in observers for name in one.reads if name in made)
+    wanted = list(dict.fromkeys([*reads, *gradients.values()]))
+    session = replace(engine, trains=True).open(step)
+    for batch in batches:
+        with failures("the gradients could not be measured"):
+            values = {**batch, **dict(zip(wanted, session.run(wanted, dict(batch)), strict=True))}
+        found = {name: values[output] for name, output in gradients.items()}
+        reached = (one for one in observers if not found.keys().isdisjoint(one.slopes))
+        in_parallel(methodcaller("add", values, found), reached)
+        del values, found
+        advance()
 
 
 def with_loss(op: Builder, terms: Sequence[Expr]) -> None:

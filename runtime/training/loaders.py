@@ -25,7 +25,7 @@ class Loaders:
         source, sample, loss = task.training, task.sample, task.options.loss
         self._sample, self._size = sample, self._batch_size(task, sample.fixed_batch, world)
         is_language = loss is not None and loss.predicts_next_token
-        self._replicas = world.size if is_language and not sample.fixed_batch else None
+        self._ranks, self._counts_tokens = world.size, is_language and not sample.fixed_batch
         if isinstance(loss, Loss) and loss.compares_rows and world.size > 1:
             self.warnings.append(
                 "Each replica compares only the rows of its own slice, so the loss is lower than "
@@ -76,6 +76,15 @@ class Loaders:
         data = self.training.data if isinstance(self.training, Drawn) else self._sample
         return data.batch(np.arange(data.fixed_batch or 2) % data.rows, training=False)
 
+    def largest_batch(self) -> Arrays:
+        """One replica's share of a batch of the longest rows, or else an iterable's first batch."""
+        if not isinstance(self.training, Drawn):
+            return self._sample.batch(np.arange(self._sample.rows), training=False)
+        data, rows = self.training.data, self.training.rows
+        longest = rows[0 if data.lengths is None else data.lengths[rows].argmax()]
+        count = data.fixed_batch or -(-min(self._size, len(rows)) // self._ranks)
+        return data.batch(np.full(count, longest), training=False)
+
     def _batch_size(self, task: Task, fixed: int | None, world: World) -> int:
         whole = fixed and fixed * world.size
         if whole and self._settings.batch_size not in (None, whole):
@@ -104,10 +113,10 @@ class Loaders:
 
     def _judged(self, source: Rows, rows: NDArray[Any]) -> Drawn:
         """The batches for validation. A language model's scores take memory for each token."""
-        if self._replicas is None:
+        if not self._counts_tokens:
             return Drawn(source, rows, self._size, None)
         longest = _TOKENS_JUDGED if source.lengths is None else source.lengths[rows].max()
-        return Drawn(source, rows, self._replicas * max(_TOKENS_JUDGED // longest, 1), None)
+        return Drawn(source, rows, self._ranks * max(_TOKENS_JUDGED // longest, 1), None)
 
     def _count_updates(self, accumulate: int) -> int:
         if self.steps is None:

@@ -13,10 +13,9 @@ from itertools import islice
 import numpy as np
 
 from acdc.ir.errors import Error, NoBetterError, RunError, in_file
-from acdc.ir.files import load, paging, splice
+from acdc.ir.files import load, paging
 from acdc.ir.files.atomic import remove_leftovers
 from acdc.passes.config.options import Options
-from acdc.passes.result import initial_state
 from acdc.passes.training.optimizers import is_bookkeeping
 from acdc.runtime.engine import Engine
 from acdc.runtime.folders.export import Export
@@ -95,7 +94,6 @@ class _Run:
             writer.check_step(programs.task.prepared, programs.variables, self._history)
         randomness.seed_draws(self._settings.seed, len(self._history.losses), world.rank)
         engine, self._report = programs.engine, step.report
-        splice.page_out(initial_state(step).values(), self._checkpoints.path.parent)
         kind = partial(ReplicaSession, world=world) if world.size > 1 else Session
         self._session = kind(
             step, provider=engine.provider, threads=engine.threads, custom_ops=engine.custom_ops

@@ -11,6 +11,7 @@ from acdc.passes.training.losses import Loss
 from acdc.runtime.objectives import embeddings
 from acdc.runtime.objectives.objective import Objective
 from acdc.runtime.readers import Examples
+from acdc.runtime.training.memory import Estimate
 from acdc.runtime.training.prepared import Prepared
 
 _LONGEST_RUN, _LONGEST_EXAMPLE, _SEQUENCES, _CLASSES = 240, 900, 3, 12
@@ -32,6 +33,7 @@ class Plan:
     """The first row. What the loss counts stands in double brackets."""
     provider: str | None = None
     """What a run beside the CPU has shown of a GPU."""
+    memory: Estimate | None = None
 
     def lines(self) -> dict[str, str]:
         used = ", ".join(role if role == n else f"{role}={n}" for role, n in self.columns.items())
@@ -45,6 +47,7 @@ class Plan:
             "Trained": self.trained,
             "Rate": f"{self.rate:g}"
             + (f", where acdc would take {usual:g}" if (usual := self.usual_rate) else ""),
+            "Memory": self.memory and str(self.memory),
             "Example": self.example,
             "Provider": self.provider,
         }

@@ -7,17 +7,18 @@ import numpy as np
 
 from acdc.ir import walk
 from acdc.ir.errors import Error, in_file, some
+from acdc.ir.files import splice
 from acdc.passes.config.options import Options
 from acdc.passes.config.parts import Gradient, flags_of
 from acdc.passes.gradients.precision import LOSS_SCALE
 from acdc.passes.result import Result, initial_state, stages_of
 from acdc.passes.training import optimizers
 from acdc.runtime import feeds
-from acdc.runtime.calibration import calibrated
 from acdc.runtime.engine import Engine
+from acdc.runtime.quantization.products import chosen_products
 from acdc.runtime.readers import Examples
 from acdc.runtime.replicas.world import World
-from acdc.runtime.training import features, plan, randomness
+from acdc.runtime.training import features, memory, plan, randomness
 from acdc.runtime.training.checkpoints import Checkpoints
 from acdc.runtime.training.evaluation import Evaluator
 from acdc.runtime.training.history import History
@@ -94,7 +95,7 @@ class Programs:
 
         if options.gradient.precision == "int8":
             with in_file(prepared.export.path):
-                measured = calibrated(compile, options, self.loaders.first_rows(), self.engine)
+                measured = chosen_products(compile, options, self.loaders.first_rows(), self.engine)
             options, history.narrowing = measured
         elif self.settings.schedule.epochs > self._world.size:  # each rank runs them on all rows
             shown = self.settings.progress and self._world.rank == 0
@@ -115,7 +116,12 @@ class Programs:
         initial = initial_state(step)
         sizes = {name: initial[name].size for name in history.trained}
         history.parameters, history.plan = sum(sizes.values()), self._plan(sizes)
-        if self.engine.provider != "cpu" and not self.settings.trust_provider:
+        splice.page_out(initial.values(), self.settings.files.checkpoint_file.parent)
+        if self.engine.provider == "cpu":
+            update, largest = options.update, self.loaders.largest_batch()
+            keeps = update.clip_norm is not None or update.accumulate > 1 or update.replicated
+            history.plan.memory = memory.estimate(step, self.loss, largest, keeps)
+        elif not self.settings.trust_provider:
             history.plan.provider = self._check_provider(options)
         return step
 

@@ -5,12 +5,14 @@ import onnxruntime as ort
 import pytest
 
 import acdc
-from acdc.ir import interface
-from acdc.ir.effects.in_place import InPlace
+from acdc.ir.effects.in_place import safe_variables
 
 COUNTER = """g (float x) => (float y) <float v = {1}, float zero = {0}> {
     y = acdc.AssignAdd(v, x)  ok = Greater(x, zero)  = acdc.Assert<message = "positive">(ok) }"""
 ROWS = 256
+HALF = "c = Constant<value = float {0.5}>()"
+IF = """k = If(ok) <then_branch = a () => (k1) {{ {} k1 = Identity(i) }},
+    else_branch = b () => (k2) {{ k2 = Identity(i) }}>"""
 
 
 def counter():
@@ -92,18 +94,32 @@ def test_a_step_that_fails_in_place_says_so_and_refuses_to_go_on():
         ("t = Transpose(v)  = acdc.ScatterUpdate(v, i, x)  y = MatMul(x, t)", False),
         ("t = Transpose(v)  = acdc.AssignAdd(v, t)  y = Gather(v, i)", False),
         ("p = MatMul(v, v)  = acdc.AssignAdd(v, p)  y = Gather(v, i)", False),
+        (f"{HALF} p = Mul(v, c)  s = Add(p, x)  = acdc.Assign(v, s)  y = Gather(v, i)", True),
+        ("p = Mul(v, x)  t = Transpose(p)  = acdc.AssignAdd(v, t)  y = Gather(v, i)", True),
+        (
+            f"{HALF} t = Transpose(v)  p = Mul(t, c)  = acdc.AssignAdd(v, p)  y = Gather(v, i)",
+            False,
+        ),
+        (
+            f"{HALF} m = MatMul(v, v)  p = Mul(m, c)  = acdc.AssignAdd(v, p)  y = Gather(v, i)",
+            False,
+        ),
+        ("y = MatMul(x, v)  = acdc.AssignAdd(v, x)", False),
+        (f"{IF.format('= acdc.AssignAdd(v, x)')}  y = Gather(v, i)", True),
+        (f"{IF.format('t = Transpose(v) = acdc.AssignAdd(v, t)')}  y = Gather(v, i)", False),
+        (f"{IF.format('t = MatMul(v, v) = acdc.AssignAdd(v, t)')}  y = Gather(v, i)", False),
     ],
 )
 def test_state_is_updated_in_place_only_where_that_gives_the_same_numbers(body, in_place):
     result = with_table(body)
-    assert InPlace(result.model).is_safe(*interface.state_pairs(result.model)[0]) == in_place
+    assert ("v" in safe_variables(result.model)) == in_place
     assert acdc.rewrite(result.to_proto()).to_proto() == result.to_proto()
     session, state, steps = acdc.Session(result), kit.run(result.init_proto()), []
     for row in (3, 3, 4):
         feeds = {
             "i": np.array([row]),
             "x": np.full((1, ROWS), row, np.float32),
-            "ok": np.array(True),
+            "ok": np.array(row == 3),
         }
         plain = kit.run(result, **feeds, **state)
         state = {"v": plain["v.next"]}

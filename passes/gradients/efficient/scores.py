@@ -54,12 +54,13 @@ def fuse(op: Builder, logs: ir.Node, path: Path, pinned: Container[ir.Value]) ->
     if any(value.value in path for value in (weights, *others)):
         # The matrix's slope is summed over the rows, so they must all weigh the same.
         total = chain.user(choice.outputs[0], "ReduceSum")
-        is_plain = key_of(layer) != _PACKED and weights.value not in pinned
-        if not (is_plain and total and op(total.outputs[0]).fact.shape == ()):
+        if key_of(layer) == _PACKED or not total or op(total.outputs[0]).fact.shape != ():
             return False
-        if y.value.is_graph_output() or idioms.tuned_for(op) != "cpu":
+        matrix, is_flipped = _matrix(op, layer)
+        is_seen = y.value.is_graph_output() or (is_flipped and weights.value in pinned)
+        if is_seen or idioms.tuned_for(op) != "cpu":
             return False
-        trained.append(_matrix(op, layer).weights)
+        trained.append(matrix)
     found = op["acdc::RowLosses"](x, y, classes, is_ignored, *trained, outputs=2 + len(trained))
     op.replace(choice, found[0])
     return True

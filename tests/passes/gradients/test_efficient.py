@@ -163,12 +163,19 @@ def test_a_value_inside_the_attention_can_be_named(flags):
     agree(model, [feeds], loops, loss="cross-entropy", shift=True, **{"wrt": "k"} | flags)
 
 
-def test_a_trained_output_layer_keeps_its_plain_form():
-    model = kit.parse("g (float[B, T, 4] x) => (float[B, T, 40] y) { y = MatMul(x, w) }")
-    result = acdc.rewrite(
-        with_weights(model, w=(4, 40)), grad="y", loss="cross-entropy", shift=True
-    )
-    assert "Loop" not in kit.op_types(result)
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_trained_output_layer_runs_in_blocks_if_all_rows_weigh_the_same(tied):
+    body = "t = Transpose(w) y = MatMul(x, t)" if tied else "y = MatMul(x, w)"
+    model = kit.parse(f"g (float[B, T, 4] x) => (float[B, T, 40] y) {{ {body} }}")
+    model = with_weights(model, w=(40, 4) if tied else (4, 40))
+    labels = RANDOM.integers(0, 40, (2, 7))
+    targets = [labels, np.where(labels % 3, labels, -100), labels * 0 - 100]
+    feeds = [{"x": draw(2, 7, 4) * size, "target": t} for t in targets for size in (1, 30)]
+    flags = {"loss": "cross-entropy", "shift": True, "wrt": ["x", "w"]}
+    agree(model, feeds, 1, outputs="loss", **flags)
+    agree(model, feeds[:1], 0, **flags)
+    weighed = [feeds[0] | {"sample_weight": np.float32([1, 3])}]
+    agree(model, weighed, 0, outputs="loss", sample_weights=True, **flags)
 
 
 def deep(width=128):

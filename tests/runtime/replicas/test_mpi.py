@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -113,7 +114,8 @@ def test_a_failure_ends_the_job_with_one_error(ranks, fault, message):
     job = launch(ranks, "-c", FAILING.format(fault))
     assert message in job.stderr
     assert job.stderr.count("error:") + job.stderr.count("Traceback") == 1, job.stderr
-    assert job.returncode == 2
+    # After an abort, MPICH's launcher may report the signal with which it ended another rank.
+    assert job.returncode in ((2, signal.SIGKILL) if "MPI_Abort" in job.stderr else (2,))
 
 
 def test_one_replicas_wrong_flag_ends_the_job():
