@@ -37,6 +37,7 @@ from acdc.runtime.training.watchers import Watchers
 from acdc.runtime.training.writer import ResultWriter
 
 _CHECKPOINT_SECONDS = 600
+_SECONDS_FOR_A_GIGABYTE, _QUICK_BYTES = 60, 1 << 28
 
 
 def train(
@@ -201,7 +202,7 @@ class _Run:
         is_whole, mean = not self._is_stopped, float(np.average(losses[first:], weights=sizes))
         self._end_epoch(Epoch(epoch + 1, len(losses), mean, *self._validate()[:2]), display)
         is_last = epoch + 1 == schedule.epochs or self._is_out_of_patience()
-        if is_whole and (is_named or not is_last):
+        if is_whole and (is_named or (not is_last and self._is_worth_saving())):
             self._save(is_finished=is_last)
 
     def _end_epoch(self, epoch: Epoch, display: Display) -> None:
@@ -290,6 +291,12 @@ class _Run:
         if every := self._settings.checkpoint_every:
             return len(self._history.losses) % every == 0
         return self._world.rank == 0 and time.monotonic() - self._clock > _CHECKPOINT_SECONDS
+
+    def _is_worth_saving(self) -> bool:
+        """Whether the work since the last checkpoint far outweighs that of writing one."""
+        size = sum(np.asarray(x).nbytes for x in first_state(self._session).values())
+        is_worth = time.monotonic() - self._clock > _SECONDS_FOR_A_GIGABYTE * size / 1e9
+        return self._world.from_first(is_worth or size < _QUICK_BYTES)
 
     def _save(self, is_finished: bool = False) -> None:
         self._check_finite()

@@ -14,7 +14,7 @@ LARGE = 1 << 14
 
 def _with_flipped_weight(op: Builder, x: Expr, w: Expr, *, perm: Any) -> Expr | None:
     sizes = w.fact.static_shape if _flips(w, perm) else None
-    if not (w.value.is_initializer() and sizes and math.prod(sizes) >= LARGE and x.fact.shape):
+    if not (w.value.producer() is None and sizes and math.prod(sizes) >= LARGE and x.fact.shape):
         return None
     product = op.Gemm(op.Flatten(x, axis=-1), w, transB=1)
     return idioms.reshape(op, product, [*idioms.extents(op, x)[:-1], sizes[0]])

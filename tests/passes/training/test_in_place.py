@@ -40,16 +40,15 @@ def batch():
     ],
     ids=str,
 )
-def test_one_buffer_for_each_variable_gives_the_numbers_of_two(flags):
+def test_one_buffer_for_each_variable_gives_the_numbers_of_two(flags, monkeypatch):
     step = acdc.rewrite(network(tied=True)[0], **FLAGS, **flags)
-    session, state = acdc.Session(step), kit.run(step.init_proto())
-    assert safe_variables(step.model) >= {name for name, x in state.items() if x.ndim}
+    in_place = acdc.Session(step)
+    assert safe_variables(step.model) >= {n for n, x in in_place.get_state().items() if x.ndim}
+    monkeypatch.setattr("acdc.runtime.session.safe_variables", lambda model: set())
+    apart = acdc.Session(step)
     for feeds in (batch() for _ in range(4)):
-        plain = kit.run(step, **feeds, **state)
-        state = {name: plain[f"{name}.next"] for name in state}
-        assert session.run(feeds)["loss"] == pytest.approx(plain["loss"], rel=1e-5)
-    for name, array in session.get_state().items():
-        np.testing.assert_allclose(array, state[name], 1e-4, 1e-6, err_msg=name)
+        assert in_place.run(feeds)["loss"] == apart.run(feeds)["loss"]
+    np.testing.assert_equal(in_place.get_state(), apart.get_state())
 
 
 @pytest.mark.parametrize("flags", [{"target": "cuda"}, {"deny": "Slice"}], ids=str)
