@@ -42,7 +42,8 @@ def overwrites(model: ir.Model) -> dict[ir.Value, Overwrite]:
     """The variables that can be written in place once their readers are ordered."""
     if not (pairs := interface.state_pairs(model)):
         return {}
-    analysis, readers = _Analysis(model), {}
+    analysis = _Analysis(model)
+    readers: dict[ir.Value, tuple[ir.Node | None, list[ir.Node]]] = {}
     for variable, following in pairs:
         if _is_numeric(variable) and following.dtype == variable.dtype:
             result = before_identities(following)  # an optimizer may drop those copies

@@ -48,7 +48,7 @@ class _Gradient:
 
     def cosine(self, other: "_Gradient") -> float:
         a, b = self.vector, other.vector
-        return float(a @ b / max(np.linalg.norm(a) * np.linalg.norm(b), 1e-300))
+        return float(a @ b / (np.linalg.norm(a) * np.linalg.norm(b) + 1e-300))
 
 
 def chosen_products(

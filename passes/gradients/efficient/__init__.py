@@ -18,7 +18,6 @@ from acdc.passes.gradients.efficient import attention, launches, norms, products
 from acdc.passes.gradients.path import Path
 from acdc.passes.optimize.patterns import Pattern, Rewriter, is_pinned
 from acdc.passes.optimize.peepholes.idle import same_type
-from acdc.passes.optimize.peepholes.table import on_x
 from acdc.passes.policy.suitability import Demands, are_met
 
 _EMITTED = """
@@ -34,7 +33,7 @@ _EXPANSIONS = {
     schemas.ATTEND: attention.expanded,
     schemas.ROW_LOSSES: scores.expanded,
 }
-_IDLE_CAST = Pattern(*on_x(["Cast"]), same_type, shared=True)
+_IDLE_CAST = Pattern(lambda op, x: op.Cast(x, ...), same_type, shared=True)
 _FINISHED = "acdc.finished"
 _FUSIBLE = {"Conv", "ConvTranspose", "Erf", "MatMulInteger", "QuantizeLinear", "Tanh"}
 

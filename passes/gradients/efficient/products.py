@@ -25,8 +25,10 @@ def _flipped_twice(op: Builder, x: Expr, *, p: Any, q: Any) -> Expr | None:
 
 
 def _flipped_product(op: Builder, a: Expr, b: Expr, *, perm: Any, **gemm: Any) -> Expr | None:
-    flips = {"transA": int(not gemm.get("transB")), "transB": int(not gemm.get("transA"))}
-    return op.Gemm(b, a, **gemm | flips) if _flips(a, perm) else None
+    if not _flips(a, perm):
+        return None
+    first, second = (int(not gemm.get(flip)) for flip in ("transB", "transA"))
+    return op.Gemm(b, a, alpha=gemm.get("alpha"), transA=first, transB=second)
 
 
 def _flips(x: Expr, perm: Any) -> bool:

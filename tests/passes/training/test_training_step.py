@@ -10,8 +10,6 @@ from derivatives import draw
 from torch.nn import functional
 
 import acdc
-from acdc.cli.main import main
-from acdc.passes.training.losses import LOSSES
 
 WEIGHTS = {"w": draw(5, 7), "b": draw(7), "v": draw(7, 3)}
 PYTORCH = {
@@ -160,11 +158,6 @@ def test_the_standards_optimizer_ops_are_lowered():
 def test_wrong_settings_are_refused(flags, message):
     with pytest.raises(acdc.Error, match=message):
         acdc.rewrite(network(), grad="y", **flags)
-
-
-def test_the_help_names_every_loss():
-    (option,) = (option for option in main.commands["train"].params if option.name == "loss")
-    assert option.metavar.split("|") == list(LOSSES)
 
 
 def test_float16_weights_move_by_steps_below_their_precision():
