@@ -106,7 +106,7 @@ class Engine:
 
 
 def _has_large_frozen_layers(model: ir.Model) -> bool:
-    """Of floats. The kernel for 4-bit weights is fast only with its own packed copy."""
+    """Whether the constant matrices are large, and none is for MatMulNBits, which must prepack."""
     if any(node.op_type == "MatMulNBits" for node in model.graph):
         return False
     frozen = (v for v in model.graph.initializers.values() if not v.is_graph_input())

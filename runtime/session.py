@@ -80,7 +80,7 @@ class Session:
     def run(
         self, inputs: Mapping[str, Any] | None = None, outputs: Iterable[str] | None = None
     ) -> dict[str, Any]:
-        """One step. Feeding a variable sets it; `.next` outputs are returned only on request."""
+        """Runs one step. Feeding a variable sets it; `.next` outputs come only on request."""
         with in_file(self._path):
             given = feeds.checked(inputs or {}, self._inputs)
             wanted = self._shown if outputs is None else self._known_outputs(outputs)
@@ -93,13 +93,13 @@ class Session:
                 return self._step(given, wanted)
 
     def get_state(self) -> dict[str, Any]:
-        """A copy of each variable's present value."""
+        """Returns a copy of each variable's present value."""
         with self._lock:
             self._refuse_if_corrupted(self._corrupted)
             return {name: np.array(self._array(value)) for name, value in self._state.items()}
 
     def set_state(self, values: Mapping[str, Any]) -> None:
-        """Set some of the variables."""
+        """Sets some of the variables."""
         for name in values:
             if name not in self._next:
                 raise Error(f"the model has no variable {name!r}.{did_you_mean(name, self._next)}")
@@ -110,7 +110,7 @@ class Session:
             self._corrupted -= held.keys()
 
     def reset(self) -> None:
-        """Return every variable to its initial value."""
+        """Returns every variable to its initial value."""
         with self._lock:
             self._state, self._corrupted = {}, set()
             self.set_state(self._initial)
@@ -135,7 +135,7 @@ class Session:
         return "step_count" in state or bool(gradients)
 
     def _open(self, engine: Engine, step: ir.Model) -> tuple[ort.InferenceSession, set[str]]:
-        """The session that updates the state, and the variables that it may write over."""
+        """Returns the step's session, and the variables that it may update in place."""
         return engine.open(step), safe_variables(step)
 
     def _known_outputs(self, names: Iterable[str]) -> list[str]:
@@ -211,7 +211,7 @@ class Session:
         return [state[variable_of[n]] if variable_of.get(n) in in_place else x for n, x in results]
 
     def _batched_zeros(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """A state of zeros that has not been stepped yet takes its batch size from the inputs."""
+        """Returns the zero states that no step has touched, resized to the inputs' batch."""
         resized = {}
         for name in self._untouched:
             sizes = feeds.named_sizes(given, self._inputs)
@@ -225,7 +225,7 @@ class Session:
         return resized
 
     def _hold(self, array: Any) -> Any:
-        """A private copy, where the state lives."""
+        """Returns a private copy of an array, in the memory where the state lives."""
         copy = np.array(array, order="C")
         paging.release(array)
         if not self._binds:
@@ -246,7 +246,7 @@ class Session:
 
 
 def present_state(session: Session) -> dict[str, Any]:
-    """On the CPU it is no copy, and so changes with the next step."""
+    """Returns the variables' values. On the CPU they are views, which the next step may change."""
     session._refuse_if_corrupted(session._corrupted)
     return {name: session._array(value) for name, value in session._state.items()}
 
@@ -267,5 +267,5 @@ def _is_numeric(value: ir.Value) -> bool:
 
 
 def _declaration(value: ir.Value) -> ir.Value:
-    """The type and shape alone, so that the session does not keep the graph's weights alive."""
+    """Copies the type and shape alone, so that the session does not keep the weights alive."""
     return ir.Value(name=value.name, type=value.type, shape=value.shape)

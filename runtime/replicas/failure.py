@@ -44,7 +44,7 @@ def end_job(notices: Any, error: BaseException) -> NoReturn:
 
 
 def _listen(notices: Any, own: tuple[bool, int]) -> set[tuple[bool, int]]:
-    """The ranks that fail in time. If that is not all, a lower one's abort ends the wait."""
+    """Returns the ranks that fail in time. Unless all do, a lower one's abort ends the wait."""
     failed, start = {own}, time.monotonic()
     while len(failed) < notices.size:
         if notices.iprobe():

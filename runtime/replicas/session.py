@@ -18,7 +18,7 @@ from acdc.runtime.session import Session
 
 
 class _Plan(NamedTuple):
-    """A stage's names, without its graph."""
+    """The names of a stage's inputs, outputs and sums, without its graph."""
 
     inputs: list[str]
     outputs: list[str]
@@ -26,7 +26,7 @@ class _Plan(NamedTuple):
 
 
 class ReplicaSession(Session):
-    """Every rank makes one, from a rewrite with the option `replicated`, and runs it as often."""
+    """One replica's session, for a `replicated` step. All ranks must run it equally often."""
 
     is_idle = False
     """Set while this replica's slice is empty. It is then fed any row, and contributes zeros."""
@@ -73,7 +73,7 @@ class ReplicaSession(Session):
         return [results[name] for name in fetched]
 
     def _added_up(self, term: Any) -> Any:
-        """In the memory that onnxruntime wrote it to."""
+        """Sums a tensor over all ranks, in the memory that onnxruntime wrote it to."""
         array = np.require(term, requirements=["C", "W"])
         if self.is_idle:
             array.fill(0)

@@ -21,32 +21,32 @@ _PMIX = "PMIX_RANK"
 
 
 class World:
-    """One process. In a job, all ranks call each method that communicates, in one order."""
+    """A single process. In a job, all ranks call the methods that communicate in one order."""
 
     rank = 0
     size = 1
 
     def add_up(self, array: NDArray[Any]) -> None:
-        """Overwrite a contiguous array with its sum over all ranks, the same bits on each."""
+        """Overwrites a contiguous array with its sum over all ranks, the same bits on each."""
 
     def gather(self, item: T) -> list[T]:
-        """Each rank's item."""
+        """Returns the items of all ranks."""
         return [item]
 
     def from_first(self, item: T) -> T:
-        """Rank 0's item."""
+        """Broadcasts rank 0's item."""
         return item
 
     def share(self, rows: NDArray[Any]) -> NDArray[Any]:
-        """This rank's rows of a batch. It may get none."""
+        """Returns this rank's rows of a batch, which may be none."""
         return np.array_split(rows, self.size)[self.rank]
 
     def threads(self) -> int | None:
-        """This rank's part of the cores. None leaves the choice to onnxruntime."""
+        """Returns this rank's share of the cores. None leaves the choice to onnxruntime."""
         return None
 
     def require_same(self, facts: Mapping[str, object]) -> None:
-        """Ranks that disagree would wait for each other, or add up unrelated numbers."""
+        """Refuses facts that differ between ranks, which would hang or sum unrelated numbers."""
         first, *others = self.gather(facts)
         for rank, theirs in enumerate(others, 1):
             for what in (what for what in first if first[what] != theirs.get(what)):
@@ -101,7 +101,7 @@ def _cores() -> set[int]:
 
 @cache
 def join() -> World:
-    """This process's world. mpi4py is imported only under a launcher."""
+    """Returns this process's world. mpi4py is imported only under a launcher."""
     stated = (os.environ.get(name, "") for name in _SIZES)
     launched = next((int(text) for text in stated if text.isdecimal()), None)
     if launched == 1 or (launched is None and _PMIX not in os.environ):

@@ -46,11 +46,11 @@ class Batches(Protocol):
     def epoch(self, number: int) -> Iterator[Batch]: ...
 
     def some(self) -> Iterator[Batch]:
-        """Batches that have come before, without going through the data again."""
+        """Yields batches that have come before, without reading the data again."""
 
 
 class Collated:
-    """The rows that a reader gave."""
+    """The examples that a reader gave, collated into feeds one batch at a time."""
 
     def __init__(self, examples: Examples, objective: Objective, signature: Signature) -> None:
         self.examples, self._objective, self._signature = examples, objective, signature
@@ -63,7 +63,7 @@ class Collated:
         return self.examples.targets
 
     def sample(self) -> Dataset:
-        """The first rows, and those that are the likeliest not to fit."""
+        """Returns the first rows, after checking those that are the likeliest not to fit."""
         first = np.arange(2) % self.rows
         self.fixed_batch = self._dataset(first).fixed_batch
         if self.fixed_batch and self._dataset(first).rows > len(first):
@@ -90,7 +90,7 @@ class Collated:
 
 
 class Drawn:
-    """With a seed, each epoch has an order of its own. A batch has rows of similar length."""
+    """Batches of rows of similar length. With a seed, each epoch has an order of its own."""
 
     def __init__(self, data: Rows, rows: NDArray[Any], size: int, seed: int | None) -> None:
         self.data, self.rows, self._size, self._seed = data, rows, size, seed
@@ -114,7 +114,7 @@ class Drawn:
 
 
 class Iterated:
-    """In its own order. Rank 0 alone goes through it, so all replicas have the same batches."""
+    """The batches of an iterable, in its order. Rank 0 reads it, and broadcasts each batch."""
 
     def __init__(self, source: Iterable[Mapping[str, Any]], world: World, repeats: bool) -> None:
         self._source, self._world = source, world
@@ -154,7 +154,7 @@ class Iterated:
             yield named
 
     def _own(self, started: Iterator[Mapping[str, Any]] | None) -> Iterator[Arrays]:
-        """A generator can be read only once, so its batches wait on disk for the next time."""
+        """Yields the source's batches. A generator's are spooled to disk for later epochs."""
         if started is None and (spool := self._spool) is not None:
             yield from map(spool.__getitem__, range(len(spool)))
             return

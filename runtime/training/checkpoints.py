@@ -65,7 +65,7 @@ class Checkpoints:
 
 
 def earlier_run(settings: Settings) -> Mapping[str, Any] | None:
-    """What the checkpoint says that a run resumes. One that it would destroy is refused."""
+    """Returns the record of the run to resume. Refuses to overwrite an unfinished run."""
     path = settings.files.checkpoint_file
     if not path.is_file() or (settings.files.overwrite and not settings.resume):
         return None
@@ -83,7 +83,7 @@ def earlier_run(settings: Settings) -> Mapping[str, Any] | None:
 
 
 def with_defaults_of(run: Mapping[str, Any], settings: Settings) -> Settings:
-    """A resumed run keeps what acdc chose for it, though this version might choose otherwise."""
+    """Returns the settings with the defaults that the resumed run had, which may be older."""
     goal, schedule = settings.goal, settings.schedule
     if schedule.lr is None:
         schedule = replace(schedule, lr=run["tuning"].get("lr"))

@@ -28,7 +28,7 @@ class Dataset:
     lengths: NDArray[Any] | None = None
 
     def __init__(self, arrays: Arrays, signature: Signature, is_batch: bool = False) -> None:
-        """Batches may differ in their sizes, and may have arrays that are not one for each row."""
+        """Checks the arrays. With `is_batch`, sizes may vary, and extras need no row axis."""
         self._signature, self._is_batch = signature, is_batch
         self._inputs, self._target = signature.inputs, signature.target
         self._labels = None if _THEIR_TARGET in self._inputs else arrays.get(_THEIR_TARGET)
@@ -55,7 +55,7 @@ class Dataset:
 
     @property
     def extras(self) -> Arrays:
-        """Those that are neither inputs nor the target."""
+        """The arrays that are neither inputs nor the target."""
         own = {*self._inputs, self._target}
         return {name: array for name, array in self._arrays.items() if name not in own}
 
@@ -69,7 +69,7 @@ class Dataset:
 
     @property
     def repeats_tokens(self) -> bool:
-        """As the labels of a collator do, which transformers' language models shift themselves."""
+        """Whether the labels equal the input tokens, as transformers' collators leave them."""
         tokens, labels = self._arrays.get(exporters.TOKENS), self._labels
         if tokens is None or labels is None or exporters.DECODER_TOKENS in self._inputs:
             return False
@@ -81,7 +81,7 @@ class Dataset:
 
     @property
     def made_up(self) -> str:
-        """What is fed beside the data, for a message."""
+        """Describes the empty caches that are fed beside the data, for a message."""
         fed = [f"{n!r} of the shape {list(self._empty(n, 1).shape)}" for n in self.caches]
         return f"an empty cache that acdc made up, such as {fed[0]} for one row" if fed else ""
 
@@ -92,7 +92,7 @@ class Dataset:
         return [a for a in axes if _without_ones((*predicted[1:a], *predicted[a + 1 :])) == given]
 
     def fit_loss(self) -> None:
-        """Once the signature is complete."""
+        """Checks and converts the arrays that the loss reads. Needs the complete signature."""
         for name, (_, dtype) in (self._signature.extras or {}).items():
             if name not in self._arrays:
                 raise Error(f"the loss reads {name!r}, and the data has only {some(self._arrays)}.")
@@ -130,7 +130,7 @@ class Dataset:
                 raise Error(f"every label is {IGNORED}, which is ignored.")
 
     def batch(self, rows: NDArray[Any], training: bool) -> Arrays:
-        """Until `fit_loss`, it feeds the model alone."""
+        """Returns the feeds for these rows. Before `fit_loss`, they lack the loss's inputs."""
         feeds, extras = {}, self._signature.extras or {}
         for name, dtype in self._types.items():
             array = self._arrays[name]
@@ -147,7 +147,7 @@ class Dataset:
         return self.batch(np.arange(count) % self.rows, training=False), count
 
     def digest(self) -> str:
-        """The same for the same rows, however they are stored."""
+        """Returns a hash of the rows that does not depend on how they are stored."""
         digest = hashlib.sha256()
         for name, dtype in sorted(self._types.items()):
             digest.update(ascii((name, self._arrays[name].shape)).encode())
@@ -183,7 +183,7 @@ class Dataset:
             raise Error(f"the array {name!r} is no input of the model.{hint or ' Leave it out.'}")
 
     def _empty(self, name: str, rows: int) -> NDArray[Any]:
-        """Its last open axis that no other input has is the past, and has length 0."""
+        """Returns an empty cache: its last open axis that no other input has gets length 0."""
         cache = self._inputs[name]
         assert cache.dtype is not None
         shape, past = [], None
@@ -197,9 +197,9 @@ class Dataset:
         return np.zeros(shape, cache.dtype.numpy())  # type: ignore[arg-type]
 
     def _put_rows_first(self) -> dict[str, int]:
-        """The batch axis of each input that has it later, as a recurrent state does.
+        """Moves rows to axis 0 for inputs whose batch axis is later, and returns those axes.
 
-        Its array may have the rows there too, or first.
+        A recurrent state is such an input. Its array may have the rows on that axis, or first.
         """
         inputs = {n: list(self._inputs[n].shape or ()) for n in self._arrays if n in self._inputs}
         firsts = [shape[0] for shape in inputs.values() if shape and is_open(shape[0])]
@@ -289,7 +289,7 @@ class Dataset:
                 raise Error(f"{name!r} holds {chunk[place]} in row {start + place[0]}, but {rule}.")
 
     def _chunks(self, name: str) -> Iterator[tuple[int, NDArray[Any]]]:
-        """So that an array on disk is never in memory as a whole."""
+        """Yields an array in chunks, so that one on disk is never in memory as a whole."""
         array = np.atleast_1d(self._arrays[name])
         step = max(_CHUNK_BYTES // max(array[:1].nbytes, 1), 1)
         for start in range(0, len(array), step):
@@ -301,7 +301,7 @@ def _fits(shape: Sequence[int], declared: Sequence[int | ir.SymbolicDim]) -> boo
 
 
 def _batch_axis(shape: list[int | ir.SymbolicDim], firsts: list[int | ir.SymbolicDim]) -> int:
-    """`firsts` are the open first sizes of all inputs."""
+    """Returns an input's batch axis. `firsts` are the open first sizes of all inputs."""
     opened = [axis for axis, size in enumerate(shape) if is_open(size)]
     named = [axis for axis in opened if exporters.names_batch(shape[axis])]
     if named or not opened or opened[0] == 0:
@@ -311,7 +311,7 @@ def _batch_axis(shape: list[int | ir.SymbolicDim], firsts: list[int | ir.Symboli
 
 
 def _class_numbers(given: NDArray[Any], labels: NDArray[Any], name: str) -> NDArray[Any]:
-    """Targets are the model's labels, as scikit-learn takes them, or numbers for its words."""
+    """Maps targets that are the model's own labels to class indices. Indices pass through."""
     are_words = given.dtype.kind == "U"
     if are_words != (labels.dtype.kind == "U") or labels.tolist() == list(range(len(labels))):
         return given

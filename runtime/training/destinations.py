@@ -15,7 +15,7 @@ from acdc.runtime.training.settings import Files
 
 
 class Inputs:
-    """What a run reads, by real paths."""
+    """The files and folders that a run reads, by their real paths."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self.paths = set(map(ownership.real, paths))
@@ -40,7 +40,7 @@ class Inputs:
 
 
 def check(files: Files, inputs: Inputs, source: Path | None) -> None:
-    """`source` is the model that is trained."""
+    """Refuses outputs that would destroy inputs or foreign files. `source` is the model."""
     _check_names(files, inputs)
     adapters, form = files.adapters, files.adapter_format
     kinds: dict[Path | None, tuple[str, Callable[[Path], bool]]] = {

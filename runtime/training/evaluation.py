@@ -39,7 +39,7 @@ class _BesideTheStep(Session):
 
 
 class Predictor:
-    """Gives one value of a model. A plain one runs as it is, without a compilation."""
+    """Runs a model for one of its values. A plain model runs without being compiled."""
 
     def __init__(self, model: ir.Model, name: str, options: Options, engine: Engine) -> None:
         switch_to_inference(model := model.clone())
@@ -59,7 +59,7 @@ class Predictor:
         return np.asarray(self._session.run(feeds, [self._y])[self._y])
 
     def trial(self, data: Dataset) -> Prediction:
-        """On the first rows."""
+        """Runs the first rows, and returns the prediction's shape and type."""
         feeds, rows = data.first_rows()
         try:
             y = self(feeds)
@@ -79,7 +79,7 @@ class Score(NamedTuple):
 
 
 class Evaluator:
-    """`forward` takes the weights as inputs, and gives the loss. It is opened once."""
+    """Computes validation scores with `forward`, which takes the weights as inputs."""
 
     def __init__(
         self, forward: Result, loss: str, weights: Collection[str], engine: Engine, world: World
@@ -93,7 +93,7 @@ class Evaluator:
         return "variance" in self._names
 
     def score(self, state: State, batches: Iterable[Batch]) -> Score:
-        """All replicas take part."""
+        """Returns the loss and accuracy over the batches. All replicas must call it."""
         sums, weights = np.zeros(6), {name: state[name] for name in state if name in self._weights}
         self._session.reset()
         for data, rows in batches:
@@ -116,7 +116,7 @@ class Evaluator:
         return self._sums(weights, data, filled) - copies * missing / len(filled)
 
     def _sums(self, weights: Arrays, data: Rows, rows: NDArray[Any]) -> NDArray[np.float64]:
-        """The loss's divisor, three means times that, and the two counts of the accuracy."""
+        """Returns the loss's divisor, three means times that, and the accuracy's two counts."""
         keys = ("terms", "output", "variance", "power", "right", "counted")
         names = {key: self._names[key] for key in keys if key in self._names}
         outputs = self._session.run(data.batch(rows, training=False) | weights, names.values())

@@ -26,7 +26,10 @@ _ROWS_AT_ONCE = 8
 
 
 def split_off(task: Task, sources: Sequence[Drawn], engine: Engine, shown: bool) -> tuple[str, ...]:
-    """The values from which a step can start, if there are any. The sources then give those."""
+    """Precomputes the frozen layers' features, if that pays, and returns their names.
+
+    The sources then give those features in place of the model's inputs.
+    """
     options, prepared, loss = task.options, task.prepared, task.options.loss
     if not sources or not isinstance(loss, Loss) or loss.compares_rows or prepared.added.adapters:
         return ()
@@ -73,7 +76,7 @@ class Extractor:
 
 
 class Features:
-    """Stands for `data`, with what the extractor makes of each row in the place of the inputs."""
+    """Rows like those of `data`, with precomputed features in place of the inputs."""
 
     def __init__(self, data: Rows, extract: Extractor, advance: Callable[[int], object]) -> None:
         self.rows, self.fixed_batch, self.lengths = data.rows, data.fixed_batch, data.lengths

@@ -8,7 +8,7 @@ from acdc.runtime.training.plan import Plan
 
 @dataclass(frozen=True)
 class Epoch:
-    """Epoch 0 is the validation before the first step."""
+    """The losses at the end of an epoch. Epoch 0 is the validation before the first step."""
 
     number: int
     step: int
@@ -44,7 +44,7 @@ class History:
 
     @property
     def best(self) -> Epoch | None:
-        """The first with the lowest validation loss, of those that trained."""
+        """The earliest epoch with the lowest validation loss, not counting epoch 0."""
         judged = (
             epoch for epoch in self.epochs if epoch.number and epoch.validation_loss is not None
         )

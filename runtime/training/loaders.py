@@ -56,7 +56,7 @@ class Loaders:
 
     @property
     def drawn(self) -> list[Drawn]:
-        """Both kinds of batches, if all their rows are known ahead."""
+        """The training and validation batches, or nothing if either comes from an iterable."""
         both = list(filter(None, (self.training, self.held_out)))
         found = [one for one in both if isinstance(one, Drawn)]
         return found if len(found) == len(both) else []
@@ -72,7 +72,7 @@ class Loaders:
         return f"{counted(self.training)} to train on{held_out}{steps}{size}"
 
     def first_rows(self) -> Arrays:
-        """A small batch, the same in every run."""
+        """Returns the feeds of a small batch, the same in every run."""
         data = self.training.data if isinstance(self.training, Drawn) else self._sample
         return data.batch(np.arange(data.fixed_batch or 2) % data.rows, training=False)
 
@@ -112,7 +112,7 @@ class Loaders:
         return Drawn(source, rows, self._size, self._settings.seed)
 
     def _judged(self, source: Rows, rows: NDArray[Any]) -> Drawn:
-        """The batches for validation. A language model's scores take memory for each token."""
+        """Returns the validation batches. A language model's are sized by their tokens."""
         if not self._counts_tokens:
             return Drawn(source, rows, self._size, None)
         longest = _TOKENS_JUDGED if source.lengths is None else source.lengths[rows].max()

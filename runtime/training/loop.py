@@ -145,7 +145,7 @@ class _Run:
         return self._programs.evaluator()
 
     def _resume(self) -> list[str]:
-        """Takes up the checkpoint's history, and returns the names of its variables."""
+        """Restores the checkpoint's history, and returns the names of its variables."""
         history, path, steps = self._history, self._checkpoints.path, self._loaders.steps
         if not self._settings.resume:
             return []
@@ -240,7 +240,7 @@ class _Run:
             outcome.refuse_collapse(*self._before_and_after(held_out, 2))
 
     def _before_and_after(self, source: Batches, count: int) -> tuple[Score, Score]:
-        """On so many batches, with the first weights and with those that are to be written."""
+        """Scores the first weights and those that are to be written, on `count` batches."""
         kept = self._world.from_first(self._best) if self._history.kept_epoch else None
         batches = list(islice(source.some(), count))
         states = first_state(self._session), kept or present_state(self._session)
@@ -268,7 +268,7 @@ class _Run:
         return score
 
     def _of_the_model(self) -> Arrays:
-        """The state itself, without what only training needs."""
+        """Returns the present state, not copied, without the optimizer's slots and counters."""
         state = present_state(self._session)
         kept = (n for n in state if n in self._programs.variables or not is_bookkeeping(n, state))
         return {name: state[name] for name in kept}

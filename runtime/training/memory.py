@@ -26,7 +26,7 @@ _FEWER_WEIGHTS = (
 
 @dataclass(frozen=True)
 class Estimate:
-    """In bytes, for the whole process."""
+    """The memory that the whole process needs and can have, in bytes."""
 
     needed: int
     available: int
@@ -38,7 +38,7 @@ class Estimate:
 
 
 def estimate(step: Result, loss: str, feeds: Mapping[str, Any], keeps_gradients: bool) -> Estimate:
-    """For a step that is not open yet, on these feeds. One whose state cannot fit is refused.
+    """Estimates the memory of a step, not yet open, on these feeds. Refuses too large a state.
 
     With `keeps_gradients`, no weight is updated before all gradients are whole.
     """
@@ -76,7 +76,7 @@ def _activations(step: ir.Model, loss: str, feeds: Mapping[str, Any]) -> int:
 
 
 def _limit() -> int:
-    """That of the container, or of `ulimit -v`."""
+    """Returns the memory limit of the container or of `ulimit -v`, in bytes."""
     limits = [2**63]
     for file in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):  # there is none, or it says "max"

@@ -17,7 +17,10 @@ _REMEDY = "Nothing was written. Lower --lr, or give --keep-last to write the mod
 
 
 def judge_by_validation(history: History, keeps_best: bool, keeps_last: bool) -> None:
-    """Sets `kept_epoch`. A resumed run may not hold the best epoch's weights."""
+    """Sets `kept_epoch`, and refuses a model whose validation loss has risen.
+
+    `keeps_best` is false for a resumed run that lacks the best epoch's weights.
+    """
     best, first, last = history.best, history.epochs[0], history.epochs[-1]
     if best is None or first.validation_loss is None:
         return
@@ -43,7 +46,7 @@ def judge_by_validation(history: History, keeps_best: bool, keeps_last: bool) ->
 
 
 def judge_by_training(history: History, scores: Callable[[int], tuple[Score, Score]]) -> None:
-    """`scores` gives those before and after the run, on the first so many batches."""
+    """Refuses a run that diverged. `scores(n)` gives the scores before and after, on n batches."""
     for count in _BATCHES:
         first, last = scores(count)
         history.sample_losses = before, after = first.loss or 0.0, last.loss or 0.0
@@ -57,7 +60,7 @@ def judge_by_training(history: History, scores: Callable[[int], tuple[Score, Sco
 
 
 def refuse_collapse(before: Score, after: Score) -> None:
-    """A constant has a lower loss than a model that was confidently wrong, and is of no use."""
+    """Refuses a model whose predictions have become nearly constant, however low its loss."""
     is_narrower = after.variance < _COLLAPSED**2 * before.variance
     if (
         is_narrower
@@ -69,5 +72,5 @@ def refuse_collapse(before: Score, after: Score) -> None:
 
 
 def _rose(before: float, after: float, factor: float) -> bool:
-    """A model's own loss may be below zero."""
+    """Whether the loss grew by more than `factor` or is not finite. It may be negative."""
     return not math.isfinite(after) or after - before > (factor - 1) * abs(before)

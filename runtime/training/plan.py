@@ -64,7 +64,7 @@ def loss_of(objective: Objective, output: str) -> str:
 
 
 def classes(objective: Objective, examples: Examples) -> str | None:
-    """Data sets number the same classes in different orders, so numbers are spelled out."""
+    """Lists the classes for the plan, with their numbers where the labels are numbers."""
     names, labels = objective.classes, examples.labels
     if len(names) < 2 or not labels.names or objective.embeds:
         return None
@@ -75,7 +75,7 @@ def classes(objective: Objective, examples: Examples) -> str | None:
 
 
 def trained(prepared: Prepared, sizes: dict[str, int]) -> str:
-    """`sizes` has the number of elements of each trained weight."""
+    """Describes what is trained. `sizes` has the number of elements of each trained weight."""
     head, adapters = (
         sizes.keys() & names for names in (prepared.added.head, prepared.added.adapters)
     )
@@ -102,7 +102,7 @@ def example(objective: Objective, examples: Examples) -> str | None:
 
 
 def _marked(tokenizer: Any, ids: list[int], marks: dict[int, str]) -> str:
-    """Each run is what decoding it adds to the text, so that the spaces stay right."""
+    """Decodes tokens, with the marked runs in brackets. Decoding whole prefixes keeps spaces."""
     parts, done = [], 0
     for (mark, _), run in groupby(range(len(ids)), lambda n: (marks.get(n), marks.get(n) and n)):
         whole = tokenizer.decode(ids[: max(run) + 1], clean_up_tokenization_spaces=False)

@@ -15,7 +15,7 @@ Points = Sequence[tuple[float, float]]
 
 
 def svg(history: History) -> str:
-    """Each point of a long run is the mean of several steps."""
+    """Returns the plot of the losses. Each point of a long run is the mean of several steps."""
     steps = len(history.losses)
     groups = np.array_split(np.arange(steps), min(steps, _POINTS))
     losses = np.array(history.losses)

@@ -41,13 +41,13 @@ class Prepared:
         self._stored = {store.name for store in stores.stores(self.model)}
 
     def compile(self, model: ir.Model, options: Options) -> Result:
-        """`model` is a copy of this one, and is used up."""
+        """Runs the remaining passes on `model`, a copy of this one, which they modify."""
         later = options.with_flags(preparation=Preparation())
         with in_file(self.export.path):
             return compile_loaded(model, None, later, self._later, prepared=self._context)
 
     def trainable(self, copy: ir.Model) -> dict[str, ir.TensorProtocol]:
-        """The weights in a copy of the model that the flags choose. The loss may lack some."""
+        """Returns the weights of a copy that the flags choose, even if the loss skips some."""
         model, options = copy.clone(), self._context.options
         stores.gather(model, options.gradient.wrt)
         every = set(walk.values(model.graph))
@@ -56,7 +56,7 @@ class Prepared:
         return {walk.name(v): v.const_value for v in chosen if v.const_value is not None}
 
     def variables(self, step: Result) -> list[str]:
-        """The stores that a step updates."""
+        """Returns the names of the model's stored tensors that a step updates."""
         for name in set(step.report.trained) - self._stored:
             with in_file(self.export.path):
                 raise Error(
@@ -66,7 +66,7 @@ class Prepared:
         return [name for name in step.report.state if name in self._stored]
 
     def changing(self, variables: Collection[str]) -> set[str]:
-        """The stores of the export that the trained model may hold otherwise."""
+        """Returns the names of the export's stored tensors that training may change."""
         adapted = {adapter.weight for adapter in self.adapters({})}
         own = {*variables} - {*self.added.adapters, *self.added.scales}
         return own | {*self._context.report.loaded, *adapted}
@@ -78,7 +78,7 @@ class Prepared:
         )
 
     def trained(self, state: State, merge: bool = True) -> ir.Model:
-        """For inference. Adapters that are not merged stay branches, with a scale of 1."""
+        """Returns the inference model with that state. Unmerged adapters get a scale of 1."""
         model = self._with(state)
         found = _changing(lora.detach(model, self.added), state)
         if merge:
@@ -88,7 +88,7 @@ class Prepared:
         return _settled(model)
 
     def taking(self, model: ir.Model, variables: Collection[str]) -> ir.Model:
-        """For inference, with an input in the place of each variable. `model` is used up."""
+        """Edits `model` into one for inference that takes each variable as an input."""
         stores.gather(model, variables)
         graph = _settled(model).graph
         for name in variables:

@@ -17,7 +17,7 @@ _OF_IMAGES = (
 
 
 def add(contents: Contents, request: Request, output: Path) -> None:
-    """The files are copied, since other programs may not read what transformers would save."""
+    """Adds the processor's files, as copies: others may not read what transformers would save."""
     globs, settings, class_keys = _OF_TOKENS if request.takes_tokens else _OF_IMAGES
     if not (source := Path(request.processor)).is_dir():
         _loaded(request)

@@ -51,7 +51,7 @@ class Programs:
         """The step's output."""
 
     def history(self) -> History:
-        """Before the first step."""
+        """Returns the history as it is before the first step."""
         task, head = self.task, self.task.objective.head
         return History(
             warnings=[*task.warnings, *self.loaders.warnings],
@@ -81,7 +81,7 @@ class Programs:
         return Checkpoints(settings.files.checkpoint_file, identity, tuning)
 
     def step(self, resumed: frozenset[str] | None, history: History) -> Result:
-        """`resumed` are the variables of the checkpoint."""
+        """Compiles the step, and fills in the plan. `resumed` are the checkpoint's variables."""
         task, prepared = self.task, self.task.prepared
         options = task.options.with_flags(
             replicated=self._world.size > 1,
@@ -126,7 +126,7 @@ class Programs:
         return step
 
     def _check_provider(self, options: Options) -> str:
-        """The loss and the gradients of a small batch."""
+        """Compares a small batch's loss and gradients on the provider with those on the CPU."""
         plain = options.without_update().with_flags(replicated=False, resumed=None)
         is_mixed = options.gradient.precision == "float16"
         plain = plain.with_flags(precision="float16") if is_mixed else plain
@@ -157,7 +157,7 @@ class Programs:
         return replace(options, cut=self._features, outputs=outputs)
 
     def _factors(self) -> tuple[str, ...]:
-        """The rate is fed, so the step takes `--lr-for` as factors of that."""
+        """Returns `--lr-for` as factors of the learning rate, which the step is fed."""
         rates = optimizers.rates(self.task.options.update.lr_for)
         if rates and not self._rate:
             raise Error("--lr-for needs an --lr above zero.")

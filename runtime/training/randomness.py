@@ -36,7 +36,7 @@ def seed_draws(seed: int, step: int, rank: int) -> None:
 
 @contextmanager
 def own_draws() -> Iterator[None]:
-    """Sessions that are opened afterwards must not all draw the same."""
+    """Reseeds onnxruntime at random on exit, so that later sessions do not all draw the same."""
     try:
         yield
     finally:
@@ -44,7 +44,7 @@ def own_draws() -> Iterator[None]:
 
 
 def unpin(step: ir.Model) -> list[str]:
-    """Take away the ops' own seeds. Returns the ops whose draws a resumed run cannot repeat."""
+    """Removes the ops' own seeds. Returns the ops whose draws a resumed run cannot repeat."""
     drawing = list(filter(is_random, walk.nodes(step.graph)))
     for node in drawing:
         node.attributes.pop("seed", None)

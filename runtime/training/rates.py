@@ -18,7 +18,7 @@ _SAMPLED = 1 << 14
 
 
 def default_rate(formula: SGD, task: Task) -> float:
-    """At most the optimizer's own, which is for weights that start from noise.
+    """Returns a rate for the trained weights, at most the optimizer's own default.
 
     An optimizer such as Adam moves each element by the rate, whatever its gradient is. The moves
     of a layer's inputs add up, where its weights cancel. So wide layers of small weights need less.

@@ -27,7 +27,7 @@ class ResultFolder:
         self._spared = frozenset([*read, *map(ownership.real, settings.files.every)])
 
     def check(self) -> None:
-        """Before any work."""
+        """Refuses, before any work, an output folder that the result cannot be written to."""
         inputs = self._export.model.graph.inputs
         contents = Contents(self._export.folder, bool(self._goal.head))
         if processor := self._goal.reading.processor:
@@ -40,7 +40,7 @@ class ResultFolder:
     def staging(
         self, objective: Objective, trained: Callable[[Path | None], ir.Model], warnings: list[str]
     ) -> Iterator[Path]:
-        """A folder that holds the result. It moves into place with what the caller adds."""
+        """Yields a staging folder with the result. It moves into place with what is added."""
         contents = self._contents(objective)
         folder = self._holding(contents)
         with folder.staging(lambda name: trained(contents.models[name]), warnings) as staged:

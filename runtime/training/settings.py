@@ -31,7 +31,7 @@ class Schedule:
             raise Error(f"the schedule must be one of {SCHEDULES}, not {self.schedule!r}.")
 
     def rate(self, update: int, updates: int) -> float:
-        """Updates count from 0. None of them is wasted on a rate of zero."""
+        """Returns the learning rate of an update, counted from 0. None gets a rate of zero."""
         assert self.lr is not None
         if update < self.warmup:
             return self.lr * (update + 1) / self.warmup
@@ -43,7 +43,7 @@ class Schedule:
 
 @dataclass(frozen=True, kw_only=True)
 class Files:
-    """What a run writes."""
+    """The files that a run writes."""
 
     output: Path
     writes_folder: bool = False

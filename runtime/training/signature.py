@@ -19,7 +19,7 @@ from acdc.passes.training.predictions import class_labels, table_rows
 
 
 class Prediction(NamedTuple):
-    """What the model gave for a few rows."""
+    """The name, shape and type of the model's prediction for a few rows."""
 
     name: str
     shape: tuple[int, ...]
@@ -28,7 +28,7 @@ class Prediction(NamedTuple):
 
 
 class Signature:
-    """A trial of the model on the first rows completes it."""
+    """The inputs of a model and its loss. A trial on the first rows fills in `prediction`."""
 
     def __init__(
         self, model: ir.Model, loss: Loss | Traced | None, config: Callable[[], Mapping[str, Any]]
@@ -88,7 +88,7 @@ class Signature:
     def for_decoder(
         self, arrays: Mapping[str, NDArray[Any]], labels: NDArray[Any] | None
     ) -> dict[str, NDArray[Any]]:
-        """A decoder reads the label before the one that it predicts."""
+        """Returns the decoder's input tokens, if the data lacks them: the labels, shifted."""
         labels = arrays.get(self.target or "target", labels)
         is_missing = exporters.DECODER_TOKENS in self.inputs.keys() - arrays.keys()
         if not is_missing or labels is None or labels.ndim != 2:

@@ -138,7 +138,7 @@ class Task:
         return Dataset(objective.numbered(read), signature)
 
     def _number(self, examples: Examples) -> None:
-        """The classes are counted by the trial, so this is done again after that."""
+        """Sets the examples' numeric targets. Done again once the trial has counted classes."""
         loss, y, own = self._signature.loss, self._signature.prediction, self._signature.labels
         axis = loss.axis if isinstance(loss, CrossEntropy) else -1
         count = y.shape[axis] if y and loss and len(y.shape) > 1 else None
@@ -166,7 +166,7 @@ class Task:
         return Prediction(self._y, fact.static_shape, fact.dtype.numpy(), rows)
 
     def _try(self, proven: Prediction | None, source: Source) -> None:
-        """Fits the loss to what the model gives for the first rows. Unless proven, a run tells."""
+        """Fits the loss to the prediction for the first rows. Runs the model unless `proven`."""
         sample, signature, loss = self.sample, self._signature, self._loss
         is_suspect = isinstance(self.objective, NextToken)
         is_suspect &= not self.objective.spec.model.is_declared_causal
@@ -228,7 +228,7 @@ class Task:
         )
 
     def _balance(self, source: Source) -> None:
-        """Each class then counts alike, as in scikit-learn."""
+        """Computes `--class-weights balanced` from the labels, as scikit-learn does."""
         y, loss, own = self._signature.prediction, self._loss, self._signature.labels
         if y is None or not isinstance(loss, CrossEntropy) or loss.class_weights != _BALANCED:
             return
@@ -243,7 +243,7 @@ class Task:
 
 
 def _confirm_causal(predictor: Predictor, sample: Dataset) -> None:
-    """A model that sees the next token learns nothing by predicting it."""
+    """Refuses a model whose scores depend on later tokens, which it would only learn to copy."""
     feeds = sample.batch(np.zeros(sample.fixed_batch or 1, np.int64), training=False)
     ids = feeds[exporters.TOKENS]
     last = int(feeds.get(exporters.MASK, np.ones_like(ids))[0].sum()) - 1
@@ -259,7 +259,7 @@ def _confirm_causal(predictor: Predictor, sample: Dataset) -> None:
 
 
 def _form(array: NDArray[Any], real: np.dtype[Any], is_fixed: bool) -> tuple[ir.DataType, ir.Shape]:
-    """Floats take the type of the model's output."""
+    """Returns the type and shape to declare for an array. Floats take the type `real`."""
     dtype = {"b": np.dtype(bool), "f": real}.get(array.dtype.kind, np.dtype(np.int64))
     sizes = [size if axis and is_fixed else None for axis, size in enumerate(array.shape)]
     return ir.DataType.from_numpy(dtype), ir.Shape(sizes)

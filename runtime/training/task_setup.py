@@ -36,7 +36,7 @@ _OPSET = 13
 def task_spec(
     export: Export, goal: Goal, teacher: Description | None = None, has_own_targets: bool = False
 ) -> TaskSpec:
-    """For arrays, a model has its own loss unless the flags add one."""
+    """Describes the model and the task. With arrays and no flag for one, the loss is its own."""
     has_own_loss = has_own_targets and not (goal.loss.loss or goal.head or teacher)
     with in_file(export.path):
         output = goal.output or first_float_output(export.model, scalar=has_own_loss)
@@ -47,7 +47,7 @@ def task_spec(
 
 
 def options_for(objective: Objective, options: Options) -> Options:
-    """With its loss and its head."""
+    """Returns the options with the objective's loss and head."""
     flags = {"grad": (objective.spec.model.output,), "loss": objective.loss}
     if objective.head is None:
         return options.with_flags(**flags)
@@ -66,7 +66,7 @@ def judged_output(prepared: ir.Model, objective: Objective, goal: Goal) -> str:
 def judged(
     prepared: ir.Model, output: str, prediction: Callable[[Builder, Expr], Expr]
 ) -> tuple[ir.Model, str]:
-    """A copy with the ops that make the prediction of that output, and the prediction's name."""
+    """Returns a copy with the ops that make the prediction of `output`, and that value's name."""
     functions.inline(model := prepared.clone())
     accept_empty_caches(model)
     opsets.require(model, _OPSET)
@@ -92,7 +92,7 @@ def condense(
     options: Options,
     feeds: Mapping[str, NDArray[Any]],
 ) -> Fact:
-    """Leaves what the prediction `y` needs, with these caches empty, and computes nothing twice.
+    """Prunes the model to what `y` needs with these caches empty, and merges duplicate nodes.
 
     Returns what is proven of `y` for inputs that have the shapes of `feeds`.
     """

@@ -44,7 +44,7 @@ class Teacher:
         target: str,
         wanted: Prediction,
     ) -> "Taught":
-        """`wanted` is what the student gave in its trial."""
+        """Returns the student's rows with the teacher's targets. `wanted` is its own trial."""
         own = self._rows(objective, student, data)
         with in_file(self.export.path):
             found = self.predictor.trial(own if isinstance(own, Dataset) else own.sample())
@@ -60,7 +60,7 @@ class Teacher:
     def _rows(
         self, objective: Distillation, student: Dataset | Collated, data: DataPaths | Data
     ) -> Dataset | Collated:
-        """A teacher with a tokenizer or image settings of its own reads the data by those."""
+        """Returns the teacher's rows, read with its own tokenizer or image settings if any."""
         if isinstance(student, Dataset):
             return Dataset(arrays.read(data), self._signature)  # type: ignore[arg-type]
         ours, theirs = objective.request, replace(self.spec.request, processor=self._folder)

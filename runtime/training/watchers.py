@@ -1,4 +1,4 @@
-"""Who follows a run: a file of JSON lines, and the caller's function."""
+"""Reports a run's progress to a file of JSON lines, and to the caller's function."""
 
 import json
 import time
@@ -10,10 +10,10 @@ from acdc.runtime.training.settings import Settings
 
 
 class Watchers:
-    """Rank 0 tells them."""
+    """The metrics file and the callback of a run. Only rank 0 writes and calls them."""
 
     def __init__(self, settings: Settings, world: World, done: int) -> None:
-        """The file keeps what it says of the `done` steps before a checkpoint."""
+        """Starts the file anew, but keeps its lines for the `done` steps before a checkpoint."""
         self._path = settings.files.metrics if world.rank == 0 else None
         self._callback, self._world, self._start = settings.callback, world, time.monotonic()
         if self._path is not None:
@@ -23,7 +23,7 @@ class Watchers:
             self._write(b"".join(line for line in earlier if _step_of(line) <= done), "wb")
 
     def tell(self, **facts: Any) -> bool:
-        """Returns whether the caller wants the run to end."""
+        """Reports the facts, and returns whether the callback wants the run to end."""
         facts["seconds"] = round(time.monotonic() - self._start, 3)
         self._write(json.dumps(facts).encode() + b"\n", "ab")
         if self._callback is None:

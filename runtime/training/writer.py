@@ -34,7 +34,7 @@ class ResultWriter:
         self._is_spread = self._folder is not None and len(self._folder.models) > 1
 
     def check_files(self, options: Options, read: Iterable[Path]) -> None:
-        """Before any work."""
+        """Refuses, before any work, outputs that do not suit the model or cannot be written."""
         files, folder = self._files, self._folder
         if files.adapters and not (options.preparation.lora or options.preparation.load):
             raise Error("--adapters needs --lora too.")
@@ -65,7 +65,7 @@ class ResultWriter:
         return inputs
 
     def check_step(self, prepared: Prepared, variables: Collection[str], history: History) -> None:
-        """Before the first step, once it is known what is trained."""
+        """Refuses, before the first step, trained weights that the outputs cannot hold."""
         self._prepared, self._changing, files = prepared, prepared.changing(variables), self._files
         for path in self._folder.models if self._folder and self._is_spread else ():
             carrying.check(self._export.model, path, self._changing)
@@ -81,7 +81,7 @@ class ResultWriter:
             history.warnings.append(f"The adapters alone lack {some(sorted(others), 3)}.")
 
     def write(self, objective: Objective, state: State, history: History) -> None:
-        """The model comes last, so that it is as it was after any failure."""
+        """Writes all results. The model comes last, so that a failure leaves the old one."""
         files, output = self._files, self._files.output
         writers = {
             files.plot: partial(_write_plot, history),
@@ -105,7 +105,7 @@ class ResultWriter:
         history.files = [*map(str, written)]
 
     def _model(self, state: State) -> ir.Model:
-        """onnxruntime's adapters replace inputs, which have the trained values as defaults."""
+        """Returns the trained model. For onnxruntime's adapters, the factors can be fed."""
         if self._files.adapter_format != "onnxruntime":
             return self._prepared.trained(state)
         model = self._prepared.trained(state, merge=False)
@@ -117,7 +117,7 @@ class ResultWriter:
         return model
 
     def _part(self, tuned: ir.Model, source: Path | None) -> ir.Model:
-        """What becomes of that file of the export."""
+        """Returns the trained version of that model file of the export."""
         if source is None or not self._is_spread:
             return tuned
         return carrying.carried(self._export.model, tuned, source, self._changing)
