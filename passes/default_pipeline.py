@@ -67,5 +67,5 @@ _PASSES = (
 
 
 def default_pipeline() -> Pipeline:
-    """The pipeline of `acdc rewrite`, to add passes to."""
+    """Returns the pipeline of `acdc rewrite`, to add passes to."""
     return Pipeline(_PASSES)

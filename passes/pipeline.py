@@ -68,7 +68,7 @@ class Pipeline:
         return self._insert(self._index(name) + 1, new)
 
     def only(self, *names: str) -> Self:
-        """These passes, and those that every rewrite needs, in the pipeline's order."""
+        """Keeps these passes and those that every rewrite needs, in the pipeline's order."""
         for name in names:
             self._index(name)
         kept = [step for step in self._passes if step.name in names or step.essential]
@@ -125,7 +125,7 @@ class Pipeline:
             verifier.verify(model)
 
     def _clean_up_after(self, number: int, model: ir.Model, context: Context) -> None:
-        """The passes that clean up run again, if they came too early for a user's pass."""
+        """Runs the cleaning passes again, if they came before a user's pass."""
         context.awaits_optimizer = context.is_edited = True
         if "lower" in self.names[number:]:
             for step in (step for step in self._passes[:number] if step.cleans):
@@ -175,7 +175,7 @@ def _run(step: Pass, model: ir.Model, context: Context) -> None:
 
 
 def _outline(model: ir.Model) -> list[object]:
-    """Once names are settled, acdc's own passes can break nothing without changing this."""
+    """Returns the nodes, inputs and outputs. acdc's passes break nothing unless these change."""
     return [*walk.nodes(model.graph), *model.graph.inputs, *model.graph.outputs]
 
 
@@ -206,7 +206,7 @@ def _dump(model: ir.Model, context: Context, path: Path) -> None:
 
 
 def _adapt(stock: ir.passes.PassBase) -> PassFunction:
-    """onnx-ir's passes know nothing of effects. Give them none to reorder; catch what they drop."""
+    """Wraps an onnx-ir pass, which knows nothing of effects, and refuses it if it drops any."""
 
     def run(model: ir.Model, context: Context) -> None:
         promote_variables(model)

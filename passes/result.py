@@ -41,7 +41,7 @@ class Result:
 
     @collecting_rarely()
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
-        """Write the model, and its init model if it has one. Returns every file written."""
+        """Writes the model, and its init model if it has one. Returns every file written."""
         target = Path(path)
         models = models_at(self, target)
         source = self._source and self._source.resolve()
@@ -56,7 +56,7 @@ class Result:
         return written
 
     def spare_source_of(self, whole: "Result") -> None:
-        """For a piece of it, whose `save` must not destroy what that was read from."""
+        """Keeps `save` from overwriting the files that `whole` was read from."""
         self._source_data |= whole._source_data | set(filter(None, [whole._source]))
 
     def to_proto(self) -> onnx.ModelProto:
@@ -68,7 +68,7 @@ class Result:
 
 
 def _finish(backward: ir.Model, context: Context) -> Result:
-    """It is pure, so it only needs its StopGradient ops spelled, and the policy checked."""
+    """Lowers the backward model, which has no effects to order, and checks the policy."""
     own = Context(context.options)
     lower(backward, own)
     check_policy(backward, own)
@@ -108,7 +108,7 @@ def compile_loaded(
     dump_dir: Path | None = None,
     prepared: Context | None = None,
 ) -> Result:
-    """`prepared` is what the passes left that have run on the model already."""
+    """Runs the pipeline on a loaded model. `prepared` is the context of passes already run."""
     with in_file(path):
         context = Context(options, initial_state=init_model.read_beside(model, path))
         if prepared is not None:

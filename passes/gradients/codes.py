@@ -26,7 +26,7 @@ def gradient_fact(fact: Fact) -> Fact:
 
 
 class Codes:
-    """Holds the tiny floats, the integers that a quantized op returns, and what comes of those."""
+    """The set of codes: tiny floats, integers from quantized ops, and what comes of those."""
 
     def __init__(self, shapes: Shapes) -> None:
         self._main = shapes.model.graph

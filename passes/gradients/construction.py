@@ -59,7 +59,7 @@ def gradients(model: ir.Model, context: Context) -> None:
 
 
 def gather_weights(model: ir.Model, options: Options) -> None:
-    """A linear model's op stays whole if `--wrt` names only values that exist."""
+    """Makes weights initializers. A linear model's op stays whole if all `--wrt` names exist."""
     exact = {value.name for value in walk.values(model.graph)}.intersection(options.gradient.wrt)
     wants_weights = not options.gradient.wrt or not exact.issuperset(options.gradient.wrt)
     stores.gather(model, options.gradient.wrt if options.update.optimizer else (), wants_weights)

@@ -28,7 +28,7 @@ def gradient_fact(fact: Fact) -> Fact:
 
 
 def tensorwise(op: Builder, function: Callable[..., Expr], x: Expr, *others: Expr) -> Expr:
-    """Make a gradient for `x` from each of its tensors, and from those of others like it."""
+    """Makes a gradient for `x` from each of its tensors, and from those of others like it."""
     if isinstance(x.fact.type, ir.SequenceType):
         return containers.mapped(op, function, x, *others)
     if isinstance(held := x.fact.type, ir.OptionalType):
@@ -55,7 +55,7 @@ def add(op: Builder, a: Expr, b: Expr) -> Expr:
 
 
 def typed_like(op: Builder, g: Expr, x: Expr) -> Expr:
-    """A gradient as the model returns it: that of an optional is an optional."""
+    """Returns a gradient as the model outputs it: that of an optional is an optional."""
     if not isinstance(x.fact.type, ir.OptionalType):
         return g
     return containers.optional(op, op.OptionalHasElement(x), g, x.fact.type.elem_type)

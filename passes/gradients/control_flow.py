@@ -47,7 +47,7 @@ class Region(NamedTuple):
         return [containers.zeros(op, op(source)) if g is None else g for g, source in found]
 
     def builder(self) -> Builder:
-        """For nodes that go elsewhere than those that `op` holds."""
+        """Returns a second builder, for nodes that go elsewhere than those that `op` holds."""
         other = Builder(self.op.model, self.op.shapes)
         other.scope, other.differentiates = self.op.scope, self.op.differentiates
         return other
@@ -78,7 +78,7 @@ def branch(region: Region, node: ir.Node, incoming: Sequence[Expr | None]) -> Se
 
 
 def loop(region: Region, node: ir.Node, incoming: Sequence[Expr | None]) -> Seeds:
-    """Run the iterations backwards. The gradients of captured values are carried, and add up."""
+    """Runs the iterations backwards. The gradients of captured values are carried, and add up."""
     if control_flow.loop_depth(node) > limits.LOOP_DEPTH:
         raise Error(
             f"its loops nest more than {limits.LOOP_DEPTH} deep, acdc's limit for a gradient."
@@ -177,7 +177,7 @@ class _Tape:
         return edits.output(self._node, len(self._body.outputs) - 2)
 
     def _collect(self, x: Expr) -> ir.Value:
-        """For a value whose shape may change from one iteration to the next."""
+        """Collects each iteration's value in a sequence, since its shape may change."""
         op = self._ahead
         none = op.SequenceEmpty(dtype=empty(op, x.fact).dtype)
         op.insert_before(self._node, none)

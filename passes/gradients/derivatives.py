@@ -51,14 +51,14 @@ def gradient(problem: Problem) -> list[ir.Value]:
 
 
 def hvp(problem: Problem) -> None:
-    """The gradient's own gradient, seeded with the tangents."""
+    """Adds Hessian-vector products: the gradient's own gradient, seeded with the tangents."""
     sources = [Terminal.of(problem.op, source) for source in problem.sources]
     tangents = terminals.tangents(problem)
     _seeded_with(tangents, _then(problem, gradient(problem), problem.sources), "hvp", sources)
 
 
 def jvp(problem: Problem) -> None:
-    """A gradient is linear in its seed, so differentiating it by the seed transposes it."""
+    """Adds Jacobian-vector products, by differentiating a gradient by its seed."""
     op = problem.op
     targets = [Terminal.of(op, target) for target in problem.targets]
     tangents = terminals.tangents(problem)
@@ -77,7 +77,7 @@ def jacobian(problem: Problem) -> None:
 
 
 def hessian(problem: Problem) -> None:
-    """For each source, the Jacobian of its own gradient."""
+    """Adds, for each source, the Jacobian of its own gradient."""
     outputs, first = problem.model.graph.outputs, len(problem.model.graph.outputs)
     for index in range(len(gradient(problem))):
         problem = _then(problem, [outputs[first + index]], problem.sources)
@@ -147,7 +147,7 @@ def _for_each_element(problem: Problem, kind: str, chosen: slice) -> None:
 
 
 def _chunk_size(op: Builder, count: Extent, backward: list[ir.Node], sources: list[Expr]) -> Extent:
-    """`count` itself, if all seeds fit at once. A seed takes what the largest values do."""
+    """Returns how many seeds share a backward pass: `count` itself, if all fit at once."""
     own = {value for node in backward for value in node.outputs}
     read = (
         op(v) for node in backward for v in walk.operands(node) if v not in own and v.producer()
@@ -170,7 +170,7 @@ def _is_last(node: ir.Node) -> bool:
 
 
 def _schedule_early(graph: ir.Graph, last_nodes: Sequence[ir.Node]) -> None:
-    """Have each weight's gradient computed while its operands are fresh, and then free them.
+    """Has each weight's gradient computed early, so that its operands are freed.
 
     onnxruntime schedules depth first, starting from the last node that nothing uses. In the order
     of building, it would run the whole backward chain first and keep every operand until the end.

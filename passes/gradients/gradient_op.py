@@ -22,7 +22,7 @@ def gradient_ops(model: ir.Model) -> list[ir.Node]:
 
 
 def lower_gradient_op(model: ir.Model, context: Context, node: ir.Node) -> None:
-    """Its attributes name a function, `y` of `xs` and `zs`, and its inputs are where to take it."""
+    """Replaces a Gradient node with the gradient of `y` by `xs`, taken at the node's inputs."""
     graph, values, where = model.graph, Values(model), f"in {ops.describe(node)},"
     if node.graph is not graph:
         raise Error(f"{ops.describe(node)} stands in a subgraph. Move it to the main graph.")

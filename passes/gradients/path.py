@@ -141,7 +141,7 @@ class Path:
         return " -> ".join(steps if len(steps) <= 5 else [*steps[:2], "...", *steps[-2:]])
 
     def refuse_hidden_links(self, effects: Effects) -> None:
-        """What goes into a custom op's resource and comes back out would lose its gradient."""
+        """Refuses a gradient that would have to pass through a custom op's resource."""
         writers: dict[Resource, ir.Node] = {}
 
         def touched(node: ir.Node) -> list[tuple[Kind, Resource]]:

@@ -22,7 +22,7 @@ _GROWTH_INTERVAL = 2000
 
 
 def narrow_products(op: Builder) -> bool:
-    """Returns whether there were any."""
+    """Computes float32 products in float16, and returns whether there were any."""
 
     @cache
     def narrowed(value: ir.Value, graph: ir.Graph) -> ir.Value:
@@ -52,7 +52,7 @@ def add_loss_scale(model: ir.Model) -> ir.Value:
 
 
 def next_scale(op: Builder, scale: Expr, streak: Expr, is_finite: Expr) -> tuple[Expr, Expr]:
-    """PyTorch's rule: halve it after an overflow, and double it after a long streak of none."""
+    """Returns the next loss scale and streak: halved on overflow, doubled after a long streak."""
     streak = op.Where(is_finite, streak + 1, 0)
     grows = op.Equal(streak, _GROWTH_INTERVAL)
     grown = op.Where(grows, op.Min(scale * 2, 2.0**64), scale)

@@ -26,7 +26,7 @@ _HANDLED = (RULES, REGION_RULES, PIECEWISE_CONSTANT)
 
 
 class Problem:
-    """Preparing it may replace values. `targets`, `sources` and `stops` are their successors."""
+    """A graph prepared for a reverse pass. That may replace `targets`, `sources` and `stops`."""
 
     def __init__(
         self,
@@ -103,7 +103,7 @@ class Problem:
         return any(map(flow.carries_gradient, node.outputs)) and bool(flow.inputs(node))
 
     def _crossed_without_rule(self, graph: ir.Graph) -> list[ir.Node]:
-        """What the bodies of these hold is left to the next round."""
+        """Returns the nodes on the path that lack a rule, without looking into their bodies."""
         found = []
         for node in self.path.nodes(graph):
             if self._lacks_rule(node):
@@ -113,7 +113,7 @@ class Problem:
         return found
 
     def _decompose_ops_without_rule(self) -> bool:
-        """Refuses the ops that have neither. Returns whether the graph changed."""
+        """Decomposes the ops that lack a rule, or refuses. Returns whether the graph changed."""
         lacking = {n: self.path.route(n) for n in self._crossed_without_rule(self.graph)}
         op = Builder(self.model)  # its shapes learn from each decomposition in turn
         homes = {None, *(node.graph for node in lacking)}

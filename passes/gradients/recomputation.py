@@ -29,7 +29,7 @@ _Groups = dict[ir.Node | None, list[ir.Node]]
 
 
 def recompute(problem: Problem, backward: Sequence[ir.Node], seeds: Sequence[ir.Value]) -> None:
-    """Without `--recompute`, only what takes a pass or two over values that are kept anyway."""
+    """Has the backward pass compute forward values again; without `--recompute`, cheap ones."""
     graph, behind = problem.model.graph, set(backward)
     forward = [node for node in problem.path.nodes(graph) if node not in behind]
     needed = {value for node in backward for value in _read_by(node)}
@@ -94,7 +94,7 @@ def _segments(
 
 
 def _cheap_groups(forward: Sequence[ir.Node], needed: set[ir.Value]) -> _Groups:
-    """Such as the gate of a SwiGLU, or a norm's result."""
+    """Groups the nodes that follow cheaply from kept values, such as the gate of a SwiGLU."""
     groups: _Groups = {}
     for node in (node for node in forward if key_of(node) in _CHEAP):
         if all(map(_is_small_weight, walk.inputs(node))):  # an adapter, which is not worth an edge
@@ -114,7 +114,7 @@ def _is_small_weight(value: ir.Value) -> bool:
 
 
 def _compared(problem: Problem, backward: set[ir.Node]) -> set[ir.Value]:
-    """What a rule tests for equality, as an input with its maximum. A copy may round otherwise."""
+    """Returns the values that a rule tests for equality, which a copy may round otherwise."""
     facts = problem.op.shapes
     pending = [
         value
@@ -142,7 +142,7 @@ def _sources(nodes: Sequence[ir.Node]) -> list[ir.Node]:
 
 
 def _cuts(problem: Problem, forward: Sequence[ir.Node], needed: set[ir.Value]) -> list[int]:
-    """Where segments start: at narrow places, so spaced that cuts and one segment weigh alike."""
+    """Returns where segments start: at narrow places, so that cuts and a segment weigh alike."""
     position = {node: index for index, node in enumerate(forward)}
     kept, changes = [0] * len(forward), [0] * (len(forward) + 1)
     for index, node in enumerate(forward):

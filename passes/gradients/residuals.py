@@ -36,7 +36,7 @@ def hand_over(
     repeated: Iterable[ir.Node],
     fetch: Callable[[ir.Value], Expr],
 ) -> None:
-    """Make `backward` use no value of `forward`.
+    """Makes `backward` use no value of `forward`.
 
     The `repeated` nodes are built again with `op`, and `fetch` is asked for every other value.
     Of a tensor that is only measured, the measure is handed over.

@@ -46,7 +46,11 @@ class Values:
         return unzipped(self.named(name, "--grad"))
 
     def sources(self, upstream: Container[ir.Value], context: Context) -> list[ir.Value]:
-        """An exact name matches any value, a glob only weights; the default is all that matter."""
+        """Returns the values to differentiate by: what `--wrt` matches, or else all weights.
+
+        An exact name matches any value, and a glob only weights. Adapters and a new head replace
+        the default.
+        """
         adapters = [v for name in context.added.adapters if (v := self._by_name[name]) in upstream]
         if context.added.adapters and not adapters:
             raise Error("the target depends on no layer that --lora matches.")
@@ -76,7 +80,7 @@ class Values:
         return _as_before(list(dict.fromkeys(chosen)), context)
 
     def _match(self, pattern: str, matched: list[ir.Value], context: Context) -> list[ir.Value]:
-        """`matched` gains all that is stored under such a name, weight or not."""
+        """Returns the values that a pattern selects. `matched` gains all stored matches."""
         if pattern in self._by_name:
             return [self._by_name[pattern]]
         matched += (found := naming.matching(pattern, self._names))
@@ -150,7 +154,7 @@ def _weights(stored: list[ir.Value], context: Context) -> list[ir.Value]:
 
 
 def _frozen(stored: Iterable[ir.Value]) -> str:
-    """Sentences about those that look like a layer's weights, and get no gradient."""
+    """Returns sentences on the tensors that look like a layer's weights, and get no gradient."""
     groups: dict[str, list[str]] = {role: [] for role in _REMEDIES}
     for value in stored:
         role = _role(value)
@@ -164,7 +168,7 @@ def _frozen(stored: Iterable[ir.Value]) -> str:
 
 
 def _is_in_a_layer(value: ir.Value) -> bool:
-    """A norm without parameters is exported with constant ones, and a vector is no embedding."""
+    """Whether a constant is a layer's parameter. A norm's and a gathered vector do not count."""
     is_vector = (tensor := stored_tensor(value)) is not None and len(tensor.shape) == 1
     layers = (n.op_type for n, i in roles.final_uses(value) if roles.layer_part(n, i))
     return any(
@@ -173,7 +177,7 @@ def _is_in_a_layer(value: ir.Value) -> bool:
 
 
 def _as_before(chosen: list[ir.Value], context: Context) -> list[ir.Value]:
-    """A checkpoint keeps its weights, though a later acdc finds more under the same flags."""
+    """Keeps only the weights that a resumed checkpoint trains, and warns of the others."""
     resumed = context.options.gradient.resumed
     if resumed is None or not (left := [v for v in chosen if v.name not in resumed]):
         return chosen

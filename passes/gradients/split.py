@@ -12,7 +12,7 @@ from acdc.passes.gradients import residuals
 
 
 def split(model: ir.Model, context: Context) -> None:
-    """The forward model keeps every effect, and returns the values that the backward one needs."""
+    """Moves the backward pass to `context.backward`. The forward model keeps every effect."""
     graph, effects = model.graph, context.effects(model)
     seeds = [value for value in graph.inputs if value.name in context.seeds.values()]
     gradients = [value for value in graph.outputs if value.name in context.gradients.values()]
@@ -34,7 +34,7 @@ def split(model: ir.Model, context: Context) -> None:
 def _extract(
     model: ir.Model, nodes: list[ir.Node], gradients: list[ir.Value], seeds: list[ir.Value]
 ) -> ir.Model:
-    """`nodes` loses those that had better run ahead."""
+    """Extracts the backward model. `nodes` loses the measurements that the forward one takes."""
     ahead = set(residuals.measurements(model.graph, nodes))
     nodes[:] = [node for node in nodes if node not in ahead]
     taken = extraction.taken_by(nodes, seeds)

@@ -17,7 +17,7 @@ from acdc.passes.gradients.problem import Problem
 
 
 class Terminal(NamedTuple):
-    """How a source or a target is declared, and so is what belongs to it."""
+    """The name, type and shape of a source or a target, which its derivatives share."""
 
     name: str
     type: ir.TypeProtocol | None
@@ -58,7 +58,7 @@ def seed(problem: Problem, y: Expr) -> Expr:
 
 
 def tangents(problem: Problem) -> list[ir.Value]:
-    """The direction in which the sources move, as new inputs."""
+    """Adds an input for each source: the direction in which it moves."""
     require_tensors(problem)
     op, table = problem.op, problem.context.report.tangents
     found = [_add_input(problem, op(x), "tangent", "tangents", table) for x in problem.sources]
@@ -99,7 +99,7 @@ def _add_input(
     added: dict[str, str],
     is_optional: bool = False,
 ) -> Expr:
-    """An optional one is 1 for every element, unless it is fed."""
+    """Adds an input that is shaped like `x`. An optional one defaults to ones."""
     op, (name, type, shape) = problem.op, Terminal.of(problem.op, x.value)
     if type is None:
         raise Error(f"the type of {name!r} is not known. Declare it, or use --seed ones.")

@@ -21,7 +21,7 @@ def is_traced_with_gradients(model: ir.Model) -> bool:
 
 
 def lower_traced_gradients(model: ir.Model, context: Context) -> None:
-    """In program order, so that a later one can differentiate an earlier one."""
+    """Lowers them in program order, so that a later gradient can differentiate an earlier one."""
     while node := next((n for n in walk.nodes(model.graph) if ops.key_of(n) == GRADIENT), None):
         _lower(model, context, node)
         context.note_replaced("Gradient")

@@ -55,7 +55,7 @@ def collectives(model: ir.Model, context: Context) -> None:
 
 
 def _rows(op: Builder) -> Expr:
-    """The length of the first input that is data."""
+    """Returns the batch size: the length of the first input that is data."""
     variables = {node.inputs[0] for node in op.model.graph if node.domain == ACDC}
     for value in op.model.graph.inputs:
         if not value.is_initializer() and value not in variables and op(value).fact.shape:
@@ -64,7 +64,7 @@ def _rows(op: Builder) -> Expr:
 
 
 def _means(op: Builder, groups: Sequence[tuple[list[Expr], Expr]]) -> dict[ir.Value, Expr]:
-    """Each group has a weight. All collectives stand together, so that the step has two stages."""
+    """Averages each group over the replicas, by its weight. The AllReduces stand together."""
     buckets = [
         _pack(op, members, weight) for values, weight in groups for members in _binned(values)
     ]
@@ -123,7 +123,7 @@ def _shape(x: Expr) -> list[int]:
 
 
 def _hand_over(graph: ir.Graph, own: ir.Value, mean: ir.Value) -> None:
-    """Only the output changes: the backward pass has used this replica's own loss."""
+    """Makes `mean` the output in place of `own`, which the backward pass goes on using."""
     graph.outputs[graph.outputs.index(own)] = mean
     names.insist(mean, walk.name(own))
     mean.type, mean.shape = own.type, own.shape

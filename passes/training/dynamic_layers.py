@@ -12,7 +12,7 @@ PRODUCTS = {_WHOLE, _SCALING, _BARE}
 
 
 def float_input(product: ir.Node) -> ir.Value | None:
-    """What the layer takes, before it is rounded."""
+    """Returns the layer's input before it is quantized."""
     x = walk.inputs(product)[0]
     if key_of(product) == _WHOLE:
         return x

@@ -30,7 +30,7 @@ _TINY = 1e-30
 
 
 class Use(NamedTuple):
-    """A frozen matrix, one way round. The backward pass takes it the other way."""
+    """A frozen matrix in one orientation. The backward pass uses the other."""
 
     weight: str
     is_transposed: bool
@@ -63,7 +63,7 @@ def products(model: ir.Model) -> Iterator[tuple[ir.Node, Use]]:
 
 
 def coded(model: ir.Model, use: Use, x: NDArray[Any]) -> tuple[Codes, float]:
-    """The matrix in integers, and the relative error of its product with these rows."""
+    """Returns the matrix in integers, and the relative error of its product with these rows."""
     matrix, rows = _matrix(model, use), _turned(x.reshape(-1, x.shape[-1]))
     (a, a_steps), (b, b_steps) = _coded(rows, 1, _ROW_STEPS), _coded(matrix, 0, _COLUMN_STEPS)
     exact = rows @ matrix
@@ -110,7 +110,7 @@ def _matrix(model: ir.Model, use: Use) -> NDArray[Any]:
 
 
 def _turn(width: int) -> NDArray[Any]:
-    """Hadamard's matrix, for as many neighbours as divide that width."""
+    """Returns the orthogonal Hadamard matrix of the largest size up to 64 that divides `width`."""
     numbers = np.arange(math.gcd(width, _NEIGHBOURS))
     signs = (-1.0) ** np.bitwise_count(numbers[:, None] & numbers)
     return np.asarray(signs / math.sqrt(len(signs)), np.float32)

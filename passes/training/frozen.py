@@ -11,7 +11,7 @@ from acdc.passes.context import Context
 
 
 def features(model: ir.Model, y: str, changing: Collection[str]) -> list[str]:
-    """The values from which `y` follows without an input. None, unless they are worth keeping.
+    """Returns the frozen values from which `y` follows, or none unless caching them pays.
 
     Each has the rows on its first axis, and fixed sizes after it.
     """

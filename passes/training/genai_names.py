@@ -28,7 +28,7 @@ _PARTS: Mapping[str, tuple[str, ...]] = {**_FUSED, "dense": ("o_proj",)}
 
 
 def parts(model: ir.Model) -> dict[str, Span]:
-    """Each projection alone, under the name that it would have in Llama."""
+    """Returns each projection's span, under the name that it would have in Llama."""
     layers = {
         name.replace(".attn.", ".self_attn."): layer
         for layer in lora.layers(model)
@@ -50,13 +50,13 @@ def parts(model: ir.Model) -> dict[str, Span]:
 
 
 def parts_of(module: str) -> list[str]:
-    """Those that make up the outputs of a module in PyTorch, in order."""
+    """Returns the projections that make up the outputs of a PyTorch module, in order."""
     parent, own = _split(module)
     return [parent + part for part in _PARTS.get(own, [own])]
 
 
 def modules(model: ir.Model, folder: Path | None) -> dict[str, list[Span]]:
-    """The modules in PyTorch. Only the builder's folder tells the architecture."""
+    """Returns the spans of each PyTorch module. The architecture is read from `folder`."""
     if folder is None or not (folder / _CONFIG).exists():
         raise Error(
             f"PEFT needs PyTorch's names for the layers, which depend on the type in {_CONFIG}. "

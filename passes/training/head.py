@@ -41,7 +41,7 @@ class _Classifier(NamedTuple):
 
 
 def head(model: ir.Model, context: Context) -> None:
-    """The scores become the first output."""
+    """Adds the new head, whose scores become the first output."""
     options, wanted = context.options, context.options.preparation
     assert wanted.head is not None
     functions.inline(model)
@@ -136,7 +136,7 @@ def _is_stored(value: ir.Value) -> bool:
 
 
 def _width(features: Expr, vectors: Expr) -> int:
-    """Where inference has lost it, the exporter may have declared it."""
+    """Returns the features' width, as it is inferred or else as the exporter declared it."""
     declared = features.value.shape or [None] * features.rank
     for size in (vectors.shape[-1], declared[1 if features.rank > 3 else -1]):
         if isinstance(size, int) and size > 0:
@@ -158,7 +158,7 @@ def _new_weights(model: ir.Model, like: Expr, shape: Sequence[int]) -> list[ir.V
 
 
 def _remove_unused(scores: ir.Value) -> None:
-    """The old layer goes, with its weights."""
+    """Removes the old last layer with its weights. Refuses if its scores have other uses."""
     if scores.uses():
         users = [value.name for value in scores.graph.outputs] if scores.graph else []
         raise Error(

@@ -45,12 +45,12 @@ def record(model: ir.Model, adapters: Iterable[Factors]) -> None:
 
 
 def inherit(model: ir.Model, source: ir.Model) -> None:
-    """For a model that takes the weights of `source`."""
+    """Adds the adapters recorded in `source` to a model that takes its weights."""
     _extend(model, _recorded(source))
 
 
 def check_absent(model: ir.Model, adapters: Iterable[Factors]) -> None:
-    """A branch tells of itself, also in a model without the record."""
+    """Refuses adapters that the model holds already, by its record or as branches."""
     stored = model.graph.initializers.items()
     branches = {n: v.const_value.numpy() for n, v in stored if MARK in n and v.const_value}
     known = np.reshape(
@@ -68,7 +68,7 @@ def check_absent(model: ir.Model, adapters: Iterable[Factors]) -> None:
 
 
 def _sketches(adapters: Iterable[Factors]) -> list[list[float]]:
-    """Of those that change anything."""
+    """Returns a few random projections of each adapter that changes anything."""
     found = []
     for a, b, scale in adapters:
         if a.ndim == b.ndim == 2 and len(a) == b.shape[1]:

@@ -25,7 +25,7 @@ _RENAMED = re.compile(r"_\d+$")  # a step gives a weight another name when it ne
 
 
 def load(model: ir.Model, context: Context) -> None:
-    """The adapters that go on training are left to the pass `lora`."""
+    """Loads weights and merges adapters. Those that go on training are left to the pass `lora`."""
     options, wanted = context.options, context.options.preparation
     functions.inline(model)
     names.settle(model)
@@ -56,7 +56,7 @@ def load(model: ir.Model, context: Context) -> None:
 def _take_state(
     model: ir.Model, path: Path, wanted: Preparation
 ) -> tuple[list[str], dict[str, Factors]]:
-    """Writes its weights. Returns their names, and its adapters."""
+    """Writes a checkpoint's weights into the model. Returns their names, and its adapters."""
     state, notes = checkpoint.read(path), checkpoint.notes(path)
     places = {store.name: store for store in stores(model)}
     own = {

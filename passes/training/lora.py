@@ -48,7 +48,7 @@ class Layer:
 
     @property
     def x(self) -> ir.Value:
-        """Its input, in floats."""
+        """The layer's input, in floats."""
         is_dynamic = key_of(self.node) in dynamic_layers.PRODUCTS
         x = dynamic_layers.float_input(self.node) if is_dynamic else self.node.inputs[0]
         assert x is not None
@@ -56,7 +56,7 @@ class Layer:
 
     @cached_property
     def names(self) -> list[str]:
-        """Its module's first, then its weight's."""
+        """The names that `--lora` may match: the module's, the weight's, then the node's."""
         weight, modules = naming.names_of(self.weight), exporters.modules_of(self.node)
         known = (
             *(modules or weight.layers),
@@ -69,7 +69,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Adapter:
-    """One for each weight, so that layers that share a weight go on sharing it."""
+    """The names of one weight's factors. Layers that share the weight share the adapter."""
 
     a: str
     b: str
@@ -81,7 +81,7 @@ class Adapter:
         return walk.name(self.layers[0].weight)
 
     def initial(self, wanted: Preparation) -> Factors:
-        """As in the paper: A is Gaussian and B is zero, so the model starts as it was."""
+        """Returns the first factors: A is Gaussian and B is zero, so nothing changes yet."""
         layer, rank = self.layers[0], wanted.rank
         noise = np.random.default_rng(zlib.crc32(ascii(self.a).encode()))
         a = noise.standard_normal((rank, layer.inputs)) / np.sqrt(layer.inputs)
@@ -100,7 +100,7 @@ class Adapter:
         return Factors(a.astype(dtype, copy=False), b.astype(dtype, copy=False), scale)
 
     def arrays(self, factors: Factors) -> dict[str, NDArray[Any]]:
-        """As a state and a file of adapters hold them."""
+        """Returns the factors by name, as a state and a file of adapters hold them."""
         scale = {self.scale: np.array(factors.scale, factors.a.dtype)} if factors.scale != 1 else {}
         return {self.a: factors.a, self.b: factors.b} | scale
 
@@ -134,7 +134,7 @@ def lora(model: ir.Model, context: Context) -> None:
 
 
 def layers(model: ir.Model) -> Iterator[Layer]:
-    """All that can be adapted, outside functions."""
+    """Yields the layers that can be adapted, outside functions."""
     return filter(None, map(layer_of, walk.nodes(model.graph)))
 
 
@@ -163,7 +163,7 @@ def adapters(model: ir.Model, patterns: Sequence[str]) -> list[Adapter]:
 
 
 def attach(model: ir.Model, chosen: Mapping[Adapter, Factors]) -> None:
-    """Put each adapter beside its layers, as a branch."""
+    """Puts each adapter beside its layers, as a branch."""
     op = Builder(model)
     held.record(model, chosen.values())
     for adapter, factors in chosen.items():
@@ -174,7 +174,7 @@ def attach(model: ir.Model, chosen: Mapping[Adapter, Factors]) -> None:
 
 
 def detach(model: ir.Model, added: Added) -> dict[Adapter, Factors]:
-    """Undo `attach`. A branch that a user's pass has changed stays."""
+    """Undoes `attach`, and returns the adapters. A branch that a user's pass changed stays."""
     found = attached(model, added)
     for frozen in (layer.last.outputs[0] for adapter in found for layer in adapter.layers):
         total = frozen.consumers()[0].outputs[0]
@@ -204,7 +204,7 @@ def attached(model: ir.Model, added: Added) -> dict[Adapter, Factors]:
 
 
 def _branch_ends(layer: Layer) -> list[ir.Value]:
-    """A, B and perhaps the scale, if the layer has a branch as `attach` made it."""
+    """Returns A, B and any scale, if the layer has a branch as `attach` made it."""
     frozen, ends = layer.last.outputs[0], set()
     if len(users := frozen.consumers()) != 1 or users[0].op_type != "Add":
         return []
@@ -220,7 +220,7 @@ def _branch_ends(layer: Layer) -> list[ir.Value]:
 
 
 def merge(model: ir.Model, chosen: Mapping[Adapter, Factors]) -> None:
-    """Add each adapter to its weight where that is possible, and attach the others."""
+    """Adds each adapter to its weight where that is possible, and attaches the others."""
     held.record(model, (factors for adapter, factors in chosen.items() if adapter.can_merge))
     branches = {adapter: factors for adapter, factors in chosen.items() if not adapter.can_merge}
     for adapter in (adapter for adapter in chosen if adapter not in branches):
@@ -261,7 +261,7 @@ def layer_of(node: ir.Node) -> Layer | None:
 
 
 def _passes_on(node: ir.Node) -> bool:
-    """Whether it gives the weight that is its first input. Codes are cast, and then scaled."""
+    """Whether a node only transposes, casts or rescales the weight that is its first input."""
     if node.op_type == "Mul" and (cast := walk.inputs(node)[0].producer()):
         return cast.op_type == "Cast" and walk.inputs(cast)[0].dtype == ir.DataType.INT8
     return node.op_type in (*_EXACT, *_ROUNDING)

@@ -23,7 +23,7 @@ _OPSET = 13
 
 
 def loss(model: ir.Model, context: Context) -> None:
-    """For validation, further outputs hold its divisor, the accuracy's counts, and the spread."""
+    """Adds the loss. For validation, also its divisor, the accuracy's counts and the spread."""
     options, report, op = context.options, context.report, builder_for(model)
     kind = options.loss
     assert isinstance(kind, Loss | Traced)
@@ -50,7 +50,7 @@ def loss(model: ir.Model, context: Context) -> None:
 
 
 def builder_for(model: ir.Model) -> Builder:
-    """To build on the model's outputs. The model is changed."""
+    """Prepares the model for a loss, in place, and returns a builder for it."""
     functions.inline(model)
     opsets.require(model, _OPSET)
     stores.gather(model)  # which shows the logits inside a linear model
@@ -60,7 +60,7 @@ def builder_for(model: ir.Model) -> Builder:
 
 
 def with_class_axis(model: ir.Model, kind: Loss, y: str, fitting: Collection[int]) -> Loss:
-    """`fitting` are the axes that the targets' shape allows."""
+    """Returns the loss with its class axis. `fitting` are the axes that the targets allow."""
     return _with_axis(builder_for(model.clone()), kind, y, fitting)[1]
 
 

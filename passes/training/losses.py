@@ -25,7 +25,7 @@ _Size = TypeVar("_Size")
 
 
 class Demand(NamedTuple):
-    """What every target must be."""
+    """A condition that every target must meet, and its wording."""
 
     is_broken: Callable[[NDArray[Any]], Any]
     text: str
@@ -78,14 +78,14 @@ class Loss(ABC):
 
     @property
     def target_type(self) -> ir.DataType | None:
-        """Where it is not the prediction's."""
+        """The targets' type, or None if it is the prediction's."""
         return None
 
     @abstractmethod
     def terms(self, op: Builder, y: Expr, target: Expr) -> Terms: ...
 
     def hits(self, op: Builder, y: Expr, target: Expr) -> Hits | None:
-        """For the accuracy, if there is one."""
+        """Returns which predictions are right, or None if this loss has no accuracy."""
         return None
 
     def target_sizes(self, predicted: Sequence[_Size]) -> list[_Size]:
@@ -95,7 +95,7 @@ class Loss(ABC):
         return op.Shape(y) if y.fact.shape is None else self.target_sizes(idioms.extents(op, y))
 
     def demand(self, shape: Sequence[int], name: str) -> Demand | None:
-        """For the prediction of that shape and name."""
+        """Returns the condition on the targets of a prediction of that shape and name."""
         return None
 
 
@@ -111,7 +111,7 @@ class BinaryCrossEntropy(Loss):
         return Terms(op.Softplus(y) - y * idioms.widened(op, target))
 
     def hits(self, op: Builder, y: Expr, target: Expr) -> Hits:
-        """A row of labels is right if all of them are."""
+        """Returns which predictions are right. A row of labels is right if all of them are."""
         is_wrong = op.Xor(y > 0, idioms.widened(op, target) > 0.5)
         if len(y.fact.shape or ()) != 2:
             return Hits(op.Not(is_wrong))
@@ -125,7 +125,7 @@ class BinaryCrossEntropy(Loss):
 
 @dataclass(frozen=True)
 class CrossEntropy(Loss):
-    """It weighs and smooths as PyTorch's does."""
+    """Cross-entropy, with class weights and label smoothing as in PyTorch."""
 
     class_axis: int | None = None
     class_weights: str | None = None
@@ -193,7 +193,7 @@ class CrossEntropy(Loss):
         return op.Concat(op.Slice(shape, [0], [self.axis]), after, axis=0)
 
     def labels(self, target: NDArray[Any]) -> NDArray[Any]:
-        """Those that count."""
+        """Returns the labels that count towards the loss, flattened."""
         judged = target[..., int(self.shift) :]
         return np.extract(judged != IGNORED, judged)
 
@@ -215,7 +215,7 @@ class CrossEntropy(Loss):
         )
 
     def _aligned(self, op: Builder, target: Expr) -> Expr:
-        """Each target moves to the prediction that it judges, which spares a copy of those."""
+        """Shifts the targets left for `--shift`, which spares a sliced copy of the logits."""
         if not self.shift:
             return target
         later = op.Slice(target, [1], [idioms.END], [-1])
@@ -223,7 +223,7 @@ class CrossEntropy(Loss):
         return idioms.reshape(op, padded, idioms.extents(op, target))  # which proves its sizes
 
     def _logs(self, op: Builder, y: Expr) -> Expr:
-        """Of the probabilities, each times the weight of its class."""
+        """Returns the log-probabilities, each times the weight of its class."""
         logs = op.LogSoftmax(y, axis=None if self.axis == -1 else self.axis)
         if self.class_weights is None:
             return logs
@@ -249,7 +249,7 @@ class CrossEntropy(Loss):
 
 @dataclass(frozen=True)
 class OfEmbeddings(Loss):
-    """It compares them by their cosines, and has one target for each."""
+    """A loss that compares embeddings by their cosines, with one target for each."""
 
     temperature: float | None = None
 
@@ -294,7 +294,7 @@ LOSSES: dict[str, type[Loss]] = {
 
 @dataclass(frozen=True)
 class Traced:
-    """A Python function of the outputs and the batch."""
+    """A loss that is a Python function of the outputs and the batch."""
 
     name: str = field(metadata=DERIVED)
     trace: Callable[[ir.Model, Batch], tuple[ir.Value, dict[str, str]]] = field(metadata=DERIVED)
@@ -321,7 +321,7 @@ class Asked:
         return LOSSES[name] if isinstance(name, str) else None
 
     def make(self, usual: type[Loss] | None = None, **implied: Any) -> Loss | Traced | None:
-        """None for the model's own loss. `implied` are settings that the data asks for."""
+        """Returns the loss, or None for the model's own. `implied` are the data's settings."""
         if (kind := self.kind or usual) is not None and not isinstance(self.loss, Traced):
             return kind.of(implied | dict(self.flags))
         for name in self.flags:
@@ -334,7 +334,7 @@ class Asked:
 
 
 def settings_among(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Those flags that some loss takes, and that are not at their defaults."""
+    """Returns the flags that some loss takes, and that are not at their defaults."""
     defaults = {one.name: one.default for kind in LOSSES.values() for one in fields(kind)}
     return {n: x for n, x in given.items() if n in defaults and x not in (None, defaults[n])}
 

@@ -25,7 +25,7 @@ its last bit. The two add up to the weight in float32."""
 
 
 def may_be_absent(variable: str) -> bool:
-    """From a saved state, since acdc did not always keep this slot. It is then zero."""
+    """Whether a saved state may lack this slot, which older versions did not keep."""
     return variable.endswith(f".{REMAINDER}")
 
 
@@ -75,13 +75,13 @@ class SGD:
         return not self.weight_decay and "velocity" not in self.slots
 
     def slots_for(self, itemsize: int) -> tuple[str, ...]:
-        """Of a weight whose elements take that many bytes."""
+        """Returns the slots of a weight whose elements take that many bytes."""
         return (*self.slots, REMAINDER) if itemsize < 4 else self.slots
 
     def step(
         self, op: Builder, lr: Expr, count: Count, w: Expr, g: Expr, slots: Sequence[Expr]
     ) -> list[Expr]:
-        """The next weight and slots."""
+        """Returns the next weight and slots."""
         own, remainder = slots[: len(self.slots)], slots[len(self.slots) :]
         wide = sum(remainder, idioms.widened(op, w))
         lr, count = idioms.cast(op, lr, wide), count.like(wide)
@@ -94,7 +94,7 @@ class SGD:
     def step_rows(
         self, op: Builder, lr: Expr, count: Count, w: Expr, g: Expr, slots: Sequence[Expr], at: Expr
     ) -> list[Expr]:
-        """The same for a sparse optimizer, where `g` is a Gather and is zero but for these rows.
+        """Like `step`, but updates only the rows `at`. `g` is a Gather, and zero elsewhere.
 
         A row that is named twice is written twice, with the same values.
         """
@@ -109,7 +109,7 @@ class SGD:
         return w, g + w * self.weight_decay if self.weight_decay else g
 
     def _move(self, op: Builder, count: Count, g: Expr, *slots: Expr) -> Sequence[Expr]:
-        """A scalar factor of the learning rate, the direction, and the next slots."""
+        """Returns a scalar factor of the learning rate, the direction, and the next slots."""
         return op(1, g), g
 
 
@@ -180,7 +180,7 @@ class Adamax(Adam):
 
 
 def scalar_type(types: Iterable[ir.DataType | None]) -> ir.DataType:
-    """Many GPUs have no double, so it serves only a model that has it anyway."""
+    """Returns float32, or double if that is among the types. Many GPUs have no double."""
     return DOUBLE if DOUBLE in types else ir.DataType.FLOAT
 
 
@@ -192,7 +192,7 @@ _COUNTERS = re.compile(r"step_count|run_count|loss_scale(\.streak)?|acdc\..*")
 
 
 def is_bookkeeping(variable: str, state: Container[str]) -> bool:
-    """Whether only training needs it."""
+    """Whether a variable is an optimizer's slot or a counter, which only training needs."""
     name = re.sub(r"_\d+$", "", variable)
     owner, _, slot = name.rpartition(".")
     return bool(_COUNTERS.fullmatch(name)) or (owner in state and slot in _SLOTS)
@@ -211,7 +211,7 @@ def named(name: str, **settings: float) -> SGD:
 
 
 def parse(option: str) -> SGD:
-    """From `adamw` or `adamw:weight_decay=0.1,beta2=0.95`."""
+    """Parses an optimizer such as `adamw` or `adamw:weight_decay=0.1,beta2=0.95`."""
     name, _, rest = option.partition(":")
     settings = {}
     for entry in filter(str.strip, rest.split(",")):
@@ -224,7 +224,7 @@ def parse(option: str) -> SGD:
 
 
 def given_rate(text: str, lr: float | str | None) -> float | None:
-    """By `--lr`, or among the optimizer's settings."""
+    """Returns the rate given by `--lr` or among the optimizer's settings, if any."""
     formula = with_rate(parse(text), lr)
     return formula.lr if lr is not None or re.search(r"[:,]\s*lr\s*=", text) else None
 
@@ -237,7 +237,7 @@ def with_rate(formula: SGD, lr: float | str | None) -> SGD:
 
 
 def rates(entries: Iterable[str]) -> dict[str, float]:
-    """From the `GLOB=X` of `--lr-for`."""
+    """Parses the `GLOB=RATE` entries of `--lr-for`."""
     found = {}
     for entry in entries:
         pattern, _, text = entry.rpartition("=")
@@ -251,7 +251,7 @@ def rates(entries: Iterable[str]) -> dict[str, float]:
 
 
 def clipped(op: Builder, gradients: Sequence[Expr], limit: float) -> list[Expr]:
-    """Scaled, if need be, so that all together have at most that norm."""
+    """Scales the gradients down, if need be, so that their global norm is at most `limit`."""
     wide = [idioms.widened(op, g) for g in gradients]
     dtype = scalar_type(g.dtype for g in wide)
     squares = [idioms.cast(op, op.ReduceSum(g * g, keepdims=0), dtype) for g in wide]

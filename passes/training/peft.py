@@ -36,7 +36,7 @@ _STARTS_THAT_KEEP_THE_BASE = {"true", "false", "eva", "gaussian", "mica", "nora"
 
 
 def read(folder: Path, model: ir.Model) -> dict[str, Factors]:
-    """By the name of each weight."""
+    """Reads a PEFT folder, and returns its adapters by the name of each weight."""
     config = texts.read_table(folder / CONFIG)
     with in_file(folder):
         _check_is_plain_lora(config)
@@ -60,7 +60,7 @@ def read(folder: Path, model: ir.Model) -> dict[str, Factors]:
 
 
 def write(folder: Path, adapters: Mapping[str, Factors], base: Mapping[str, Any]) -> None:
-    """`adapters` are by module, and `base` is the model's `config.json`."""
+    """Writes a PEFT folder. `adapters` are by module, and `base` is the model's `config.json`."""
     ranks = {module: len(factors.a) for module, factors in adapters.items()}
     alphas = {module: factors.scale * ranks[module] for module, factors in adapters.items()}
     rank, alpha = next(iter(ranks.values())), next(iter(alphas.values()))

@@ -20,7 +20,7 @@ from acdc.passes.weights.roles import RESCALED
 def by_module(
     model: ir.Model, adapters: Mapping[lora.Adapter, Factors], folder: Path | None
 ) -> dict[str, Factors]:
-    """`folder` is the exporter's. Refuses an adapter that would not reach PyTorch whole."""
+    """Returns the adapters by PyTorch module, or refuses. `folder` is the exporter's."""
     is_genai = exporters.is_from_genai(model)
     modules = genai_names.modules(model, folder) if is_genai else _modules(model, folder)
     factors = {_place(adapter.layers[0]): own for adapter, own in adapters.items()}
@@ -46,7 +46,7 @@ def by_module(
 
 
 def by_weight(model: ir.Model, adapters: Mapping[str, Factors]) -> dict[str, Factors]:
-    """The adapters' own names tell how PyTorch groups the layers."""
+    """Returns the adapters of PyTorch's modules by the name of each weight of the model."""
     is_genai = exporters.is_from_genai(model)
     if is_genai:
         namings = [{name: [span] for name, span in genai_names.parts(model).items()}]
@@ -86,12 +86,12 @@ def _check_is_as_in_pytorch(layer: lora.Layer, remedy: str) -> None:
 
 
 def _place(layer: lora.Layer) -> tuple[str, str]:
-    """The same in each copy of the model."""
+    """Returns a key for a layer that is the same in each copy of the model."""
     return walk.name(layer.weight), torch_names.exported(layer)
 
 
 def _modules(model: ir.Model, folder: Path | None) -> dict[str, list[Span]]:
-    """A module with several matrices is no linear layer, so PEFT cannot adapt it by its name."""
+    """Returns the modules that PEFT can adapt by name: those with a single matrix."""
     grouped = _grouped(torch_names.names(model))
     places = {place for module in grouped for place in module.split(".")}
     if _has_two_halves(folder) and places.isdisjoint(exporters.HALVES):
@@ -117,7 +117,7 @@ def _grouped(names: Mapping[lora.Layer, str]) -> dict[str, list[Span]]:
 
 
 def _span_of(part: str, module: str, namings: Sequence[Mapping[str, list[Span]]]) -> Span:
-    """An export may wrap the model that PEFT saw, or be a part of it."""
+    """Finds the one layer of that name. The export may wrap PEFT's model, or be a part of it."""
     spans = next((naming[part] for naming in namings if part in naming), None) or [
         span
         for name, spans in namings[0].items()
@@ -133,7 +133,7 @@ def _span_of(part: str, module: str, namings: Sequence[Mapping[str, list[Span]]]
 
 
 def _starts(spans: Collection[Span]) -> list[int]:
-    """Where each starts among the module's outputs, and where the last one ends."""
+    """Returns where each span starts among the module's outputs, and where the last one ends."""
     return [0, *accumulate(span.size for span in spans)]
 
 

@@ -8,7 +8,7 @@ from acdc.ir.errors import Error
 
 
 def pooled(op: Builder, x: Expr, pooling: str | None = None) -> Expr:
-    """Over a sequence's positions, without its padding, or the mean over an image's pixels."""
+    """Pools a sequence's positions, without its padding, or averages an image's pixels."""
     if x.rank < 2:
         raise Error(f"{x.value.name!r} holds no vector for each row. Name another with --grad.")
     if x.rank != 3:

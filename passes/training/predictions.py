@@ -33,7 +33,7 @@ class Logits(NamedTuple):
 
 
 def logits(op: Builder, y: Expr, squashing: str | None) -> Logits | None:
-    """What the op `squashing` would turn into `y`, if the model has made probabilities already."""
+    """Returns the logits that the op `squashing` would turn into `y`, if `y` is probabilities."""
     views, node = [], y.value.producer()
     while node is not None and node.op_type in _VIEWS and not node.domain:
         views.append(node)
@@ -83,7 +83,7 @@ def _divides_by_sum(node: ir.Node) -> bool:
 
 
 def class_axis(op: Builder, y: Expr, given: int | None, fitting: Collection[int] = ()) -> int:
-    """-1 for the last. `fitting` are the axes that the shape of the targets allows."""
+    """Returns the axis of the classes, -1 for the last. The targets' shape allows `fitting`."""
     name, shape = y.value.name, y.fact.shape
     rank = len(shape or ())
 

@@ -22,7 +22,7 @@ class _Cut:
 
 
 def stages(model: ir.Model, context: Context) -> None:
-    """Fills `context.stages`. The model stays the step of a single replica, whose sum is itself."""
+    """Cuts the step into `context.stages`. The model itself becomes a single replica's step."""
     graph = model.graph
     _refuse_drift(model, context)
     for node in list(filter(_is_collective, graph)):
@@ -54,7 +54,7 @@ def _is_collective(node: ir.Node) -> bool:
 
 
 def _refuse_drift(model: ir.Model, context: Context) -> None:
-    """Every replica must leave a step with the same state, since only one of them saves it."""
+    """Refuses a variable that would differ between replicas, since only one of them saves it."""
     pairs = interface.state_pairs(model)
     common = {context.learning_rate, *(variable.name for variable, _ in pairs)}
     own = {v for v in model.graph.inputs if v.name not in common and not v.is_initializer()}
@@ -70,7 +70,7 @@ def _refuse_drift(model: ir.Model, context: Context) -> None:
 
 
 def _give_own_buffer(collective: ir.Node) -> None:
-    """The host sums in place, so nothing else may see the term."""
+    """Copies a collective's operand if anything else sees it, since the host sums in place."""
     (term,) = walk.inputs(collective)
     node = term.producer()
     is_computed = node is not None and not extraction.is_constant(node) and not _is_collective(node)
@@ -79,7 +79,7 @@ def _give_own_buffer(collective: ir.Node) -> None:
 
 
 def _cut(graph: ir.Graph, effects: Effects) -> list[_Cut]:
-    """A stage ends before the first node that must wait for one of its collectives."""
+    """Groups nodes into stages. Each ends before the first node that waits for a collective."""
     cuts, pending = [_Cut()], set[ir.Value]()
     for node in graph:
         if _is_collective(node):

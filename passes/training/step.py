@@ -76,7 +76,7 @@ class _Step:
         op.append(self._graph)
 
     def _take_gradients(self) -> dict[ir.Value, ir.Value]:
-        """They stop being outputs. Their order is the one that frees memory soonest."""
+        """Removes the gradient outputs, and returns them by weight, in the graph's order."""
         graph, context = self._graph, self._context
         inputs = {value.name: value for value in graph.inputs}
         source_of = {output: source for source, output in context.gradients.items()}
@@ -116,7 +116,10 @@ class _Step:
         return self._op(optimizers.with_rate(self._formula, given).lr, dtype)
 
     def _rate_factors(self) -> dict[ir.Value, float]:
-        """Of the learning rate. A fed one is not known, so `--lr-for` gives factors then."""
+        """Returns each weight's factor of the learning rate, from `--lr-for`.
+
+        A fed rate is not known here, so `--lr-for` then gives the factors themselves.
+        """
         given = self._options.update.lr
         factors: dict[ir.Value, float] = {}
         base = 1 if given == FED else optimizers.with_rate(self._formula, given).lr
@@ -136,7 +139,7 @@ class _Step:
         return value
 
     def _update(self, lr: Expr, gradients: Sequence[Expr]) -> Expr:
-        """Under a loss scale, gradients that overflowed change nothing but that scale."""
+        """Updates the weights. Under a loss scale, an overflow changes only that scale."""
         op, scale = self._op, self._context.loss_scale
         if scale is None:
             return self._move_weights(lr, gradients)
@@ -188,7 +191,7 @@ class _Step:
         return is_gather and node.graph is self._graph
 
     def _groups(self) -> list[list[int]]:
-        """The numbers of the weights that share an update.
+        """Returns the indices of the weights, in groups that share one update.
 
         One for each adapter of a language model would be a quarter of the step's nodes.
         """
@@ -206,7 +209,7 @@ class _Step:
         return found
 
     def _accumulate(self, lr: Expr, gradients: Sequence[Expr], steps: int) -> None:
-        """Every so many runs, one update with their mean gradient."""
+        """Sums the gradients, and updates with their mean once in `steps` runs."""
         op, runs = self._op, self._variable("run_count", np.int64, ())
         sums = [self._slot(weight, optimizers.SUM) for weight in self._weights]
         totals = [op(s) + idioms.widened(op, g) for s, g in zip(sums, gradients, strict=True)]

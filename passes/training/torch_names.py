@@ -29,13 +29,13 @@ class Span(NamedTuple):
 
 
 def exported(layer: lora.Layer) -> str:
-    """As its own file has it, or empty."""
+    """Returns the module's name as the layer's own file has it, or an empty string."""
     name = next(iter(exporters.own_modules_of(layer.node)), "")
     return "" if (layer.node.name or "").startswith(f"{head.SCOPE}/") else name
 
 
 def names(model: ir.Model) -> dict[lora.Layer, str]:
-    """Of the layers that are known to be modules of transformers' model, or the exported one."""
+    """Returns the name of each layer that is known to be a module of the PyTorch model."""
     skipped, found = _skipped_parents(model), {}
     for layer in filter(exported, lora.layers(model)):
         name = exporters.modules_of(layer.node)[0]
@@ -47,9 +47,10 @@ def names(model: ir.Model) -> dict[lora.Layer, str]:
 
 
 def _skipped_parents(model: ir.Model) -> dict[str, str]:
-    """Nodes are named after the modules that were called, and parameters by their whole path.
+    """Returns the prefix that parameters' names have and nodes' names lack, by outer module.
 
-    They differ where a model reaches past its child, as in `self.model.decoder(x)`.
+    Nodes are named after the modules that were called, and parameters by their whole path. They
+    differ where a model reaches past its child, as in `self.model.decoder(x)`.
     """
     parents = defaultdict(set)
     for node in walk.nodes(model.graph):

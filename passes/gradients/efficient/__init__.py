@@ -39,7 +39,10 @@ _FUSIBLE = {"Conv", "ConvTranspose", "Erf", "MatMulInteger", "QuantizeLinear", "
 
 
 def suits(model: ir.Model, options: Options) -> bool:
-    """Short sequences are faster whole. A decoder's are long, and half of its scores are hidden."""
+    """Whether to use these forms: for a decoder or with `--recompute`, where the policy allows.
+
+    Short sequences are faster whole. A decoder's are long, and half of its scores are hidden.
+    """
     loss, gradient = options.loss, options.gradient
     if loss is None or gradient.derivative != "gradient" or gradient.split or gradient.per_example:
         return False
@@ -49,7 +52,7 @@ def suits(model: ir.Model, options: Options) -> bool:
 
 
 def fuse(op: Builder, path: Path, pinned: Container[ir.Value]) -> bool:
-    """Returns whether the graph changed."""
+    """Fuses attention, norms and the output layer's loss. Returns whether the graph changed."""
     changed, nodes, is_on_gpu = False, path.nodes(op.model.graph), idioms.tuned_for(op) == "cuda"
     for node in nodes:
         if find := {"Softmax": attention.fuse, "LogSoftmax": scores.fuse}.get(node.op_type):
@@ -74,7 +77,7 @@ def expand_fused_ops(op: Builder) -> None:
 
 
 def finish(op: Builder, context: Context) -> None:
-    """Does what onnxruntime's optimizer would, whose work on a language model takes seconds."""
+    """Removes transposes and idle casts, as onnxruntime's much slower optimizer would."""
     effects, loss = context.effects(op.model), context.options.loss
     rewriter = Rewriter(op, lambda node: is_pinned(node, effects))
     rewriter.apply([*products.PATTERNS, _IDLE_CAST], op.model.graph)

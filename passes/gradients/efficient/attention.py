@@ -65,7 +65,7 @@ def fuse(op: Builder, softmax: ir.Node, path: Path, pinned: Container[ir.Value])
 
 
 def _find(op: Builder, chain: Chain, softmax: ir.Node, path: Path) -> _Found | None:
-    """Where heads share their keys, a Reshape may stack them for each of the two products."""
+    """Matches attention around a Softmax, also where Reshapes stack heads that share keys."""
     scores, is_last_axis = op(softmax.inputs[0]), walk.attribute(softmax, "axis", -1) in (-1, 3)
     terms = sorted(chain.maker(scores, "Add"), key=lambda x: x.value not in path)
     if not (is_last_axis and terms and scores.dtype == ir.DataType.FLOAT):
@@ -102,7 +102,7 @@ def _surveyed(op: Builder, bias: Expr) -> tuple[Expr, Expr, Expr]:
 def _after_weights(
     op: Builder, chain: Chain, weights: ir.Value, is_stacked: bool
 ) -> tuple[ir.Node, Expr] | None:
-    """The last node of the attention, and its values."""
+    """Returns the attention's last node and its values, from the uses of its weights."""
     users = {node.op_type: node for node in chain.users(weights)}
     if users.keys() == {"IsNaN", "Where"} and len(weights.uses()) == 2:
         condition, fill, _ = map(op, walk.inputs(users["Where"]))
@@ -124,7 +124,7 @@ def _after_weights(
 
 
 def _fits(found: _Found, y: Expr) -> bool:
-    """Adjacent heads of the queries may share one of the keys."""
+    """Whether the ranks and heads suit blocks. Adjacent query heads may share a key head."""
     q, keys, v = found.q, found.keys, found.v
     if any(len(x.fact.shape or ()) != 4 for x in (q, keys, v, y)):
         return False
@@ -145,7 +145,7 @@ def _only_stacks(found: _Found, stacked: Expr, products: Expr, scores: Expr, y: 
 
 
 def _joint(op: Builder, axis: int, *operands: Expr) -> Expr:
-    """The size to which they broadcast along an axis."""
+    """Returns the size to which the operands broadcast along an axis."""
     sizes = [op([idioms.extent(op, x, axis)]) for x in operands]
     for x, size in zip(operands, sizes, strict=True):
         if all(op.shapes.symbols.absorbs(x.shape[axis], y.shape[axis]) for y in operands):
@@ -166,7 +166,7 @@ def _transposed(op: Builder, chain: Chain, keys: Expr) -> Expr:
 
 
 def _before_repeating(op: Builder, chain: Chain, x: Expr) -> Expr:
-    """Exporters make explicit that each head of the keys serves several of the queries."""
+    """Returns keys or values as they were before the exporter repeated them for each head."""
     spread = chain.before(x, "Reshape")
     wide = chain.before(spread, "Expand")
     own = chain.before(wide, "Unsqueeze")
@@ -186,7 +186,7 @@ def _before_repeating(op: Builder, chain: Chain, x: Expr) -> Expr:
 
 
 class _Whole:
-    """Its queries are stacked, so that each head of the keys has one product."""
+    """Attention in one piece. Queries are stacked, so that each key head has one product."""
 
     def __init__(self, op: Builder, q: Expr, k: Expr, bias: Expr) -> None:
         self._op, self._heads, self._groups = op, q.shape[HEADS], k.shape[HEADS]

@@ -16,7 +16,7 @@ class Chain:
         self._op, self._pinned = op, pinned
 
     def users(self, value: ir.Value) -> list[ir.Node]:
-        """None of them, if the value must stay. A Shape will find another with its sizes."""
+        """Returns a value's users other than Shape, or none if the value must stay."""
         if value in self._pinned or value.is_graph_output():
             return []
         found = [node for node in value.consumers() if node.op_type != "Shape"]
@@ -30,18 +30,18 @@ class Chain:
         return found[0] if len(found) == 1 and found[0].op_type in op_types else None
 
     def maker(self, x: Expr, *op_types: str) -> tuple[Expr, ...]:
-        """The inputs of the node that makes `x`, if it is of such a type."""
+        """Returns the inputs of the node that makes `x`, if it has such a type and one user."""
         node = x.value.producer()
         if node is None or node.domain or node.op_type not in op_types or edges.has_edges(node):
             return ()
         return tuple(map(self._op, walk.inputs(node))) if len(self.users(x.value)) == 1 else ()
 
     def before(self, x: Expr, op_type: str) -> Expr:
-        """What such an op made `x` of, or else `x`."""
+        """Returns the first input of the `op_type` node that makes `x`, or else `x`."""
         return (*self.maker(x, op_type), x)[0]
 
     def unscaled(self, x: Expr) -> tuple[Expr, float]:
-        """`x` as a value and its constant factor."""
+        """Splits `x` into a value and its constant factor."""
         for a, b in (inputs, inputs[::-1]) if (inputs := self.maker(x, "Mul")) else ():
             if (number := _number(b)) is not None and a.fact.shape == x.fact.shape:
                 return a, number

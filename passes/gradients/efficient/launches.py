@@ -16,7 +16,7 @@ from acdc.passes.optimize.patterns import Pattern
 
 
 def rewrite_rotation(op: Builder, product: ir.Node, pinned: Container[ir.Value]) -> bool:
-    """`Concat(-second half, first half) * sines` swaps the halves, and gives the sines the sign."""
+    """Rewrites `Concat(-second half, first half) * sines` as a swap, times signed sines."""
     chain, (turned, sines) = Chain(op, pinned), map(op, walk.inputs(product))
     if len(parts := chain.maker(turned, "Concat")) != 2 or not turned.fact.shape:
         return False
@@ -36,7 +36,7 @@ def rewrite_rotation(op: Builder, product: ir.Node, pinned: Container[ir.Value])
 
 
 def _half_of(chain: Chain, part: Expr, start: int, width: int) -> Expr | None:
-    """The value of whose last axis it is the half from `start` on."""
+    """Returns the value of whose last axis `part` is the half from `start` on."""
     if len(operands := chain.maker(part, "Slice")) < 4:
         return None
     x, starts, _, axes, *steps = operands

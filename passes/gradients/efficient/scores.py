@@ -28,7 +28,7 @@ _PACKED = ("com.microsoft", "MatMulNBits")
 
 
 def fuse(op: Builder, logs: ir.Node, path: Path, pinned: Container[ir.Value]) -> bool:
-    """The loss computes `Where(is_ignored, 0, -GatherElements(LogSoftmax(x @ w), classes))`."""
+    """Fuses `Where(is_ignored, 0, -GatherElements(LogSoftmax(x @ w), classes))` into one op."""
     chain, y = Chain(op, pinned), op(logs.inputs[0])
     layer, shape = y.value.producer(), y.fact.shape or (0,)
     if layer is None or key_of(layer) not in (("", "MatMul"), _PACKED) or y.value in pinned:
@@ -144,7 +144,7 @@ def expanded(op: Builder, node: ir.Node) -> list[Expr]:
 
 
 def _in_equal_blocks(op: Builder, block: Callable[[Expr], list[Expr]], count: Expr) -> list[Expr]:
-    """Of all rows. The last blocks overlap, so that none is empty."""
+    """Applies `block` to all rows, in blocks of one size. The last overlap, so none is empty."""
     length, found = (count + (_EQUAL_BLOCKS - 1)) / _EQUAL_BLOCKS, []
     for number in range(_EQUAL_BLOCKS):
         start = op.Min(length * number, count - length)
