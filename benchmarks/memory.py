@@ -3,7 +3,8 @@
 python benchmarks/memory.py [MODEL...]
 
 Each figure comes from a process of its own, and counts from just before the model is loaded.
-onnxruntime's memory patterns are off, as they are in acdc.Session, except in the last column.
+onnxruntime's memory patterns and its reuse of buffers are off, as they are in acdc.Session, except
+in the last column.
 """
 
 import multiprocessing

@@ -12,7 +12,7 @@ import onnxruntime as ort
 def open_session(model, threads, memory_pattern=True):
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
-    options.enable_mem_pattern = memory_pattern
+    options.enable_mem_pattern = options.enable_mem_reuse = memory_pattern
     options.log_severity_level = 3
     return ort.InferenceSession(model, options, ["CPUExecutionProvider"])
 
