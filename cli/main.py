@@ -53,4 +53,4 @@ def main() -> None:
       zsh:   eval "$(_ACDC_COMPLETE=zsh_source acdc)"
       fish:  _ACDC_COMPLETE=fish_source acdc | source
     """
-    gc.set_threshold(100_000)  # a graph is many small objects that all stay alive
+    gc.set_threshold(100_000, 50)  # a graph is many small objects that all stay alive

@@ -1,5 +1,7 @@
 """What acdc may do where the process is its own, and runs no program of the user's."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,8 +10,10 @@ _is_own = False
 
 
 def claim() -> None:
+    """Declares that the process runs acdc's command, and ends with it."""
     global _is_own
     _is_own = True
+    atexit.register(gc.freeze)  # the last collection would take seconds to free a large graph
 
 
 @contextmanager
