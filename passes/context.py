@@ -55,8 +55,8 @@ class Change(NamedTuple):
 
 class AddedLoss(NamedTuple):
     output: str
-    terms: ir.Value | None
-    """The weight of this batch's mean, where the means of several batches are combined."""
+    terms: str | None
+    """The output with the weight of this batch's mean among several. Collectives take it away."""
 
 
 @dataclass

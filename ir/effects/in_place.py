@@ -101,14 +101,15 @@ class _Analysis:
         if writer is None or writer.domain or not (found := self._spread(given, writer, graph)):
             return None
         views, readers = found
-        first, *others = walk.inputs(writer)
+        inputs = walk.inputs(writer)
         if writer.op_type in SCATTERS:
-            is_safe = marks.ungated(first) is variable and views.keys().isdisjoint(others)
+            is_safe = marks.ungated(inputs[0]) is variable and views.keys().isdisjoint(inputs[1:])
         elif writer.op_type in _ELEMENTWISE:
             is_safe = (
-                all(views.get(value, True) for value in (first, *others))
+                all(views.get(value, True) for value in inputs)
                 and self._keeps_shape(variable, following)
-                and not self._may_absorb(writer, readers)
+                # The others may be fused with a reader, into a Gemm or a Gelu that reads again.
+                and (writer.op_type == "Sub" or not readers)
             )
         else:
             is_safe = is_if(writer) and self._are_branches_safe(views, writer, following)
@@ -179,15 +180,3 @@ class _Analysis:
         if node.op_type in _ELEMENTWISE:
             return self._run_time.issuperset(walk.inputs(node))
         return node.op_type in _MIXING or is_loop(node)
-
-    def _may_absorb(self, writer: ir.Node, readers: Collection[ir.Node]) -> bool:
-        """Whether it may be fused with a reader, as MatMul(v, w) + v becomes one Gemm."""
-        pending, seen = [writer], {writer}
-        while pending:
-            for maker in filter(None, map(ir.Value.producer, walk.inputs(pending.pop()))):
-                if maker.op_type in _MIXING and maker in readers:
-                    return True
-                if not (self._computes(maker) or marks.role(maker) or maker in seen):
-                    seen.add(maker)
-                    pending.append(maker)
-        return False

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import starmap
 
 import onnx
@@ -53,12 +53,9 @@ class Shapes:
         self._variables = Variables(model)
         shared = self._memory.shared
         self._facts: dict[ir.Value, Fact] = {} if shared is None else shared
-
-    @cached_property
-    def _loops(self) -> dict[ir.Graph, ir.Node]:
-        return {
+        self._loops = {
             body: node
-            for node in walk.nodes(self.model.graph)
+            for node in walk.nodes(model.graph)
             if node.op_type in ("Loop", "Scan") and is_loop(node) and self._fits_its_opset(node)
             for body in walk.bodies(node)
         }
@@ -172,8 +169,7 @@ class Shapes:
         return self.__getitem__
 
     def _input(self, value: ir.Value) -> Fact:
-        home = value.graph
-        loop = None if home is None or home is self.model.graph else self._loops.get(home)
+        loop = None if value.graph is None else self._loops.get(value.graph)
         if loop is not None and loop.graph is not None and is_loop(loop):
             bodies.enter(self.symbols, loop, self.__getitem__, self._suppose)
             return self._facts[value]

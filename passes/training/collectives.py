@@ -41,7 +41,10 @@ def collectives(model: ir.Model, context: Context) -> None:
     writes = [node for node in graph if is_write(node) and node.inputs[0] in context.statistics]
     statistics = [op(write.inputs[1]) for write in writes]
     rows = _rows(op)
-    terms = op(context.loss.terms) if context.loss and context.loss.terms else rows
+    terms = rows
+    for value in [v for v in graph.outputs if context.loss and v.name == context.loss.terms]:
+        graph.outputs.remove(value)
+        terms = op(value)
     means = _means(op, [(outputs, terms), (statistics, rows)])
     op.append(graph, *means.values())
     for output in outputs:

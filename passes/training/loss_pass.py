@@ -39,13 +39,12 @@ def loss(model: ir.Model, context: Context) -> None:
     if context.wants_loss_alone or options.loss_alone:
         model.graph.outputs[:] = [following for _, following in interface.state_pairs(model)]
         context.original_outputs = list(map(walk.name, model.graph.outputs))
-    boundary, terms, outputs = Interface(model), results.get("terms"), {}
+    boundary, outputs = Interface(model), {}
     for key, x in results.items():
-        if key == "output" or options.evaluated:
-            name = LOSS if key == "output" else f"acdc.{key}"
-            outputs[key] = walk.name(boundary.add_output(x.value, name, x.fact.type, ir.Shape([])))
-    report.loss |= outputs
-    context.loss = AddedLoss(outputs["output"], None if terms is None else terms.value)
+        name = LOSS if key == "output" else f"acdc.{key}"
+        outputs[key] = walk.name(boundary.add_output(x.value, name, x.fact.type, ir.Shape([])))
+    report.loss |= outputs if options.evaluated else {"output": outputs["output"]}
+    context.loss = AddedLoss(outputs["output"], outputs.get("terms"))
     context.is_edited = True
 
 

@@ -1,6 +1,8 @@
 """The step and the evaluator of a task, each compiled once, and what identifies their run."""
 
 from dataclasses import replace
+from pathlib import Path
+from tempfile import gettempdir
 from typing import Any
 
 import numpy as np
@@ -116,7 +118,8 @@ class Programs:
         initial = initial_state(step)
         sizes = {name: initial[name].size for name in history.trained}
         history.parameters, history.plan = sum(sizes.values()), self._plan(sizes)
-        splice.page_out(initial.values(), self.settings.files.checkpoint_file.parent)
+        own = self.settings.files.checkpoint_file.parent  # other ranks may not have that folder
+        splice.page_out(initial.values(), Path(gettempdir()) if self._world.rank else own)
         if self.engine.provider == "cpu":
             update, largest = options.update, self.loaders.largest_batch()
             keeps = update.clip_norm is not None or update.accumulate > 1 or update.replicated

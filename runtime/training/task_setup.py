@@ -102,8 +102,10 @@ def condense(
         return Fact()
     model.graph.outputs[:] = [value]
     skip_empty_caches(model, caches)
+    stored = dict(model.graph.initializers)
     with remembering(model):
         tidy(model, Context(options))
+    model.graph.initializers.update(stored)  # flags may name the weights that `y` does not need
     opsets.harmonize(model)
     names.settle(model)
     return for_feeds(model, feeds)[value]

@@ -95,7 +95,8 @@ def test_a_step_that_fails_in_place_says_so_and_refuses_to_go_on():
         ("t = Transpose(v)  = acdc.AssignAdd(v, t)  y = Gather(v, i)", False),
         ("p = MatMul(v, v)  = acdc.AssignAdd(v, p)  y = Gather(v, i)", False),
         (f"{HALF} p = Mul(v, c)  s = Add(p, x)  = acdc.Assign(v, s)  y = Gather(v, i)", True),
-        ("p = Mul(v, x)  t = Transpose(p)  = acdc.AssignAdd(v, t)  y = Gather(v, i)", True),
+        ("p = Mul(v, x)  t = Transpose(p)  = acdc.AssignSub(v, t)  y = Gather(v, i)", True),
+        ("p = MatMul(v, v)  = acdc.AssignSub(v, p)  y = Gather(v, i)", True),
         (
             f"{HALF} t = Transpose(v)  p = Mul(t, c)  = acdc.AssignAdd(v, p)  y = Gather(v, i)",
             False,
@@ -127,6 +128,18 @@ def test_state_is_updated_in_place_only_where_that_gives_the_same_numbers(body, 
     for ours, plain in steps:  # afterwards, so that a result that shares the buffer shows
         assert np.array_equal(ours["y"], plain["y"])
         assert np.array_equal(ours["v.next"], plain["v.next"])
+
+
+def test_a_state_whose_update_onnxruntime_fuses_has_a_buffer_of_its_own():
+    model = kit.parse(
+        """g (float[128, 128] v) => (float[128, 128] gelu)
+        <float root = {1.4142135}, float one = {1}, float half = {0.5}> {
+        d = Div(v, root) e = Erf(d) p = Add(e, one) m = Mul(v, p) gelu = Mul(m, half) }"""
+    )
+    start = np.linspace(-3, 3, 128**2, dtype=np.float32).reshape(128, 128)
+    (session := acdc.Session(acdc.rewrite(model, state="v=gelu"))).set_state({"v": start})
+    session.run()
+    np.testing.assert_allclose(session.get_state()["v"], kit.run(model, v=start)["gelu"], atol=1e-6)
 
 
 def test_the_callers_array_is_never_the_buffer():

@@ -84,6 +84,8 @@ def expanded(op: Builder, node: ir.Node) -> list[Expr]:
     layer = y.value.producer()
     assert layer is not None
     matrix, is_flipped = _matrix(op, layer)
+    if trained:  # its slope must have the shape of the value that was differentiated
+        matrix, is_flipped = trained[0], trained[0].value is not layer.inputs[1]
     inputs, classes = op.Flatten(x, axis=-1), op.Reshape(classes, [-1, 1])
     counts = op.Not(op.Reshape(is_ignored, [-1]))
 

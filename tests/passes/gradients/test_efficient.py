@@ -13,7 +13,11 @@ from equivalence import with_weights
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import acdc
+from acdc.passes.config.options import Options
+from acdc.passes.default_pipeline import default_pipeline
 from acdc.passes.gradients.efficient import DEMANDS, attention, scores
+from acdc.passes.result import compile_model, stages_of
+from acdc.passes.training.losses import MeanSquaredError
 from acdc.runtime import engine
 
 RANDOM = np.random.default_rng(0)
@@ -163,11 +167,14 @@ def test_a_value_inside_the_attention_can_be_named(flags):
     agree(model, [feeds], loops, loss="cross-entropy", shift=True, **{"wrt": "k"} | flags)
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_a_trained_output_layer_runs_in_blocks_if_all_rows_weigh_the_same(tied):
-    body = "t = Transpose(w) y = MatMul(x, t)" if tied else "y = MatMul(x, w)"
-    model = kit.parse(f"g (float[B, T, 4] x) => (float[B, T, 40] y) {{ {body} }}")
-    model = with_weights(model, w=(40, 4) if tied else (4, 40))
+@pytest.mark.parametrize(
+    "matrix", ["t = Identity(w)", "t = Transpose(w)", "f = Transpose(w) t = Cast<to = 1>(f)"]
+)
+def test_a_trained_output_layer_runs_in_blocks_if_all_rows_weigh_the_same(matrix):
+    model = kit.parse(
+        f"g (float[B, T, 4] x) => (float[B, T, 40] y) {{ {matrix} y = MatMul(x, t) }}"
+    )
+    model = with_weights(model, w=(40, 4) if "Transpose" in matrix else (4, 40))
     labels = RANDOM.integers(0, 40, (2, 7))
     targets = [labels, np.where(labels % 3, labels, -100), labels * 0 - 100]
     feeds = [{"x": draw(2, 7, 4) * size, "target": t} for t in targets for size in (1, 30)]
@@ -176,6 +183,23 @@ def test_a_trained_output_layer_runs_in_blocks_if_all_rows_weigh_the_same(tied):
     agree(model, feeds[:1], 0, **flags)
     weighed = [feeds[0] | {"sample_weight": np.float32([1, 3])}]
     agree(model, weighed, 0, outputs="loss", sample_weights=True, **flags)
+
+
+def test_an_adapter_that_the_prediction_lacks_is_left_out(tmp_path):
+    text = """g (int64[B, T] input_ids) => (float[B, T, 16] logits, float[B, T, 2] value) {
+        h = Gather(e, input_ids) logits = MatMul(h, w) value = MatMul(h, u) }"""
+    model, ids = with_weights(kit.parse(text), e=(16, 8), w=(8, 16), u=(8, 2)), np.eye(4, dtype=int)
+    flags = {"optimizer": "sgd", "loss": "cross-entropy", "shift": True, "lora": "*"}
+    history = acdc.train(model, {"input_ids": ids, "target": ids}, tmp_path / "o.onnx", **flags)
+    assert history.trained == ["w.lora_A", "w.lora_B"]
+
+
+def test_a_replicas_step_keeps_the_count_of_its_terms():
+    flags = {"grad": ("y",), "loss": MeanSquaredError(), "optimizer": "sgd", "recompute": True}
+    step = compile_model(deep(), Options().with_flags(replicated=True, **flags), default_pipeline())
+    assert len(stages_of(step)) == 2 and "acdc.terms" not in {
+        x.name for x in step.model.graph.outputs
+    }
 
 
 def deep(width=128):
