@@ -295,8 +295,9 @@ class _Run:
     def _is_worth_saving(self) -> bool:
         """Whether the work since the last checkpoint far outweighs that of writing one."""
         size = sum(np.asarray(x).nbytes for x in first_state(self._session).values())
+        is_asked = self._settings.checkpoint_every is not None
         is_worth = time.monotonic() - self._clock > _SECONDS_FOR_A_GIGABYTE * size / 1e9
-        return self._world.from_first(is_worth or size < _QUICK_BYTES)
+        return self._world.from_first(is_worth or size < _QUICK_BYTES or is_asked)
 
     def _save(self, is_finished: bool = False) -> None:
         self._check_finite()

@@ -47,9 +47,9 @@ class Plan:
             "Trained": self.trained,
             "Rate": f"{self.rate:g}"
             + (f", where acdc would take {usual:g}" if (usual := self.usual_rate) else ""),
-            "Memory": self.memory and str(self.memory),
             "Example": self.example,
             "Provider": self.provider,
+            "Memory": self.memory and str(self.memory),
         }
         return {title: text for title, text in found.items() if text}
 

@@ -34,7 +34,8 @@ def commit_all(folder):
 @pytest.fixture
 def checkout(tmp_path):
     """What GitHub and pre-commit would clone."""
-    left_out = shutil.ignore_patterns(".*", "tests", "docs", "lib", "*.egg-info", "__pycache__")
+    unneeded = ("docs", "lib", "samples", "tests")
+    left_out = shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", *unneeded)
     shutil.copytree(ROOT, tmp_path / "acdc", ignore=left_out)
     shutil.copy(ROOT / ".pre-commit-hooks.yaml", tmp_path / "acdc")
     return tmp_path / "acdc"
