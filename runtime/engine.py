@@ -57,7 +57,7 @@ class Engine:
                 found = save.referring(model)
             if found:
                 outline, data = found
-                if lent and data:  # onnxruntime opens no file once it is lent one
+                if data:  # so all sessions share one map, and onnxruntime opens no file itself
                     lent |= save.mapped_files(model, data)
                 return start(outline, data, lent)
         tf32 = self.provider == "cuda" and providers.wants_tf32(model)

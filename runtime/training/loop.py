@@ -3,6 +3,7 @@
 Under MPI every rank runs this same loop. Rank 0 alone prints, and touches the files of the run.
 """
 
+import gc
 import math
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -37,6 +38,7 @@ from acdc.runtime.training.watchers import Watchers
 from acdc.runtime.training.writer import ResultWriter
 
 _CHECKPOINT_SECONDS = 600
+_MANY_NODES = 2000
 _SECONDS_FOR_A_GIGABYTE, _QUICK_BYTES = 60, 1 << 28
 
 
@@ -106,6 +108,8 @@ class _Run:
 
     def finish(self) -> History:
         settings, history, leads = self._settings, self._history, self._world.rank == 0
+        if self._report.nodes[1] > _MANY_NODES:
+            gc.collect()  # the step's graph, before the first step needs its memory
         for path in settings.files.every if leads else ():
             remove_leftovers(path)
         self._watchers, self._is_stopped = (

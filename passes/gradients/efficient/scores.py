@@ -123,10 +123,13 @@ def expanded(op: Builder, node: ir.Node) -> list[Expr]:
         shaped = (idioms.reshape(op, one, [*idioms.extents(op, x)[:-1], -1]) for one in columns)
         return [op.Where(is_ignored, 0, one) for one in shaped]
     rows = op.Reshape(op.NonZero(counts), [-1])
+    # Of even length, since each block costs a pass over the matrix. A trained one needs a block.
+    blocks = op.Max((op.Size(rows) + (BLOCK - 1)) / BLOCK, int(bool(trained)))
+    length = (op.Size(rows) + blocks - 1) / op.Max(blocks, 1)
 
     def step(number: Expr, *done: Expr) -> list[Expr]:
-        start = op.Reshape(number, [1]) * BLOCK
-        found = block(op.Slice(rows, start, start + BLOCK), *done[2:])
+        start = op.Reshape(number, [1]) * length
+        found = block(op.Slice(rows, start, start + length), *done[2:])
         return [*(op.Concat(done[n], found[n], axis=0) for n in (0, 1)), *found[2:]]
 
     def open_rows(z: Expr, width: Size) -> Fact:
@@ -134,10 +137,10 @@ def expanded(op: Builder, node: ir.Node) -> list[Expr]:
 
     # Each begins with a row of zeros, which the ignored rows take.
     zeros = [idioms.filled(op, [1, width], 0, x) for width in (1, idioms.extent(op, x, -1))]
-    growing, blocks = [open_rows(z, z.shape[1]) for z in zeros], (op.Size(rows) + BLOCK - 1) / BLOCK
+    growing = [open_rows(z, z.shape[1]) for z in zeros]
     if trained:  # its slope starts as a single zero, which the first block broadcasts
         growing.append(open_rows(zeros[0], op.shapes.symbols.fresh()))
-        zeros, blocks = [*zeros, zeros[0]], op.Max(blocks, 1)
+        zeros.append(zeros[0])
     found = regions.repeat(op, blocks, step, zeros, growing)
     ones = idioms.cast(op, counts, idioms.INT64)
     places = idioms.reshape(op, op.CumSum(ones, 0) * ones, idioms.extents(op, x)[:-1])
