@@ -31,7 +31,8 @@ def reports_errors(command: Callback) -> Callback:
             with _only_our_errors():
                 command(**arguments)
         except KeyboardInterrupt as interrupt:
-            click.echo("Interrupted.", err=True)
+            advice = "".join(getattr(interrupt, "__notes__", ()))
+            click.echo(printable(f"Interrupted.{advice}"), err=True)
             sys.exit(exit_code(interrupt))
         except Error as error:
             if os.environ.get("ACDC_TRACEBACK"):

@@ -69,7 +69,10 @@ def show(
     from acdc.passes.config.layers import read_config
     from acdc.passes.context import Context
     from acdc.passes.prepare.normalize import normalize
+    from acdc.runtime.folders.folder import Folder
 
+    if model.is_dir() and len(models := Folder.of(model).trained) == 1:
+        (model,) = models
     config, given = config or find_config(Path()), _given_flags()
     if html is not None:
         if weights or values is not None:

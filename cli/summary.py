@@ -105,7 +105,9 @@ def print_summary(result: Result, files: Sequence[Path]) -> None:
         say(f"\n{_verdict(fit)}", "bold")
         if fit.manner:
             say(f"{fit.manner}. For the real one, see docs/chips.md.")
-        if fit.policy:
+        if len(fit.policy) == 1 and isinstance(table := fit.policy.get("target"), str):
+            say(f"--target {table} gives the same file, without the runtime.")
+        elif fit.policy:
             say("Save this, and give it as --target in place of the runtime, for the same file:\n")
             say(tomli_w.dumps({"policy": fit.policy}).rstrip())
     for warning in [*map(_undeclared, report.undeclared_ops), *report.warnings]:
@@ -213,7 +215,7 @@ def _changes(report: Report) -> Iterator[str]:
     if report.control_edges:
         yield f"Keeps effects in order with {_count(report.control_edges, 'control edge')}."
     if report.fixed_shapes:
-        yield f"Set the sizes of {some(report.fixed_shapes)}."
+        yield f"Fixed the sizes of {some(report.fixed_shapes)}."
     for name, text in report.pinned.items():
         yield f"Made the input {name!r} the constant {text}."
     if batching := report.batching:

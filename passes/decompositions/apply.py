@@ -26,12 +26,14 @@ def decompose(
     approximate: bool = False,
     break_qdq: bool = False,
     preferred: Rules | None = None,
+    search: Search | None = None,
 ) -> Approximations:
     """Replace a node with ones that are not unwanted. An Error says what stood in the way.
 
-    The `preferred` rules are tried before the registered ones.
+    The `preferred` rules are tried before the registered ones. A `search` that has served equal
+    nodes spares the trials.
     """
-    search = Search(op, is_unwanted, preferred)
+    search = search or Search(op, is_unwanted, preferred)
     _find_way(op, search, node, approximate, break_qdq)
     approximated: Approximations = {}
 

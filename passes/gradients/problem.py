@@ -12,6 +12,7 @@ from acdc.ir.control_flow import is_if
 from acdc.ir.errors import Error
 from acdc.passes.context import Context
 from acdc.passes.decompositions import decompose
+from acdc.passes.decompositions.search import Search
 from acdc.passes.gradients import efficient
 from acdc.passes.gradients.backward import pull_back
 from acdc.passes.gradients.control_flow import REGION_RULES
@@ -117,15 +118,14 @@ class Problem:
         lacking = {n: self.path.route(n) for n in self._crossed_without_rule(self.graph)}
         op = Builder(self.model)  # its shapes learn from each decomposition in turn
         homes = {None, *(node.graph for node in lacking)}
-        stuck = defaultdict(list)
+
+        def is_unwanted(made: ir.Node) -> bool:
+            return made.graph in homes and self._lacks_rule(made)
+
+        stuck, search = defaultdict(list), Search(op, is_unwanted)
         for node, way in lacking.items():
             try:
-                decompose(
-                    op,
-                    node,
-                    lambda made: made.graph in homes and self._lacks_rule(made),
-                    break_qdq=True,
-                )
+                decompose(op, node, is_unwanted, break_qdq=True, search=search)
             except Error as error:
                 tried = f" ({error})" if str(error).startswith("tried") else ""
                 stuck[ops.name_of(node)].append(f"{origins.blame(node)}, reached by {way}{tried}")

@@ -15,6 +15,10 @@ from acdc.runtime.training.settings import Settings
 from acdc.runtime.training.task import Task
 
 _TOKENS_JUDGED = 320
+_ONE_ROW = (
+    " A language model reads a .txt file as running text. For a row on each line, give JSON Lines "
+    'such as {"text": "..."}.'
+)
 
 
 class Loaders:
@@ -68,7 +72,7 @@ class Loaders:
 
         held_out = "" if self.held_out is None else f", {counted(self.held_out)} to validate"
         steps = "" if self.steps is None else f"; {self.steps:,} step{'s' * (self.steps != 1)}"
-        size = f" of {self._size}" * isinstance(self.training, Drawn)
+        size = f" in batches of {self._size}" * isinstance(self.training, Drawn)
         return f"{counted(self.training)} to train on{held_out}{steps}{size}"
 
     def first_rows(self) -> Arrays:
@@ -101,7 +105,7 @@ class Loaders:
             if not 0 < count < source.rows:
                 raise Error(
                     f"--validation {validation} must be a fraction that leaves some of the "
-                    f"{source.rows} rows on either side."
+                    f"{source.rows} rows on either side." + _ONE_ROW * (source.rows == 1)
                 )
             rows, rest = randomness.split(self._settings.seed, source.rows, count)
             self.held_out, self.identity["validation"] = self._judged(source, rest), count

@@ -125,7 +125,11 @@ class _Run:
             for epoch in range(done, settings.schedule.epochs):
                 if self._is_stopped or self._is_out_of_patience():
                     break
-                self._run_epoch(epoch, display)
+                try:
+                    self._run_epoch(epoch, display)
+                except KeyboardInterrupt as interrupt:
+                    interrupt.add_note(self._how_to_resume())
+                    raise
         if len(history.losses) < self._programs.accumulate and not self._is_stopped:
             raise Error(f"the data gave {len(history.losses)} batches, too few for one update.")
         self._check_finite()
@@ -287,9 +291,11 @@ class _Run:
     def _diverged(self, what: str) -> RunError:
         if not self._history.losses:
             return RunError(f"{what}, before any update. Check the scale of the data.")
+        return RunError(f"{what}. Try a lower --lr, or --clip-norm.{self._how_to_resume()}")
+
+    def _how_to_resume(self) -> str:
         kept, path = self._saved_at, str(self._checkpoints.path)
-        resume = f" With --resume, the run goes on from step {kept}, in {path!r}." if kept else ""
-        return RunError(f"{what}. Try a lower --lr, or --clip-norm.{resume}")
+        return f" With --resume, the run goes on from step {kept}, in {path!r}." if kept else ""
 
     def _is_checkpoint_due(self) -> bool:
         if every := self._settings.checkpoint_every:

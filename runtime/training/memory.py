@@ -19,6 +19,9 @@ from acdc.passes.result import Result, initial_state
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _COPIES_IN_AN_UPDATE = 4
+_OVERHEAD = 1.15
+"""For the sessions' graphs, validation, and the gaps between buffers."""
+_PACKING = ("MatMulIntegerToFloat", "MatMulNBits")
 _FEWER_WEIGHTS = (
     "Train fewer weights, with --lora or --wrt, or take an --optimizer with fewer slots"
 )
@@ -37,10 +40,10 @@ class Estimate:
         return said + remedy * (self.needed > self.available)
 
 
-def estimate(step: Result, loss: str, feeds: Mapping[str, Any], keeps_gradients: bool) -> Estimate:
-    """Estimates the memory of a step, not yet open, on these feeds. Refuses too large a state.
+def estimate(step: Result, loss: str, feeds: Mapping[str, Any], gradient_copies: int) -> Estimate:
+    """Estimates the peak of a step that is not open yet. One whose state cannot fit is refused.
 
-    With `keeps_gradients`, no weight is updated before all gradients are whole.
+    `gradient_copies` is how often all gradients are held before any weight is updated.
     """
     state = {name: tensor.nbytes for name, tensor in initial_state(step).items()}
     frozen = data_files.large_tensors(step.model).values()
@@ -52,13 +55,17 @@ def estimate(step: Result, loss: str, feeds: Mapping[str, Any], keeps_gradients:
             f"there are {_size(min(limit, psutil.virtual_memory().total))}. {_FEWER_WEIGHTS}."
         )
     trained = [state[name] for name in step.report.trained]
+    sizes = [tensor.nbytes for tensor in frozen]
+    is_packed = any(node.op_type in _PACKING for node in step.model.graph)
     parts = (
         sum(tensor.nbytes for tensor in frozen if isinstance(tensor, ir.ExternalTensor)),
+        sum(sizes) if is_packed else max(sizes, default=0),  # onnxruntime's own copies
         sum(map(state.__getitem__, state.keys() - safe_variables(step.model))),
-        sum(trained) * keeps_gradients + _COPIES_IN_AN_UPDATE * max(trained, default=0),
+        sum(trained) * gradient_copies + _COPIES_IN_AN_UPDATE * max(trained, default=0),
         _activations(step.model, loss, feeds),
     )
-    return Estimate(certain + sum(parts), min(limit, used + psutil.virtual_memory().available))
+    needed = round((certain + sum(parts)) * _OVERHEAD)
+    return Estimate(needed, min(limit, used + psutil.virtual_memory().available))
 
 
 def _activations(step: ir.Model, loss: str, feeds: Mapping[str, Any]) -> int:

@@ -34,6 +34,7 @@ class Plan:
     provider: str | None = None
     """What a run beside the CPU has shown of a GPU."""
     memory: Estimate | None = None
+    resumed_at: int | None = None
 
     def lines(self) -> dict[str, str]:
         used = ", ".join(role if role == n else f"{role}={n}" for role, n in self.columns.items())
@@ -49,6 +50,7 @@ class Plan:
             + (f", where acdc would take {usual:g}" if (usual := self.usual_rate) else ""),
             "Example": self.example,
             "Provider": self.provider,
+            "Resumed": f"after step {self.resumed_at}" if self.resumed_at else None,
             "Memory": self.memory and str(self.memory),
         }
         return {title: text for title, text in found.items() if text}

@@ -1,5 +1,6 @@
 """The step and the evaluator of a task, each compiled once, and what identifies their run."""
 
+import sys
 from dataclasses import replace
 from pathlib import Path
 from tempfile import gettempdir
@@ -96,6 +97,8 @@ class Programs:
             return prepared.compile(task.model.clone(), options)
 
         if options.gradient.precision == "int8":
+            if self.settings.progress and self._world.rank == 0:
+                print("Measuring which products can run in 8 bits.", file=sys.stderr)
             with in_file(prepared.export.path):
                 measured = chosen_products(compile, options, self.loaders.first_rows(), self.engine)
             options, history.narrowing = measured
@@ -118,12 +121,14 @@ class Programs:
         initial = initial_state(step)
         sizes = {name: initial[name].size for name in history.trained}
         history.parameters, history.plan = sum(sizes.values()), self._plan(sizes)
+        history.plan.resumed_at = history.resumed_at
         own = self.settings.files.checkpoint_file.parent  # other ranks may not have that folder
         splice.page_out(initial.values(), Path(gettempdir()) if self._world.rank else own)
         if self.engine.provider == "cpu":
             update, largest = options.update, self.loaders.largest_batch()
-            keeps = update.clip_norm is not None or update.accumulate > 1 or update.replicated
-            history.plan.memory = memory.estimate(step, self.loss, largest, keeps)
+            waits = update.clip_norm is not None or update.replicated
+            copies = 2 if update.accumulate > 1 else int(waits)
+            history.plan.memory = memory.estimate(step, self.loss, largest, copies)
         elif not self.settings.trust_provider:
             history.plan.provider = self._check_provider(options)
         return step

@@ -174,4 +174,5 @@ def test_show_lists_the_weights_of_branches_by_the_names_that_wrt_takes():
     Path("model.onnx").write_bytes(graph(f"{choice} else_branch = {branch}>"))
     weights = json.loads(acdc("show model.onnx --weights --format json").stdout)
     assert [row["name"] for row in weights] == ["w", "w_2"]
+    assert json.loads(acdc("show . --weights --format json").stdout) == weights
     acdc("rewrite model.onnx --grad y --wrt w --wrt w_2 --allow-unused")

@@ -9,7 +9,7 @@ from equivalence import with_weights
 
 import acdc
 from acdc.ir.files import paging
-from acdc.runtime.training import memory
+from acdc.runtime.training import loop, memory
 
 RANDOM = np.random.default_rng(0)
 WIDTH = 512
@@ -32,9 +32,9 @@ def rows(count):
 def test_the_estimate_counts_the_state_and_grows_with_the_batch(model, monkeypatch):
     monkeypatch.setattr(psutil.Process, "memory_info", lambda self: type("Info", (), {"rss": 0}))
     step = acdc.rewrite(model, grad="y", **FLAGS)
-    small, large = (memory.estimate(step, "loss", rows(n), False).needed for n in (1, 1001))
-    assert 6 <= small / (4 * WIDTH**2) <= 11
-    assert 2 <= (large - small) / (1000 * 4 * WIDTH) <= 3  # values that a row keeps
+    small, large = (memory.estimate(step, "loss", rows(n), 0).needed for n in (1, 1001))
+    assert 6 <= small / (4 * WIDTH**2) <= 12
+    assert 2 <= (large - small) / (1000 * 4 * WIDTH) <= 3.5  # values that a row keeps
 
 
 def test_a_run_whose_state_cannot_fit_is_refused_before_its_first_step(model, monkeypatch):
@@ -56,6 +56,30 @@ def test_the_first_weights_outlive_their_file(model):
 
     history = acdc.train(model, rows(4), model.with_name("out.onnx"), callback=spoil, **FLAGS)
     assert history.sample_losses[0] == pytest.approx(history.losses[0], rel=1e-5)
+
+
+def test_an_interrupted_run_names_its_checkpoint_and_the_next_says_that_it_resumes(model):
+    def interrupt(record):
+        if record["epoch"] == 2:
+            raise KeyboardInterrupt
+
+    given, flags = (model, rows(4), model.with_name("out.onnx")), FLAGS | {"epochs": 2}
+    with pytest.raises(KeyboardInterrupt, match="--resume, the run goes on from step 1"):
+        acdc.train(*given, callback=interrupt, **flags)
+    assert acdc.train(*given, resume=True, **flags).plan.lines()["Resumed"] == "after step 1"
+
+
+@pytest.mark.parametrize("asked", [{}, {"checkpoint_every": 100}])
+def test_a_short_epoch_is_not_worth_a_large_checkpoint_unless_that_is_asked(
+    model, monkeypatch, asked
+):
+    monkeypatch.setattr(loop, "_QUICK_BYTES", 0)
+    monkeypatch.setattr(loop, "_SECONDS_FOR_A_GIGABYTE", 1e9)
+    out, seen = model.with_name("out.onnx"), []
+    checkpoint = out.with_suffix(".checkpoint.safetensors")
+    flags = FLAGS | asked | {"epochs": 2, "callback": lambda _: seen.append(checkpoint.exists())}
+    acdc.train(model, rows(4), out, **flags)
+    assert any(seen) == bool(asked)
 
 
 def test_arrays_on_disk_leave_no_file_and_can_be_read_after_their_release(tmp_path):

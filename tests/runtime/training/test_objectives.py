@@ -308,7 +308,7 @@ def test_the_plan_comes_before_the_first_step(llama):
         "Task:    predict the next token",
         "Loss:    cross-entropy on 'logits'",
         "Columns: completion=answer, prompt=question; not used: 'topic'",
-        "Rows:    2 to train on; 1 step of 4",
+        "Rows:    2 to train on; 1 step in batches of 4",
         "Trained: 2 adapters, 512 parameters",
         "Rate:    0.001",
         r"Example: <s>user\nHi</s>\n<s>assistant\n[[Hé</s>]]\n",
