@@ -145,6 +145,7 @@ def site(tmp_path_factory):
     ],
     ids=["webgpu", "wasm"],
 )
+@pytest.mark.slow
 def test_the_page_trains_as_python_does(site, flags, backend, location):
     address, wanted = site
     with hosts.chromium(*flags.split()) as browser:

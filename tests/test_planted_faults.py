@@ -10,6 +10,7 @@ QUICK = ("minilm",)
 
 
 @pytest.mark.parametrize("name", [n if n in QUICK else kit.thorough(n) for n in REAL])
+@pytest.mark.slow
 def test_every_fault_is_caught(name, tmp_path):
     found = list(outcomes(exports.path_of(name, tmp_path), REAL[name](), seeds=[0]))
     assert len(found) >= 5

@@ -91,6 +91,7 @@ def test_published_minilm_needs_no_change():
         kit.thorough("distilgpt2", True),
     ],
 )
+@pytest.mark.slow
 def test_exports_match_pytorch(name, dynamo, tmp_path):
     make, batches = MODELS[name]
     module = make()

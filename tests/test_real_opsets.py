@@ -30,6 +30,7 @@ def llama():
 
 
 @pytest.mark.parametrize(("make", "types"), [kit.thorough(zoo.minilm, True), (llama, False)])
+@pytest.mark.slow
 def test_an_export_at_opset_23_verifies_at_13(make, types, tmp_path):
     module, source, target = make(), tmp_path / "new.onnx", tmp_path / "old.onnx"
     zoo.export(

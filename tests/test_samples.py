@@ -25,6 +25,7 @@ def python(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_readmes_first_command(python):
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     command = re.search(r"\.venv/bin/acdc (rewrite .*)", readme)[1]

@@ -67,6 +67,7 @@ def environment(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_the_action_passes_a_good_model_and_annotates_a_bad_one(checkout, project, environment):
     action = yaml.safe_load((checkout / "action.yml").read_text())
     setup, install, check = action["runs"]["steps"]
@@ -96,6 +97,7 @@ def test_the_action_passes_a_good_model_and_annotates_a_bad_one(checkout, projec
     assert len(json.loads((project / "out.sarif").read_text())["runs"][0]["results"]) == 1
 
 
+@pytest.mark.slow
 def test_the_hook_passes_a_good_model_and_stops_a_bad_one(checkout, project, environment):
     repo = {"repo": str(checkout), "rev": commit_all(checkout), "hooks": [{"id": "acdc-check"}]}
     (project / ".pre-commit-config.yaml").write_text(yaml.safe_dump({"repos": [repo]}))
