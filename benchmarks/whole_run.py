@@ -105,7 +105,7 @@ def measured(command, denies):
     with tempfile.TemporaryDirectory() as scratch:
         write_chats(folder := Path(scratch))
         if denies:
-            (folder / "acdc.toml").write_text('deny = ["Det"]\n')
+            (folder / "acdc.toml").write_text('policy.deny = ["Det"]\n')
         with (folder / "log").open("w") as log:
             start = time.perf_counter()
             child = subprocess.Popen([sys.executable, *command], cwd=folder, stderr=log, stdout=log)

@@ -123,9 +123,9 @@ def expanded(op: Builder, node: ir.Node) -> list[Expr]:
         shaped = (idioms.reshape(op, one, [*idioms.extents(op, x)[:-1], -1]) for one in columns)
         return [op.Where(is_ignored, 0, one) for one in shaped]
     rows = op.Reshape(op.NonZero(counts), [-1])
-    # Of even length, since each block costs a pass over the matrix. A trained one needs a block.
+    # Even blocks take the least memory. A trained matrix needs one also where there is no row.
     blocks = op.Max((op.Size(rows) + (BLOCK - 1)) / BLOCK, int(bool(trained)))
-    length = (op.Size(rows) + blocks - 1) / op.Max(blocks, 1)
+    length = op(BLOCK) if trained else (op.Size(rows) + blocks - 1) / op.Max(blocks, 1)
 
     def step(number: Expr, *done: Expr) -> list[Expr]:
         start = op.Reshape(number, [1]) * length
