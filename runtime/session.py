@@ -226,9 +226,7 @@ class Session:
 
     def _hold(self, array: Any) -> Any:
         """Returns a private copy of an array, in the memory where the state lives."""
-        is_zeros = isinstance(array, np.ndarray) and _is_one_zero(array)
-        # Fresh pages are zeros already, and the first step then touches them on all threads.
-        copy = np.zeros(array.shape, array.dtype) if is_zeros else np.array(array, order="C")
+        copy = np.array(array, order="C")
         paging.release(array)
         if not self._binds:
             return copy
@@ -262,11 +260,6 @@ def _corrupted_message(names: set[str]) -> str:
         f"The step updates {some(sorted(names))} in place, so the state may be half written. "
         "Call set_state, restore_state or reset before going on."
     )
-
-
-def _is_one_zero(array: Any) -> bool:
-    """Whether it broadcasts a single zero, as the initial value of a slot does."""
-    return not any(array.strides) and array.dtype.kind == "f" and not any(array.flat[:1].tobytes())
 
 
 def _is_numeric(value: ir.Value) -> bool:
