@@ -6,6 +6,8 @@
 import pytest
 from torch_programs import AGREED, FAULT, judge
 
+pytestmark = pytest.mark.slow
+
 COUNT = 80
 GROUP = 40
 

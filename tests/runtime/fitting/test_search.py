@@ -20,6 +20,8 @@ from acdc.cli.main import main
 from acdc.runtime.adapters import ADAPTERS
 from acdc.runtime.fitting import runners, timeouts
 
+pytestmark = pytest.mark.slow
+
 COMMAND = shlex.join([sys.executable, faulty_runtime.__file__])
 LAYERS = """g (float[1, 2, 9, 9] x) => (float[1, 2, 3, 3] y) {
     a = Conv(x, w) b = Tanh(a) [soft] c = Softplus(b) [wide] d = Conv<dilations = [2, 2]>(c, w)

@@ -16,6 +16,8 @@ from acdc.runtime.engine import Engine
 from acdc.runtime.folders.folder import Folder
 from acdc.runtime.quantization.generation import Generation
 
+pytestmark = pytest.mark.slow
+
 TEXTS = [f"{n} times {n + 3} is {n * (n + 3)}" for n in range(32)]
 PAST, PRESENT = '"past_key_values.0.key"', '"present.0.key"'
 FILES = {"": "decoder_model", "_with_past": "decoder_with_past_model"}
