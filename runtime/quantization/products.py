@@ -60,8 +60,8 @@ def chosen_products(
     """Narrows the most exact products, as many as a run shows to keep the gradient's direction."""
     exact = compile(options.without_update().with_flags(recompute=False, loss_alone=True))
     model, gradients, batch = exact.model, exact.report.gradients, _batch(exact, inputs)
-    nodes = {use: node for node, use in eight_bits.products(model)}
-    if not nodes:
+    candidates = list(eight_bits.products(model))
+    if not candidates:
         raise Error(
             "--precision int8 is for frozen float matrices, and there are none. Try --lora."
         )
@@ -69,8 +69,8 @@ def chosen_products(
     outputs, trained = list(model.graph.outputs), list(gradients)
     losses = [value for value in outputs if value.name not in gradients.values()]
     ahead = set(walk.needed_for(model.graph, losses))
-    forward = {use for node, use in eight_bits.products(model) if node in ahead}
-    operands = {use: walk.inputs(node)[0] for use, node in nodes.items()}
+    forward = {use for node, use in candidates if node in ahead}
+    operands = {use: walk.inputs(node)[0] for node, use in candidates}
     products = {use: _Product(model, use, walk.name(x), trained) for use, x in operands.items()}
     model.graph.outputs.extend(x for x in dict.fromkeys(operands.values()) if x not in outputs)
     observe(model, gradients, [batch], [wanted := _Gradient(trained), *products.values()], engine)

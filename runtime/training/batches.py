@@ -34,6 +34,12 @@ class Rows(Protocol):
     def digest(self) -> str: ...
 
 
+def first_rows(data: Rows) -> tuple[Arrays, int]:
+    """Returns the feeds of a small batch, the same in every run, and its number of rows."""
+    count = data.fixed_batch or 2
+    return data.batch(np.arange(count) % data.rows, training=False), count
+
+
 class Batch(NamedTuple):
     data: Rows
     rows: NDArray[Any]

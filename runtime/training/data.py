@@ -141,11 +141,6 @@ class Dataset:
         feeds |= {name: np.array(training) for name in self._switches}
         return feeds | {name: self._empty(name, len(rows)) for name in self.caches}
 
-    def first_rows(self) -> tuple[Arrays, int]:
-        """The feeds of a small batch, and its number of rows."""
-        count = self.fixed_batch or 2
-        return self.batch(np.arange(count) % self.rows, training=False), count
-
     def digest(self) -> str:
         """Returns a hash of the rows that does not depend on how they are stored."""
         digest = hashlib.sha256()

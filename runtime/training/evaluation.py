@@ -20,7 +20,7 @@ from acdc.runtime.engine import Engine
 from acdc.runtime.readers.arrays import Arrays
 from acdc.runtime.replicas.world import World
 from acdc.runtime.session import Session
-from acdc.runtime.training.batches import Batch, Rows
+from acdc.runtime.training.batches import Batch, Rows, first_rows
 from acdc.runtime.training.data import Dataset
 from acdc.runtime.training.prepared import State
 from acdc.runtime.training.signature import Prediction
@@ -60,7 +60,7 @@ class Predictor:
 
     def trial(self, data: Dataset) -> Prediction:
         """Runs the first rows, and returns the prediction's shape and type."""
-        feeds, rows = data.first_rows()
+        feeds, rows = first_rows(data)
         try:
             y = self(feeds)
         except RunError as error:

@@ -10,7 +10,7 @@ from acdc.passes.training.losses import Loss
 from acdc.runtime.readers.arrays import Arrays, Data
 from acdc.runtime.replicas.world import World
 from acdc.runtime.training import randomness
-from acdc.runtime.training.batches import Batches, Drawn, Iterated, Rows
+from acdc.runtime.training.batches import Batches, Drawn, Iterated, Rows, first_rows
 from acdc.runtime.training.settings import Settings
 from acdc.runtime.training.task import Task
 
@@ -78,7 +78,7 @@ class Loaders:
     def first_rows(self) -> Arrays:
         """Returns the feeds of a small batch, the same in every run."""
         data = self.training.data if isinstance(self.training, Drawn) else self._sample
-        return data.batch(np.arange(data.fixed_batch or 2) % data.rows, training=False)
+        return first_rows(data)[0]
 
     def largest_batch(self) -> Arrays:
         """One replica's share of a batch of the longest rows, or else an iterable's first batch."""

@@ -28,7 +28,7 @@ from acdc.runtime.readers import DataKind, DataPaths, Examples, arrays
 from acdc.runtime.readers.arrays import Arrays, Data
 from acdc.runtime.replicas.world import World
 from acdc.runtime.training import task_setup
-from acdc.runtime.training.batches import Collated, Iterated, Rows
+from acdc.runtime.training.batches import Collated, Iterated, Rows, first_rows
 from acdc.runtime.training.data import Dataset
 from acdc.runtime.training.evaluation import Predictor
 from acdc.runtime.training.prepared import Prepared
@@ -158,7 +158,7 @@ class Task:
         is_language = isinstance(self._loss, Loss) and self._loss.predicts_next_token
         if not (is_language and efficient.suits(self.model, options) and self._is_stock):
             return None
-        feeds, rows = self.sample.first_rows()
+        feeds, rows = first_rows(self.sample)
         self._signature.emptied = {name: feeds[name].shape for name in self.sample.caches}
         fact = task_setup.condense(self.model, self._y, self._signature.emptied, options, feeds)
         if fact.dtype is None or fact.static_shape is None:
