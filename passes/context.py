@@ -1,6 +1,7 @@
 """What a pass is given beside the model."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -67,6 +68,8 @@ class Context:
     report: Report = field(default_factory=Report)
     initial_state: dict[str, ir.TensorProtocol] = field(default_factory=dict)
     """What the init model will yield, by the name of each variable's input."""
+    path: Path | None = None
+    """The file or folder that the model came from."""
     backward: ir.Model | None = None
     """The model that `--split` took out."""
     stages: list[Stage] = field(default_factory=list)

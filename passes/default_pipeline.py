@@ -28,6 +28,7 @@ from acdc.passes.training.lora import lora
 from acdc.passes.training.loss_pass import loss
 from acdc.passes.training.stages import stages
 from acdc.passes.training.step import optimizer
+from acdc.passes.weights.ties import tie_embeddings
 
 _PASSES = (
     Pass(normalize, essential=True),
@@ -41,6 +42,7 @@ _PASSES = (
     Pass(strip, serves=("strip",), idles=True),
     Pass(head, serves=("head",), idles=True, changes_semantics=True, prepares=True),
     Pass(load, serves=("load",), idles=True, changes_semantics=True, prepares=True),
+    Pass(tie_embeddings, essential=True, prepares=True),
     Pass(hidden_state, serves=("state",)),
     Pass(lora, serves=("lora", "load"), idles=True, changes_semantics=True, prepares=True),
     Pass(loss, serves=("loss",), idles=True, changes_semantics=True),

@@ -110,7 +110,7 @@ def compile_loaded(
 ) -> Result:
     """Runs the pipeline on a loaded model. `prepared` is the context of passes already run."""
     with in_file(path):
-        context = Context(options, initial_state=init_model.read_beside(model, path))
+        context = Context(options, initial_state=init_model.read_beside(model, path), path=path)
         if prepared is not None:
             context.added, context.is_edited = prepared.added, prepared.is_edited
             context.awaits_optimizer = prepared.awaits_optimizer

@@ -10,10 +10,10 @@ import onnx_ir as ir
 from acdc.ir import functions, names
 from acdc.ir.errors import Error, in_file, some
 from acdc.ir.files import checkpoint
-from acdc.passes.config.parts import Preparation
 from acdc.passes.context import Context, Factors
 from acdc.passes.training import held, lora, optimizers, peft
 from acdc.passes.training.modes import switch_to_inference
+from acdc.passes.weights import ties
 from acdc.passes.weights.stores import Store, name_apart, stores
 
 RUN, POOLING = "acdc.run", "acdc.pooling"
@@ -37,7 +37,7 @@ def load(model: ir.Model, context: Context) -> None:
         with in_file(path):
             held.check_absent(model, adapters.values())
     else:
-        changed, adapters = _take_state(model, path, wanted)
+        changed, adapters = _take_state(model, path, context)
     if wanted.lora:
         going_on = {adapter.weight for adapter in lora.adapters(model, wanted.lora)}
     else:
@@ -54,10 +54,14 @@ def load(model: ir.Model, context: Context) -> None:
 
 
 def _take_state(
-    model: ir.Model, path: Path, wanted: Preparation
+    model: ir.Model, path: Path, context: Context
 ) -> tuple[list[str], dict[str, Factors]]:
     """Writes a checkpoint's weights into the model. Returns their names, and its adapters."""
     state, notes = checkpoint.read(path), checkpoint.notes(path)
+    wanted, named = context.options.preparation, {name.split(held.MARK)[0] for name in state}
+    # A state holds a tied embedding once, as the table.
+    found_ties = ties.declared(model, context.path, state)
+    ties.tie(model, (copy for copy in found_ties if copy.value.name not in named))
     places = {store.name: store for store in stores(model)}
     own = {
         name: array

@@ -14,6 +14,7 @@ from acdc.passes.weights import roles
 _Item = TypeVar("_Item")
 _ON_THE_WAY = {"DequantizeLinear", "QuantizeLinear", "Transpose"}
 _VECTORS = {"Add": "bias", "Mul": "weight"}
+_INHERITED = "acdc.inherited_names"
 
 
 class Names(NamedTuple):
@@ -28,10 +29,16 @@ def names_of(weight: ir.Value) -> Names:
     stored = walk.name(weight)
     # PyTorch keeps one of several equal weights, and makes the others copies of it.
     copies = [walk.name(node.outputs[0]) for node in weight.consumers() if is_identity(node)]
+    copies = [name for name in copies if not exporters.is_anonymous(name)]
     places = [place for use in roles.final_uses(weight, _ON_THE_WAY) for place in _places(*use)]
     derived = [f"{layer}.{part}" for layer, part in places] * exporters.is_anonymous(stored)
-    own = [*derived, stored, *(name for name in copies if not exporters.is_anonymous(name))]
+    own = [*derived, stored, *copies, *weight.meta.get(_INHERITED, ())]
     return Names(list(dict.fromkeys(own)), list(dict.fromkeys(layer for layer, _ in places)))
+
+
+def inherit(weight: ir.Value, copy: ir.Value) -> None:
+    """Gives a weight the names of a copy that it replaces."""
+    weight.meta[_INHERITED] = (*weight.meta.get(_INHERITED, ()), *names_of(copy).own)
 
 
 def matching(pattern: str, named: Mapping[_Item, Names]) -> list[_Item]:

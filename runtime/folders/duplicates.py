@@ -3,7 +3,7 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Container
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -12,19 +12,17 @@ from numpy.typing import NDArray
 from acdc.ir.errors import Error, some
 from acdc.passes.weights.stores import stores
 
-T = TypeVar("T")
 
-
-class TensorIndex(Generic[T]):
+class _TensorIndex:
     """Tensors, to be found by their values."""
 
     def __init__(self) -> None:
-        self._items: dict[tuple[Any, ...], list[tuple[T, ir.TensorProtocol]]] = defaultdict(list)
+        self._items: dict[tuple[Any, ...], list[tuple[str, ir.TensorProtocol]]] = defaultdict(list)
 
-    def add(self, item: T, tensor: ir.TensorProtocol) -> None:
+    def add(self, item: str, tensor: ir.TensorProtocol) -> None:
         self._items[_key(tensor.numpy())].append((item, tensor))
 
-    def find(self, tensor: ir.TensorProtocol) -> list[tuple[T, bool]]:
+    def find(self, tensor: ir.TensorProtocol) -> list[tuple[str, bool]]:
         """The items that equal it, or else those that equal its transpose, and which of the two."""
         array = tensor.numpy()
         for is_transposed, wanted in list(enumerate([array, array.T]))[: 1 + (array.ndim == 2)]:
@@ -41,7 +39,7 @@ class Duplicate(NamedTuple):
 
 def duplicates(model: ir.Model, other: ir.Model, wanted: Container[str]) -> dict[str, Duplicate]:
     """Maps each store of `other` to its equal in `model`. Raises if a `wanted` one is in doubt."""
-    contents, found = TensorIndex[str](), {}
+    contents, found = _TensorIndex(), {}
     for store in stores(model):
         if not store.tensor.dtype.is_string():
             contents.add(store.name, store.tensor)

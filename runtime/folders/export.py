@@ -10,6 +10,7 @@ import onnx
 from acdc.ir import interface
 from acdc.ir.errors import Error, in_file
 from acdc.ir.files import data_files, load
+from acdc.passes.weights import ties
 from acdc.runtime.folders.folder import Folder
 from acdc.runtime.folders.joining import join
 
@@ -30,7 +31,9 @@ class Export:
                 raise Error(
                     "it carries state from run to run. Train the model that it was made from."
                 )
-            self.model = join(*parts) if len(parts) > 1 else parts[0]
+            self.model = parts[0]
+            if self.path and len(parts) > 1:
+                self.model = join(parts[0], parts[1], ties.is_declared(self.path))
 
     @cached_property
     def digest(self) -> str:

@@ -3,16 +3,18 @@
 import onnx_ir as ir
 
 from acdc.ir import exporters, functions, names, opsets, walk
-from acdc.ir.build.builder import Builder
 from acdc.ir.errors import Error
 from acdc.passes.training import held
-from acdc.runtime.folders.duplicates import TensorIndex
+from acdc.passes.weights import ties
 
 _STATES, _THEIR_MASK = "encoder_hidden_states", "encoder_attention_mask"
 
 
-def join(encoder: ir.Model, decoder: ir.Model) -> ir.Model:
-    """Joins both models, which it consumes, into one that also takes `decoder_input_ids`."""
+def join(encoder: ir.Model, decoder: ir.Model, ties_output: bool) -> ir.Model:
+    """Joins both models, which it consumes, into one that also takes `decoder_input_ids`.
+
+    They share their equal tables, and with `ties_output` the output layer does too.
+    """
     graph, taken = decoder.graph, {value.name: value for value in decoder.graph.inputs}
     if not {_STATES, exporters.TOKENS} <= taken.keys():
         raise Error(f"its decoder must take {_STATES!r} and {exporters.TOKENS!r}, as optimum's do.")
@@ -40,7 +42,8 @@ def join(encoder: ir.Model, decoder: ir.Model) -> ir.Model:
             taken[name].replace_all_uses_with(source)
             graph.inputs.remove(taken[name])
     graph.inputs[:] = [*inputs, *graph.inputs]
-    _tie_embeddings(decoder)
+    found = ties.copies(decoder, graph.initializers)
+    ties.tie(decoder, [copy for copy in found if ties_output or ties.is_table(copy.value)])
     names.settle(decoder)
     return decoder
 
@@ -75,21 +78,3 @@ def _move(source: ir.Graph, graph: ir.Graph) -> None:
         del source.initializers[walk.name(value)]
         value.name = namer.fresh(walk.name(value))
         graph.register_initializer(value)
-
-
-def _tie_embeddings(model: ir.Model) -> None:
-    """Merges the copies of each embedding table, also an output layer's transposed one."""
-    graph, op, tables = model.graph, Builder(model), TensorIndex[ir.Value]()
-    matrices = {
-        v: t for v in graph.initializers.values() if (t := v.const_value) and len(t.shape) == 2
-    }
-    for value, tensor in matrices.items():
-        if any(node.op_type == "Gather" and not index for node, index in value.uses()):
-            tables.add(value, tensor)
-    for value, tensor in matrices.items():
-        for table, is_transposed in tables.find(tensor)[:1]:
-            if table is not value:
-                tied = op.Transpose(table, perm=[1, 0]) if is_transposed else op(table)
-                op.prepend(graph, tied)
-                value.replace_all_uses_with(tied.value)
-                del graph.initializers[walk.name(value)]

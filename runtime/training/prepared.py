@@ -5,6 +5,7 @@ weights by the same names.
 """
 
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from typing import Any
 
 import onnx_ir as ir
@@ -22,7 +23,7 @@ from acdc.passes.training import lora
 from acdc.passes.training.loss_pass import LOSS, SAMPLE_WEIGHT, TARGET
 from acdc.passes.training.modes import switch_to_inference
 from acdc.passes.training.step import LEARNING_RATE
-from acdc.passes.weights import stores
+from acdc.passes.weights import stores, ties
 from acdc.runtime.folders.export import Export
 
 State = Mapping[str, NDArray[Any]]
@@ -31,7 +32,7 @@ State = Mapping[str, NDArray[Any]]
 class Prepared:
     def __init__(self, export: Export, options: Options, pipeline: Pipeline) -> None:
         self.export, self.model = export, export.model.clone()
-        self._context = Context(options)
+        self._context = Context(options, path=export.path)
         preparing, self._later = halves(pipeline)
         with in_file(export.path):
             preparing.run(self.model, self._context)
@@ -39,6 +40,18 @@ class Prepared:
         stores.name_apart(self.model, reserved + [LEARNING_RATE] * (options.update.lr == FED))
         self.added, self.warnings = self._context.added, self._context.report.warnings
         self._stored = {store.name for store in stores.stores(self.model)}
+
+    @cached_property
+    def original(self) -> ir.Model:
+        """The export's model, with the same embeddings tied as in this one."""
+        model = self.export.model.clone()
+        gone = model.graph.initializers.keys() - self._stored
+        ties.tie(model, ties.declared(model, self.export.path, gone))
+        return model
+
+    def unties(self, changing: Collection[str]) -> bool:
+        """Whether a declared tie is lost, as when an adapter is merged into the output layer."""
+        return bool(ties.declared(self.model, self.export.path, changing))
 
     def compile(self, model: ir.Model, options: Options) -> Result:
         """Runs the remaining passes on `model`, a copy of this one, which they modify."""

@@ -1,9 +1,10 @@
 """What an OUT that is a folder holds after training."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
@@ -38,10 +39,17 @@ class ResultFolder:
 
     @contextmanager
     def staging(
-        self, objective: Objective, trained: Callable[[Path | None], ir.Model], warnings: list[str]
+        self,
+        objective: Objective,
+        config: Mapping[str, Any],
+        trained: Callable[[Path | None], ir.Model],
+        warnings: list[str],
     ) -> Iterator[Path]:
-        """Yields a staging folder with the result. It moves into place with what is added."""
-        contents = self._contents(objective)
+        """Yields a staging folder with the result. It moves into place with what is added.
+
+        `config` has the keys of config.json that change beside the objective's.
+        """
+        contents = self._contents(objective, config)
         folder = self._holding(contents)
         with folder.staging(lambda name: trained(contents.models[name]), warnings) as staged:
             yield staged
@@ -51,11 +59,11 @@ class ResultFolder:
         unrecorded = partial(lineage.unrecorded_files, self._export, self._output)
         return OutputFolder(self._output, contents, self._spared, self._files.overwrite, unrecorded)
 
-    def _contents(self, objective: Objective) -> Contents:
+    def _contents(self, objective: Objective, config: Mapping[str, Any]) -> Contents:
         contents, request = Contents(self._export.folder, bool(self._goal.head)), objective.request
         is_loaded = not {"tokenizer", "image_processor"}.isdisjoint(vars(request))
         is_another = self._goal.reading.processor or self._export.folder is None
         if is_another and (is_loaded or (self._goal.reading.processor and request.has_processor)):
             processors.add(contents, request, self._output)
-        contents.declare(objective.config(), self._goal.pooling and objective.pooling)
+        contents.declare({**objective.config(), **config}, self._goal.pooling and objective.pooling)
         return contents

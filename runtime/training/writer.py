@@ -13,6 +13,7 @@ from acdc.ir.files import atomic, checkpoint, load, save
 from acdc.ir.interface import Interface
 from acdc.passes.config.options import Options
 from acdc.passes.training import peft, peft_modules
+from acdc.passes.weights import ties
 from acdc.runtime.folders import carrying
 from acdc.runtime.folders.export import Export
 from acdc.runtime.folders.folder import Folder
@@ -68,7 +69,7 @@ class ResultWriter:
         """Refuses, before the first step, trained weights that the outputs cannot hold."""
         self._prepared, self._changing, files = prepared, prepared.changing(variables), self._files
         for path in self._folder.models if self._folder and self._is_spread else ():
-            carrying.check(self._export.model, path, self._changing)
+            carrying.check(prepared.original, path, self._changing)
         if not files.adapters:
             return
         if not (adapters := prepared.adapters({})):
@@ -98,7 +99,8 @@ class ResultWriter:
             written += save.save({output: self._model(state)}, self._export.files)
         else:
             trained = partial(self._part, self._model(state))
-            with self._result.staging(objective, trained, history.warnings) as folder:
+            changes = {ties.KEY: False} if self._prepared.unties(self._changing) else {}
+            with self._result.staging(objective, changes, trained, history.warnings) as folder:
                 for path in inside:
                     extras[path](folder / path.name)
             written.append(output)
@@ -120,7 +122,7 @@ class ResultWriter:
         """Returns the trained version of that model file of the export."""
         if source is None or not self._is_spread:
             return tuned
-        return carrying.carried(self._export.model, tuned, source, self._changing)
+        return carrying.carried(self._prepared.original, tuned, source, self._changing)
 
     def _write_adapters(self, state: State, path: Path) -> None:
         adapters, form = self._prepared.adapters(state), self._files.adapter_format

@@ -29,7 +29,8 @@ class Original(Reference):
     ) -> None:
         model = made_repeatable(load.load(source))
         _strip(model, options)
-        semantic_passes(default_pipeline()).run(model, context := Context(options))
+        context = Context(options, path=load.path_of(source))
+        semantic_passes(default_pipeline()).run(model, context)
         if options.gradient.grad:  # as in the result, all weights can then be fed by name
             gather_weights(model, options)
         opsets.harmonize(model)

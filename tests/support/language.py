@@ -76,6 +76,18 @@ def llama(folder):
     return model
 
 
+def gpt2(folder):
+    """Its tied embedding is in the file twice."""
+    config = transformers.GPT2Config(vocab_size=259, n_embd=16, n_layer=1, n_head=2, n_positions=32)
+    model = shaken(transformers.GPT2LMHeadModel(config))
+    config.architectures = ["GPT2LMHeadModel"]
+    config.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    path = folder / "model.onnx"
+    export(model, lambda f, **x: f(**x, use_cache=False).logits, tokens(), "logits", path)
+    return model
+
+
 def bert(folder):
     config = transformers.BertConfig(
         vocab_size=260,

@@ -12,7 +12,7 @@ def exported(build):
     return fixture
 
 
-llama, bert, t5 = map(exported, (language.llama, language.bert, language.t5))
+llama, gpt2, bert, t5 = map(exported, (language.llama, language.gpt2, language.bert, language.t5))
 
 
 @pytest.fixture(autouse=True)
