@@ -11,6 +11,14 @@ from acdc.ir.errors import Error
 from acdc.ir.files.splice import Contents
 
 _DATA_KEYS = {"location", "offset", "length", "checksum", "basepath"}
+_TYPED_FIELDS = (
+    "float_data",
+    "int32_data",
+    "int64_data",
+    "uint64_data",
+    "double_data",
+    "string_data",
+)
 _WAS_SPARSE = onnx.StringStringEntryProto(key="acdc.stored", value="sparse")
 
 
@@ -38,7 +46,16 @@ def check(tensor: onnx.TensorProto, contents: Contents | None = None) -> None:
             -(-size * dtype.bitwidth // 8),
         )
     else:
-        held = len(getattr(tensor, onnx.helper.tensor_dtype_to_field(tensor.data_type)))
+        own = onnx.helper.tensor_dtype_to_field(tensor.data_type)
+        for field in (one for one in _TYPED_FIELDS if one != own and getattr(tensor, one)):
+            raise Error(
+                f"{title} is declared as {dtype.name.lower()}, but has values in {field}, which is "
+                "for other types. Export the model again."
+            )
+        values = getattr(tensor, own)
+        if dtype.name.startswith("FLOAT6") and not all(0 <= code < 64 for code in values):
+            raise Error(f"{title} holds codes of more than 6 bits. Export the model again.")
+        held = len(values)
         packed = not dtype.is_string() and dtype.bitwidth in (2, 4)
         needed = (
             -(-size * dtype.bitwidth // 8) if packed else size * (1 + ("COMPLEX" in dtype.name))
