@@ -10,7 +10,7 @@ import onnx_ir as ir
 from rich.filesize import decimal
 
 from acdc.ir import exporters, functions, ops, walk
-from acdc.ir.arithmetic import iterations, operations
+from acdc.ir.arithmetic import counts_products, iterations, operations
 from acdc.ir.control_flow import is_if
 from acdc.ir.errors import Error, some
 from acdc.ir.files import data_files
@@ -21,8 +21,6 @@ from acdc.passes.prepare.specialize import batch_places, fix_sizes
 from acdc.passes.weights import roles, stores
 
 _ASSUMED_SIZE = 128
-_HIDDEN_PRODUCTS = ("Attention", "Einsum")
-"""The endings of the ops for which `operations` counts only elements."""
 _ROWS = 12
 
 
@@ -38,6 +36,8 @@ class Totals:
     """The shape taken for each input that has open sizes."""
     unsized_nodes: int
     """How many nodes have sizes that are unknown even then, so that their count is a guess."""
+    uncounted_ops: list[str]
+    """The kinds of attention of which only the elements are counted."""
 
 
 def totals(model: ir.Model, file: Path, shape: Sequence[str]) -> Totals:
@@ -57,7 +57,9 @@ def totals(model: ir.Model, file: Path, shape: Sequence[str]) -> Totals:
     ranked = sorted(nodes, key=lambda op: (-work[op], -nodes[op]))
     by_op = {op: {"nodes": nodes[op], "operations": work[op]} for op in ranked}
     size = sum(one.stat().st_size for one in files)
-    return Totals(_parameters(model), size, by_op, assumed, unsized)
+    attentions = (node for node in walk.nodes(model.graph) if node.op_type.endswith("Attention"))
+    uncounted = sorted({ops.name_of(node) for node in attentions if not counts_products(node)})
+    return Totals(_parameters(model), size, by_op, assumed, unsized, uncounted)
 
 
 def _fix_open_sizes(model: ir.Model, shape: Sequence[str]) -> dict[str, list[int]]:
@@ -129,8 +131,8 @@ def lines(found: Totals) -> Iterator[str]:
         yield f"Open sizes were taken as in {some(flags, 3)}. Set others with --shape."
     if found.unsized_nodes:
         yield f"For {found.unsized_nodes} of the nodes, sizes are unknown and were guessed."
-    if fused := [op for op in found.ops if op.endswith(_HIDDEN_PRODUCTS)]:
-        yield f"The matrix products inside {some(fused)} are not counted."
+    if found.uncounted_ops:
+        yield f"The matrix products inside {some(found.uncounted_ops)} are not counted."
 
 
 def _rounded(count: int) -> str:

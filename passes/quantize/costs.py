@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from acdc.ir import families, walk
-from acdc.ir.arithmetic import operations
+from acdc.ir.arithmetic import counts_products, operations
 from acdc.ir.shapes import Shapes
 from acdc.passes.quantize.eligibility import CLAMPS
 from acdc.passes.quantize.layers import Kind, Layer
@@ -42,7 +42,7 @@ class Costs:
             return 0
         work = operations(node, self._shapes, self._seen)
         if layer is None or layer.kind in (Kind.TABLE, Kind.OTHER):
-            is_heavy = any(name in node.op_type for name in _HEAVY)
+            is_heavy = counts_products(node) or any(name in node.op_type for name in _HEAVY)
             is_free = node.op_type in (*CLAMPS, *families.VIEWS)
             time = work * (1 if is_heavy else 0 if is_free else _PASS)
             return time * {Arithmetic.FLOAT16: _HALF, Arithmetic.STATIC: 0.8}.get(arithmetic, 1)

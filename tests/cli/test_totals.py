@@ -7,7 +7,9 @@ import kit
 import numpy as np
 import onnx
 import pytest
+import torch
 from click.testing import CliRunner
+from torch.utils.flop_counter import FlopCounterMode
 
 from acdc.cli.main import main
 
@@ -76,9 +78,62 @@ def test_a_loop_counts_each_iteration_and_an_if_its_costlier_branch():
 
 
 def test_it_says_what_it_could_not_count():
-    body = 'e = Einsum<equation = "ij,jk->ik">(x, x)  y = NonZero(e)'
+    body = "e = my.OwnAttention(x)  y = NonZero(x)"
     save(f"g (float[2, 2] x) => (int64[2, n] y) {{ {body} }}")
     assert show().stdout.splitlines()[-2:] == [
-        "# For 1 of the nodes, sizes are unknown and were guessed.",
-        "# The matrix products inside 'Einsum' are not counted.",
+        "# For 2 of the nodes, sizes are unknown and were guessed.",
+        "# The matrix products inside 'my::OwnAttention' are not counted.",
     ]
+
+
+def counted(call, **shapes):
+    inputs = ", ".join(f"float{list(shape)} {name}" for name, shape in shapes.items())
+    save(f"g ({inputs}) => (y) {{ y = {call} }}")
+    (row,) = totals()["ops"].values()
+    return row["operations"]
+
+
+def multiply_adds(function, *shapes):
+    with FlopCounterMode(display=False) as counter:
+        function(*map(torch.ones, shapes))
+    return counter.get_total_flops() // 2
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("ij,jk", [(2, 3), (3, 5)]),
+        ("...qd,...kd->...qk", [(2, 3, 5, 7), (2, 3, 11, 7)]),
+        ("ijl,jk->ik", [(2, 3, 7), (3, 5)]),
+        ("ij,jk,kl->il", [(2, 3), (3, 5), (5, 7)]),
+    ],
+)
+def test_an_einsum_counts_as_in_pytorch(equation, shapes):
+    operands = dict(zip("abc", shapes, strict=False))
+    found = counted(f'Einsum<equation = "{equation}">({", ".join(operands)})', **operands)
+    assert found == multiply_adds(lambda *x: torch.einsum(equation, *x), *shapes)
+
+
+STANDARD = "Attention<q_num_heads = 4, kv_num_heads = 2>"
+MULTI_HEAD = "com.microsoft.MultiHeadAttention<num_heads = 4>"
+GROUPED = "com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>"
+PAST = (2, 2, 6, 8)
+
+
+@pytest.mark.parametrize(
+    ("call", "shapes", "keys", "width"),
+    [
+        ("Attention(q, k, v)", {"q": (2, 4, 3, 8), "k": (2, 2, 5, 8), "v": (2, 2, 5, 7)}, 5, 7),
+        (f"{STANDARD}(q, k, k, , p, p)", {"q": (2, 3, 32), "k": (2, 5, 16), "p": PAST}, 11, 8),
+        (f"{MULTI_HEAD}(q, k, v)", {"q": (2, 3, 32), "k": (2, 5, 32), "v": (2, 5, 28)}, 5, 7),
+        (f"{MULTI_HEAD}(q, k)", {"q": (2, 3, 32), "k": (2, 5, 4, 2, 8)}, 5, 8),
+        (f"{MULTI_HEAD}(q)", {"q": (2, 3, 4, 3, 8)}, 3, 8),
+        (f"{GROUPED}(q, , , p, p, n, n)", {"q": (2, 3, 64), "p": PAST, "n": (2,)}, 9, 8),
+        ("com.microsoft.Attention<num_heads = 4>(x, w)", {"x": (2, 3, 9), "w": (9, 96)}, 3, 8),
+    ],
+)
+def test_an_attention_counts_its_products_as_pytorch_does(call, shapes, keys, width):
+    heads = (2, 4, 3, 8), (2, 4, keys, 8), (2, 4, keys, width)
+    expected = multiply_adds(lambda q, k, v: q @ k.mT @ v, *heads)
+    projection = multiply_adds(torch.matmul, *shapes.values()) if "w" in shapes else 0
+    assert counted(call, **shapes) == expected + projection
