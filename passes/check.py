@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,11 @@ import onnx_ir as ir
 
 from acdc.ir import ops, walk
 from acdc.ir.build.builder import Builder
+from acdc.ir.constants import Unread
 from acdc.ir.errors import Error, in_file
 from acdc.ir.files import load
+from acdc.ir.origins import NodePath
+from acdc.ir.quantized import is_code_type
 from acdc.passes.config.file import Config
 from acdc.passes.config.layers import options_for
 from acdc.passes.config.options import Options
@@ -75,7 +79,7 @@ def check(
                 model = load.load(file, weights=False)
                 usage.add(model)
                 found = list(findings(model, Context(options), file=file))
-                verdict.findings = _with_fixes(model, options, found, pipeline, command(file))
+                verdict.findings = _with_fixes(model, file, options, found, pipeline, command(file))
         except Error as error:
             verdict.error = error.args[0]
         except Exception as error:  # a fault of acdc's on one file must not hide the others
@@ -104,47 +108,66 @@ def _is_for_tools(folder: Path) -> bool:
 
 
 def _with_fixes(
-    model: ir.Model, options: Options, found: list[Finding], pipeline: Pipeline, command: str
+    model: ir.Model,
+    file: Path,
+    options: Options,
+    found: list[Finding],
+    pipeline: Pipeline,
+    command: str,
 ) -> list[Finding]:
     """Tries the rewrite, which edits `model`, and gives each finding its fix or its obstacle."""
     if not any(finding.rule in _REPAIRED and not finding.waivers for finding in found):
         return found
-    obstacles = _obstacles(model, options, found)
-    try:
-        pipeline.run(model, Context(options))
-    except Error as error:
-        is_blocked = any(obstacles.values()) or any(
-            finding.rule not in _REPAIRED and not finding.waivers for finding in found
-        )
-        rest = _OTHERS_FIRST if is_blocked else f"rewrite fails: {' '.join(error.args[0].split())}"
-        if not is_blocked and all(f.rule == "unloadable" or f.waivers for f in found):
-            rest = _NOT_MENDED
-        return [
-            replace(finding, obstacle=obstacles.get(finding.node) or rest)
-            if finding.rule in _REPAIRED and not finding.waivers
-            else finding
-            for finding in found
-        ]
-    return [finding if finding.waivers else replace(finding, fix=command) for finding in found]
+    for attempt in _readings(model, file):
+        obstacles = _obstacles(attempt, options, found)
+        try:
+            pipeline.run(attempt, Context(options))
+        except Error as error:
+            rest = f"rewrite fails: {' '.join(error.args[0].split())}"
+        else:
+            return [one if one.waivers else replace(one, fix=command) for one in found]
+    if any(obstacles.values()) or any(f.rule not in _REPAIRED and not f.waivers for f in found):
+        rest = _OTHERS_FIRST
+    elif all(f.rule == "unloadable" or f.waivers for f in found):
+        rest = _NOT_MENDED
+    return [
+        replace(finding, obstacle=obstacles.get(finding.path) or rest)
+        if finding.rule in _REPAIRED and not finding.waivers
+        else finding
+        for finding in found
+    ]
 
 
-def _obstacles(
-    model: ir.Model, options: Options, found: list[Finding]
-) -> dict[ir.Node | None, str]:
+def _readings(model: ir.Model, file: Path) -> Iterator[ir.Model]:
+    """Yields the model, and then one with its weights: codes can prove a repair to be exact."""
+    tensors = (
+        value.const_value
+        for graph in walk.graphs(model.graph)
+        for value in graph.initializers.values()
+    )
+    lacks_codes = any(isinstance(t, Unread) and is_code_type(t.dtype) for t in tensors)
+    yield model
+    if lacks_codes:
+        with suppress(Error):  # its data file need not be there
+            yield load.load(file)
+
+
+def _obstacles(model: ir.Model, options: Options, found: list[Finding]) -> dict[NodePath, str]:
     """For each node that no decomposition replaces, what stands in the way."""
     subject = Subject(model, Context(options))
-    suspects = {finding.node for finding in found if finding.rule in Unwanted.RULES}
+    suspects = {finding.path for finding in found if finding.rule in Unwanted.RULES}
     if not suspects:
         return {}
     op, is_unwanted = Builder(subject.flat, subject.shapes), Unwanted(options, subject.shapes)
     preferred = preferences(options, subject.shapes)
-    obstacles: dict[ir.Node | None, str] = {}
+    obstacles: dict[NodePath, str] = {}
     for node in list(walk.nodes(subject.flat.graph)):
         is_stripped = ops.matches_any(options.strip, ops.key_of(node))
-        if subject.original(node) in suspects and not is_stripped and is_unwanted(node):
+        path = subject.paths.get(subject.original(node), ())
+        if path in suspects and not is_stripped and is_unwanted(node):
             accepted = {"approximate": options.approximate, "break_qdq": options.break_qdq}
             if why := obstacle(op, node, is_unwanted, preferred=preferred, **accepted):
-                obstacles[subject.original(node)] = why
+                obstacles[path] = why
     return obstacles
 
 

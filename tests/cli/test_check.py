@@ -97,6 +97,23 @@ def test_no_command_is_offered_that_would_fail():
     assert stuck["obstacle"] == "no decomposition is known"
 
 
+@pytest.mark.parametrize("code", [3, 127])
+def test_the_advice_on_a_dynamically_quantized_model_is_what_rewrite_does(code):
+    model = kit.parse("""g (float[1, 1024] x) => (float[1, 8] y) {
+        q, s, z = DynamicQuantizeLinear(x)  p = MatMulInteger(q, w, z)
+        f = Cast<to = 1>(p)  y = Mul(f, s) }""")
+    weight = onnx.numpy_helper.from_array(np.full((1024, 8), code, np.int8), "w")
+    model.graph.initializer.append(weight)
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="m.data")
+    is_exact = code * 1024 * 255 < 2**24
+    assert (acdc("rewrite", "m.onnx", "--target", "cuda").exit_code == 0) == is_exact
+    _, product = findings("m.onnx", "--target", "cuda")
+    assert product["fix"] == ("acdc rewrite m.onnx --target cuda" if is_exact else None)
+    assert is_exact or "--approximate" in product["obstacle"]
+    Path("m.data").unlink()
+    assert len(findings("m.onnx", "--target", "cuda")) == 2
+
+
 def test_the_text_groups_findings_by_cause():
     chain = " ".join(f"[n{i}] v{i + 1} = Softsign(v{i})" for i in range(6))
     save("m.onnx", f"g (float[n] v0, float[m] w) => (float[n] y) {{ {chain} y = Add(v6, w) }}")
