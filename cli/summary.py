@@ -36,6 +36,16 @@ _NUMBER_IN_A_SIZE_NAME = re.compile(r"(?<![\[,\d])\d+(?![\d\[])")
 _LONG_SIZE = re.compile(r"(?<=[\[,])[^\[\],]{49,}")
 """Exporters name some sizes by their whole formula."""
 
+_NEED_OPSETS = {
+    "denylist": "a repair",
+    "fixed_cache": "the fixed cache",
+    "gradients": "the backward pass",
+    "head": "the new head",
+    "loss": "the loss",
+    "lower": "the control edges",
+    "optimizer": "the update",
+}
+"""What each pass adds that may need a later opset."""
 _ADDED_INPUTS = {
     "seeds": "the weight of each element of {}",
     "tangents": "the direction in which {} moves",
@@ -259,8 +269,10 @@ def _changes(report: Report) -> Iterator[str]:
         source = "" if report.fit else ", by the target's table"
         yield f"Still on the CPU, and not the accelerator{source}: {_tally(report.on_cpu)}."
     if report.opset[0] != report.opset[1]:
-        verb = "Raised" if report.opset[0] < report.opset[1] else "Lowered"
-        yield f"{verb} the opset from {report.opset[0]} to {report.opset[1]}."
+        old, new = report.opset
+        cause = _NEED_OPSETS.get(report.opset_raised_by or "") if old < new else None
+        reason = f", for the ops of {cause}" if cause else ""
+        yield f"{'Raised' if old < new else 'Lowered'} the opset from {old} to {new}{reason}."
     if report.nodes[0] != report.nodes[1]:
         yield f"Nodes: {report.nodes[0]} before, {report.nodes[1]} now."
 

@@ -154,3 +154,5 @@ class Report:
     quantization: Quantization | None = None
     verified_on: str | None = None
     """A description of the inputs on which the `checks` were made."""
+    opset_raised_by: str | None = None
+    """The last pass that raised the opset."""

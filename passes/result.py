@@ -14,7 +14,7 @@ from acdc.passes.collector import collecting_rarely
 from acdc.passes.config.options import Options
 from acdc.passes.context import Context, Stage
 from acdc.passes.lowering import lower
-from acdc.passes.pipeline import Pipeline
+from acdc.passes.pipeline import Pipeline, watched, watcher_of
 from acdc.passes.policy import check_policy
 
 
@@ -115,13 +115,24 @@ def compile_loaded(
             context.added, context.is_edited = prepared.added, prepared.is_edited
             context.awaits_optimizer = prepared.awaits_optimizer
         before = _size(model)
-        pipeline.run(model, context, dump_dir)
+        _noting_raises(pipeline, before[1]).run(model, context, dump_dir)
         after = _size(model)
         context.report.nodes, context.report.opset = (before[0], after[0]), (before[1], after[1])
         for variable, _ in interface.state_pairs(model):
             if variable.name not in context.initial_state and not variable.is_initializer():
                 context.warn(f"The variable {variable.name!r} has no initial value: feed it one.")
     return Result(model, context, path)
+
+
+def _noting_raises(pipeline: Pipeline, opset: int) -> Pipeline:
+    def note(name: str | None, model: ir.Model, context: Context) -> None:
+        nonlocal opset
+        earlier, opset = opset, model.opset_imports.get("", 0)
+        if opset > earlier:
+            context.report.opset_raised_by = name
+        watcher_of(pipeline)(name, model, context)
+
+    return watched(pipeline, note)
 
 
 def _size(model: ir.Model) -> tuple[int, int]:
