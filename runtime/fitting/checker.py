@@ -18,7 +18,7 @@ from acdc.passes.report import Fit
 from acdc.passes.result import Result, compile_model, initial_state
 from acdc.runtime import feeds
 from acdc.runtime.engine import Engine
-from acdc.runtime.fitting import draws
+from acdc.runtime.fitting import ceiling, draws
 from acdc.runtime.fitting.failures import DeadEnd
 from acdc.runtime.fitting.parts import fed, feeds_for
 from acdc.runtime.fitting.remedies import Rules
@@ -138,8 +138,21 @@ class RuntimeChecker:
     def _allowed(self, result: Result) -> Precision:
         return max(FAST_FLOAT32, self._precision, precision.of_models([result.model]))
 
+    def _require_close(self, result: Result) -> None:
+        """Raises if the latest run was off by more than any rounding excuses."""
+        narrowest = max(self._allowed(result), self._trials.precision or FAST_FLOAT32)
+        is_quantized = any(map(is_quantized_op, walk.nodes(result.model.graph)))
+        if failed := list(ceiling.breaches(self._trials.deviations, narrowest, is_quantized)):
+            advice = (
+                f"The model magnifies the rounding of {_type_name(narrowest)} on {self.name}, "
+                "which no rewrite mends. Run it in float32, or give --data if it never gets "
+                "such inputs."
+            )
+            raise VerificationError(failed, [advice])
+
     def describe(self, result: Result, rules: Rules) -> None:
         trials, warnings = self._trials, result.report.warnings
+        self._require_close(result)
         checks = list(trials.tally.checks().values())
         if checks and not succeeded(checks):
             raise VerificationError(checks, ["Try --data or --input."])
@@ -175,8 +188,12 @@ class RuntimeChecker:
         warnings += self._inputs.notes() if checks else ()
 
 
+def _type_name(narrow: Precision) -> str:
+    return "float16" if narrow == FLOAT16 else "bfloat16"
+
+
 def _narrow_floats_note(runtime: str, own: Precision, model: ir.Model) -> str:
-    type_name = "float16" if own == FLOAT16 else "bfloat16"
+    type_name = _type_name(own)
     note = (
         f"{runtime} computes float32 values in {type_name}, so the comparison with onnxruntime "
         f"allowed for {type_name}'s rounding."

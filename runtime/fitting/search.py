@@ -191,7 +191,7 @@ class _Search:
         """Tries to leave fewer layers to the CPU, starting from a result that is right."""
         trials, best = self._trials, (rules, result)
         fewest = len(trials.on_cpu)
-        with suppress(OutOfTime):
+        with suppress(OutOfTime, VerificationError):
             for _ in range(_ROUNDS_OF_FALLBACKS):
                 if not (forms := fallbacks.forms_of(result.model, trials.on_cpu)):
                     break

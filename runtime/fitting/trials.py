@@ -16,6 +16,7 @@ from acdc.ir import walk
 from acdc.ir.errors import Error, printable
 from acdc.ir.files import save
 from acdc.runtime.fitting import digits
+from acdc.runtime.fitting.ceiling import Deviation
 from acdc.runtime.fitting.parts import case_of, feeds_for
 from acdc.runtime.fitting.runners import DIFFERS, HANGS, Fault, Layer, Runner
 from acdc.runtime.fitting.timeouts import AdaptiveTimeout, work_of
@@ -48,6 +49,8 @@ class Trials:
         self._works, self._count_at_start = False, 0
         self.tally = Tally()
         """The verdicts on the latest model's cases."""
+        self.deviations: list[Deviation] = []
+        """How far each float output of the latest model was off, in each case."""
         self.precision: Precision | None = None
         """The runtime's precision, which is measured when an output first differs, if not before.
         """
@@ -96,6 +99,7 @@ class Trials:
         self.count += 1
         self._report_life(f"Run {self.count}, of {len(model.graph)} nodes")
         self.tally, outputs = Tally(), list(map(walk.name, model.graph.outputs))
+        self.deviations = []
         with self._saved(model) as run:
             start, self.skipped = time.monotonic(), 0
             for number, case in enumerate(cases if self.runner.compares else cases[:1]):
@@ -141,6 +145,7 @@ class Trials:
                 continue
             if np.squeeze(y).shape == np.squeeze(wanted).shape:  # some drop or add axes of 1
                 y = y.reshape(wanted.shape)
+            self.deviations += filter(None, [Deviation.of(name, self.case.label, wanted, y)])
             verdicts[name] = self.case.judge(name, y, max(allowed, self.precision or allowed))
             if verdicts[name].status == FAILED and self.precision is None:
                 verdicts[name] = self.case.judge(name, y, max(allowed, self.measure_precision()))

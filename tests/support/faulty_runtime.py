@@ -71,6 +71,11 @@ def run_in_float16(model, inputs, outputs):
     return [y.astype(np.float16).astype(y.dtype) for y in run(model, inputs, outputs)]
 
 
+def run_from_float16(model, inputs, outputs):
+    rounded = {name: x.astype(np.float16).astype(x.dtype) for name, x in inputs.items()}
+    return run_in_float16(model, rounded, outputs)
+
+
 if __name__ == "__main__":
     session = session_of(sys.argv[1])
     if sys.argv[2:]:

@@ -84,6 +84,23 @@ def test_a_runtime_that_keeps_fewer_digits_is_judged_by_those(plant):
     assert acdc.rewrite(model, on="faulty").report.fit.policy == {"deny": ["Softplus"]}
 
 
+@pytest.mark.parametrize("gain", [30, 600, 5000])
+def test_rounding_that_a_model_magnifies_passes_only_up_to_two_percent(gain):
+    acdc.register_runtime("faulty")(faulty_runtime.run_from_float16)
+    model = kit.parse(f"""g (float[4, 64] x) => (float[4, 64] y) <float gain = {{{gain}}}> {{
+        a = Mul(x, gain)  y = Sin(a) }}""")
+    onnx.save(model, "m.onnx")
+    x = np.random.default_rng(0).uniform(0.5, 1, (4, 64)).astype(np.float32)
+    np.savez("data.npz", x=np.concatenate([x, np.zeros_like(x)]))  # the zeros are always right
+    right, found = (np.sin(gain * one.astype(np.float32)) for one in (x, x.astype(np.float16)))
+    off = np.abs(found - right).max()
+    finished = command("rewrite", "m.onnx", "--on", "faulty", "--data", "data.npz", "-o", "o.onnx")
+    assert finished.exit_code == (off > 0.02) == (gain > 30) != Path("o.onnx").exists()
+    if finished.exit_code:
+        share = float(finished.stderr.partition("it is off by ")[2].partition("%")[0]) / 100
+        assert share == pytest.approx(off, abs=2e-3)
+
+
 def test_the_note_on_float16_says_what_it_means_for_a_quantized_model(plant):
     acdc.register_runtime("faulty")(faulty_runtime.run_in_float16)
     model = kit.parse("""g (float[4, 9] x) => (float[4, 9] y) <float s = {0.1}, int8 z = {0}> {
