@@ -269,10 +269,10 @@ def _changes(report: Report) -> Iterator[str]:
         source = "" if report.fit else ", by the target's table"
         yield f"Still on the CPU, and not the accelerator{source}: {_tally(report.on_cpu)}."
     if report.opset[0] != report.opset[1]:
-        old, new = report.opset
-        cause = _NEED_OPSETS.get(report.opset_raised_by or "") if old < new else None
+        first, last = report.opset
+        cause = _NEED_OPSETS.get(report.opset_raised_by or "") if first < last else None
         reason = f", for the ops of {cause}" if cause else ""
-        yield f"{'Raised' if old < new else 'Lowered'} the opset from {old} to {new}{reason}."
+        yield f"{'Raised' if first < last else 'Lowered'} the opset from {first} to {last}{reason}."
     if report.nodes[0] != report.nodes[1]:
         yield f"Nodes: {report.nodes[0]} before, {report.nodes[1]} now."
 

@@ -90,7 +90,7 @@ def _attention(node: ir.Node, inputs: Sequence[list[int]]) -> int:
     past = padded[_PAST_KEYS_AT[key_of(node)]]
     cached = past[-2] if past else 0
     if node.domain and node.op_type in ("Attention", "QAttention"):  # `k` is its projection
-        widths = walk.attribute(node, "qkv_hidden_sizes") or [k[1] // 3] * 3
+        widths: Sequence[int] = walk.attribute(node, "qkv_hidden_sizes") or [k[1] // 3] * 3
         return q[0] * q[1] * (math.prod(k) + (cached + q[1]) * (widths[0] + widths[2]))
     queries = math.prod(q)
     if not k:  # packed with the keys and values

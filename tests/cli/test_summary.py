@@ -17,8 +17,7 @@ from acdc.cli.main import main
     ],
 )
 def test_it_says_why_the_opset_was_raised(flags, ending, tmp_path):
-    model = kit.parse("g (float[2, 3] x) => (float[2, 3] y) { y = Tanh(x) }")
-    next(entry for entry in model.opset_import if not entry.domain).version = 11
+    model = kit.parse("g (float[2, 3] x) => (float[2, 3] y) { y = Tanh(x) }", opset=11)
     onnx.save(model, path := tmp_path / "m.onnx")
     finished = CliRunner().invoke(main, ["rewrite", str(path), *flags.split()])
     assert f"Raised the opset from 11 to {ending}" in finished.stdout

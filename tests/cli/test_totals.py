@@ -88,7 +88,7 @@ def test_it_says_what_it_could_not_count():
 
 def counted(call, **shapes):
     inputs = ", ".join(f"float{list(shape)} {name}" for name, shape in shapes.items())
-    save(f"g ({inputs}) => (y) {{ y = {call} }}")
+    onnx.save(kit.parse(f"g ({inputs}) => (y) {{ y = {call} }}", opset=23), "m.onnx")
     (row,) = totals()["ops"].values()
     return row["operations"]
 

@@ -121,6 +121,7 @@ def test_picking_passes_never_silently_ignores_a_flag():
     assert pipeline.names == [
         "normalize",
         "resize",
+        "tie_embeddings",
         "denylist",
         "safeguards",
         "declarations",
