@@ -58,6 +58,8 @@ NORMALIZE = (ACDC, "Normalize")
 """Fused RMS normalization of vectors with an epsilon. It gives their root mean square too."""
 SILU = (ACDC, "SiLU")
 """Fused `x * sigmoid(x)`, which gives the sigmoid too. It ends with the gradients' pass."""
+PACK, UNPACK = (ACDC, "Pack"), (ACDC, "Unpack")
+"""From a padded batch to a row for each distinct token, and back, within the gradients' pass."""
 
 
 @dataclass(frozen=True)
@@ -223,6 +225,8 @@ _OWN = {
     ATTEND: [Schema(1, (_ANY,), (_VALUE,))],
     NORMALIZE: [Schema(1, (_ANY,), (_ANY,))],
     SILU: [Schema(1, (_ANY,), (_ANY,))],
+    PACK: [Schema(1, (_ANY,), (_VALUE,))],
+    UNPACK: [Schema(1, (_ANY,), (_VALUE,))],
     ROW_LOSSES: [Schema(1, (_ANY,), (_ANY,))],
     CUSTOM_GRADIENT: [
         Schema(1, (_ANY,), (_ANY,), {"acdc.gradient": Attribute(ir.AttributeType.GRAPH)})

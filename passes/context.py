@@ -58,6 +58,9 @@ class AddedLoss(NamedTuple):
     output: str
     terms: str | None
     """The output with the weight of this batch's mean among several. Collectives take it away."""
+    scores: ir.Value | None = None
+    target: ir.Value | None = None
+    """What a built-in loss compares, until the gradients' pass edits the graph."""
 
 
 @dataclass

@@ -219,6 +219,18 @@ def _silu(symbols: Symbols, node: ir.Node, x: Fact) -> list[Fact]:
     return [Fact(x.type, x.shape)] * 2
 
 
+@_rule("acdc::Pack")
+def _pack(symbols: Symbols, node: ir.Node, x: Fact, kept: Fact, *others: Fact) -> list[Fact]:
+    return [Fact(x.type, (_shape(kept)[0], _shape(x)[-1]))]
+
+
+@_rule("acdc::Unpack")
+def _unpack(
+    symbols: Symbols, node: ir.Node, x: Fact, kept: Fact, places: Fact, *others: Fact
+) -> list[Fact]:
+    return [Fact(x.type, (*_shape(places), _shape(x)[-1]))]
+
+
 @_rule("acdc::RowLosses")
 def _row_losses(symbols: Symbols, node: ir.Node, x: Fact, *others: Fact) -> list[Fact]:
     return [Fact(x.type, (*_shape(x)[:-1], 1)), *(Fact(v.type, v.shape) for v in (x, *others[3:]))]

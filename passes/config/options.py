@@ -39,6 +39,8 @@ class Options(PolicyKeys):
     cache_length: int | None = None
     evaluated: bool = False
     """Whether to return the loss and its metric, and differentiate nothing. It is no flag."""
+    is_causal: bool = False
+    """Whether each score is known to follow from its row's tokens so far alone. It is no flag."""
     loss_alone: bool = False
     """Whether the loss is the only output, whatever else has its name. It is no flag."""
 

@@ -39,8 +39,11 @@ def gradients(model: ir.Model, context: Context) -> None:
     if context.options.evaluated and context.loss is None:
         expose(model, context.options.gradient.grad)
     context.is_edited |= vectorize(model)
-    if context.options.evaluated and efficient.suits(model, context.options):
-        efficient.finish(Builder(model), context)
+    if efficient.suits(model, context.options):
+        efficient.pack(model, context)
+        if context.options.evaluated:
+            efficient.expand_fused_ops(op := Builder(model))
+            efficient.finish(op, context)
     if not wants_gradients(model, context):
         return
     is_tuned = are_met(_TUNED, context.options)

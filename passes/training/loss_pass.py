@@ -27,12 +27,15 @@ def loss(model: ir.Model, context: Context) -> None:
     options, report, op = context.options, context.report, builder_for(model)
     kind = options.loss
     assert isinstance(kind, Loss | Traced)
-    report.loss = {"kind": kind.name}
+    report.loss, compared = {"kind": kind.name}, tuple[ir.Value, ...]()
     if isinstance(kind, Traced):
         mean, report.batch_inputs = kind.trace(model, kind.batch)
         results = {"output": op(mean)}
     else:
-        results = _built_in(op, context, *_with_axis(op, kind, options.gradient.grad[0]))
+        y, kind = _with_axis(op, kind, options.gradient.grad[0])
+        fed = _add_target(op, y, kind)
+        report.loss["target"], compared = walk.name(fed.value), (y.value, fed.value)
+        results = _built_in(op, context, y, fed, kind)
     if not (options.evaluated or options.update.replicated):
         results.pop("terms", None)
     op.append(model.graph, *results.values())
@@ -44,7 +47,7 @@ def loss(model: ir.Model, context: Context) -> None:
         name = LOSS if key == "output" else f"acdc.{key}"
         outputs[key] = walk.name(boundary.add_output(x.value, name, x.fact.type, ir.Shape([])))
     report.loss |= outputs if options.evaluated else {"output": outputs["output"]}
-    context.loss = AddedLoss(outputs["output"], outputs.get("terms"))
+    context.loss = AddedLoss(outputs["output"], outputs.get("terms"), *compared)
     context.is_edited = True
 
 
@@ -80,11 +83,14 @@ def _with_axis(
     return y, replace(kind, class_axis=axis)
 
 
-def _built_in(op: Builder, context: Context, y: Expr, kind: Loss) -> dict[str, Expr]:
-    report, declared = context.report, op.shapes.declaration(y.value)
+def _add_target(op: Builder, y: Expr, kind: Loss) -> Expr:
+    declared = op.shapes.declaration(y.value)
     sizes = None if declared is None else kind.target_sizes(list(declared))
-    fed = _add_input(op, TARGET, kind.target_type or y.dtype, sizes)
-    report.loss["target"] = walk.name(fed.value)
+    return _add_input(op, TARGET, kind.target_type or y.dtype, sizes)
+
+
+def _built_in(op: Builder, context: Context, y: Expr, fed: Expr, kind: Loss) -> dict[str, Expr]:
+    report, sizes = context.report, list(fed.value.shape or ())
     report.class_axis = kind.class_axis if isinstance(kind, CrossEntropy) else None
     # onnxruntime does not compare open sizes, and a smaller target would silently broadcast.
     target = idioms.reshape(op, fed, kind.target_shape(op, y))

@@ -14,11 +14,13 @@ from acdc.ir import walk
 from acdc.ir.effects.in_place import safe_variables
 from acdc.ir.errors import Error
 from acdc.ir.files import data_files
+from acdc.ir.shapes import Fact
 from acdc.ir.shapes.implied import for_feeds
 from acdc.passes.result import Result, initial_state
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _COPIES_IN_AN_UPDATE = 4
+_INDICES = ir.TensorType(ir.DataType.INT64)
 _OVERHEAD = 1.15
 """For the sessions' graphs, validation, and the gaps between buffers."""
 _PACKING = ("MatMulIntegerToFloat", "MatMulNBits")
@@ -72,6 +74,9 @@ def _activations(step: ir.Model, loss: str, feeds: Mapping[str, Any]) -> int:
     """The bytes of the forward pass's values that the backward pass reads, where proven."""
     graph, shapes = step.graph, for_feeds(step, feeds)
     forward = set(walk.needed_for(graph, (v for v in graph.outputs if v.name == loss)))
+    for node in (node for node in graph if node in forward and node.op_type == "NonZero"):
+        if (sizes := shapes[walk.inputs(node)[0]].static_shape) is not None:  # at most all
+            shapes.assume(node.outputs[0], Fact(_INDICES, (len(sizes), math.prod(sizes))))
     later = (node for node in graph if node not in forward and node.op_type != "Shape")
     kept = {value for node in later for value in walk.operands(node) if value.producer() in forward}
     facts = (shapes[value] for value in kept)

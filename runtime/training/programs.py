@@ -154,6 +154,7 @@ class Programs:
             gradient=Gradient(grad=options.gradient.grad),
             loss=options.loss,
             evaluated=True,
+            is_causal=options.is_causal,
             loss_alone=True,
         )
         model = task.prepared.taking(task.model.clone(), self.variables)

@@ -13,6 +13,7 @@ from acdc.ir import exporters
 from acdc.ir.errors import Error, in_file
 from acdc.passes.config.options import Options
 from acdc.passes.gradients import efficient
+from acdc.passes.gradients.efficient import packing
 from acdc.passes.pipeline import has_foreign_passes
 from acdc.passes.training import loss_pass
 from acdc.passes.training.loss_pass import SAMPLE_WEIGHT
@@ -93,7 +94,9 @@ class Task:
             self._try(proven, source)
             self.training = self._checked(read, source, paths or data)
             self._balance(source)
-        self.options = options.with_flags(loss=self._loss, grad=(self._y,))
+        self.options = options.with_flags(
+            loss=self._loss, grad=(self._y,), is_causal=self._is_causal()
+        )
 
     @property
     def identifying_output(self) -> str:
@@ -164,6 +167,15 @@ class Task:
         if fact.dtype is None or fact.static_shape is None:
             return None
         return Prediction(self._y, fact.static_shape, fact.dtype.numpy(), rows)
+
+    def _is_causal(self) -> bool:
+        """Whether the model takes only tokens, and its files or a trial show that it is causal."""
+        objective, sample = self.objective, self.sample
+        is_known = isinstance(objective, NextToken) or objective.spec.model.is_declared_causal
+        is_language = isinstance(self._loss, Loss) and self._loss.predicts_next_token
+        fed = [v for v in self.model.graph.inputs if v.name in sample.names or not v.is_initializer()]
+        takes_tokens = all(v.name in (*packing.PER_TOKEN, *sample.caches) for v in fed)
+        return is_known and is_language and takes_tokens and self._is_stock
 
     def _try(self, proven: Prediction | None, source: Source) -> None:
         """Fits the loss to the prediction for the first rows. Runs the model unless `proven`."""

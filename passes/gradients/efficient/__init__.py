@@ -14,7 +14,7 @@ from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder, scope_of
 from acdc.passes.config.options import Options
 from acdc.passes.context import Context
-from acdc.passes.gradients.efficient import attention, launches, norms, products, scores
+from acdc.passes.gradients.efficient import attention, launches, norms, packing, products, scores
 from acdc.passes.gradients.path import Path
 from acdc.passes.optimize.patterns import Pattern, Rewriter, is_pinned
 from acdc.passes.optimize.peepholes.idle import same_type
@@ -32,6 +32,8 @@ _EXPANSIONS = {
     schemas.SILU: launches.expanded_silu,
     schemas.ATTEND: attention.expanded,
     schemas.ROW_LOSSES: scores.expanded,
+    schemas.PACK: packing.expanded_pack,
+    schemas.UNPACK: packing.expanded_unpack,
 }
 _IDLE_CAST = Pattern(lambda op, x: op.Cast(x, ...), same_type, shared=True)
 _FINISHED = "acdc.finished"
@@ -49,6 +51,19 @@ def suits(model: ir.Model, options: Options) -> bool:
     has_cache = any(exporters.names_cache(walk.name(value)) for value in model.graph.inputs)
     is_wanted = loss.predicts_next_token or has_cache or gradient.recompute
     return is_wanted and gradient.precision != "float16" and are_met(DEMANDS, options)
+
+
+def pack(model: ir.Model, context: Context) -> None:
+    """Packs the tokens of a model that is known to be causal, unless its rows affect each other."""
+    options, effects = context.options, context.effects(model)
+    if not (options.is_causal and context.loss and are_met(packing.DEMANDS, options)):
+        return
+    if any(effects.of(n) or n.op_type == "DynamicQuantizeLinear" for n in walk.nodes(model.graph)):
+        return
+    op = Builder(model)
+    op.shapes.learn_forced_sizes()
+    if context.loss.scores and context.loss.target:
+        packing.pack_tokens(op, context.loss.scores, context.loss.target)
 
 
 def fuse(op: Builder, path: Path, pinned: Container[ir.Value]) -> bool:
