@@ -49,6 +49,9 @@ def succeed(old: ir.Value, new: ir.Value) -> None:
     new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
     new.meta.update(old.meta)
     new.metadata_props.update(old.metadata_props)
+    while old.is_graph_output() and old.graph is not None and old is not new:
+        outputs = old.graph.outputs  # onnx-ir would search them far more slowly
+        outputs[outputs.index(old)] = new
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from acdc.ir import edits, names, walk
 from acdc.ir.errors import Error
 from acdc.ir.shapes import Shapes
+from acdc.ir.shapes.memory import doubt_contents
 
 FORMAT = "1"
 DONE = "acdc.done"
@@ -72,6 +73,7 @@ class Interface:
         if not initializer.is_graph_input():
             self._namer.fresh(initializer.name or "")
             self._graph.inputs.append(initializer)
+            doubt_contents(self._model, initializer)
 
 
 def require_ir_version(model: ir.Model, version: int) -> None:

@@ -45,15 +45,15 @@ _PASSES = (
     Pass(tie_embeddings, essential=True, prepares=True),
     Pass(hidden_state, serves=("state",)),
     Pass(lora, serves=("lora", "load"), idles=True, changes_semantics=True, prepares=True),
-    Pass(loss, serves=("loss",), idles=True, changes_semantics=True),
-    Pass(gradients, serves=("grad",)),
+    Pass(loss, serves=("loss",), idles=True, changes_semantics=True, keeps_shapes=True),
+    Pass(gradients, serves=("grad",), keeps_shapes=True),
     Pass(per_example, serves=("per_example",), idles=True),
     Pass(eight_bits, serves=("narrow_products",), idles=True),
     Pass(collectives, serves=("replicated",), idles=True),
-    Pass(optimizer, serves=("optimizer",)),
-    Pass(resource_serialization, serves=("state", "embed_state")),
-    Pass(denylist),  # after the passes that may emit denied ops
-    Pass(opset, serves=("opset",)),  # after the passes that may emit later ops
+    Pass(optimizer, serves=("optimizer",), keeps_shapes=True),
+    Pass(resource_serialization, serves=("state", "embed_state"), keeps_shapes=True),
+    Pass(denylist, keeps_shapes=True),  # after the passes that may emit denied ops
+    Pass(opset, serves=("opset",), keeps_shapes=True),  # after the passes that may emit later ops
     # It emits allowed ops only.
     Pass(simplify, serves=("simplify",), cleans=True, keeps_shapes=True),
     Pass(safeguards, essential=True, cleans=True, keeps_shapes=True),

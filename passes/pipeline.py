@@ -39,7 +39,7 @@ class Pass:
     prepares: bool = False
     """It makes the model that is trained, and so its work reaches the trained model."""
     keeps_shapes: bool = False
-    """It changes the meaning of no value, so the next such pass need not infer shapes again."""
+    """What was proven stays true, or the pass drops it, so the next need not infer it again."""
     edits: bool = True
     foreign: bool = False
     cleans: bool = False

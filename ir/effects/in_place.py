@@ -8,7 +8,7 @@ own. The write is safe if all readers run before it, and it takes no view of ano
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -25,6 +25,7 @@ WORTH_BYTES = 64 * 1024
 
 SCATTERS = {"ScatterND", "ScatterElements"}
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div"}
+_WRITERS = {*SCATTERS, *_ELEMENTWISE, "If"}
 _MIXING = {"Conv", "ConvTranspose", "Gather", "GatherElements", "GatherND", "Gemm", "MatMul"}
 _MIXING |= {"ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"}
 
@@ -71,8 +72,8 @@ class _Order:
     """Which of some nodes each node of a graph surely waits for, as a set of bits."""
 
     def __init__(self, graph: ir.Graph, followed: Iterable[ir.Node]) -> None:
-        self._position = {node: index for index, node in enumerate(graph)}
         self._bits = {node: 1 << index for index, node in enumerate(dict.fromkeys(followed))}
+        self._position = {node: index for index, node in enumerate(graph if self._bits else ())}
         self._before: dict[ir.Node | None, int] = defaultdict(int)
         for node in graph if self._bits else ():
             for maker in filter(None, map(ir.Value.producer, hard_dependencies.hard_inputs(node))):
@@ -91,14 +92,23 @@ class _Order:
 
 class _Analysis:
     def __init__(self, model: ir.Model) -> None:
-        self._shapes, self._run_time = Shapes(model), hard_dependencies.run_time_values(model)
-        self._holders = {body: n for n in walk.nodes(model.graph) for body in walk.bodies(n)}
+        self._model, self._shapes = model, Shapes(model)
         self._paths = cache(hard_dependencies.Paths)
+
+    @cached_property
+    def _run_time(self) -> set[ir.Value]:
+        return hard_dependencies.run_time_values(self._model)
+
+    @cached_property
+    def _holders(self) -> dict[ir.Graph, ir.Node]:
+        return {body: node for node in walk.nodes(self._model.graph) for body in walk.bodies(node)}
 
     def readers(self, given: _Views, following: ir.Value, graph: ir.Graph) -> list[ir.Node] | None:
         """The readers in a graph, or None if its output `following` needs a buffer of its own."""
         writer, variable = following.producer(), next(iter(given))
-        if writer is None or writer.domain or not (found := self._spread(given, writer, graph)):
+        if writer is None or writer.domain or writer.op_type not in _WRITERS:
+            return None
+        if not (found := self._spread(given, writer, graph)):
             return None
         views, readers = found
         inputs = walk.inputs(writer)

@@ -14,7 +14,7 @@ from acdc.ir.shapes import (  # noqa: F401  (they add their rules)
 )
 from acdc.ir.shapes.facts import Fact
 from acdc.ir.shapes.inference import Shapes
-from acdc.ir.shapes.memory import forget, remembering, share_facts
+from acdc.ir.shapes.memory import forget, infer_anew, remembering, share_facts, without_sharing
 from acdc.ir.shapes.sizes import Size
 
-__all__ = ["Fact", "Shapes", "Size", "forget", "remembering", "share_facts"]
+__all__ = ["Fact", "Shapes", "Size", "forget", "infer_anew", "remembering", "share_facts", "without_sharing"]

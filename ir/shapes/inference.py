@@ -51,14 +51,10 @@ class Shapes:
         self.symbols = self._memory.symbols
         self.model = model
         self._variables = Variables(model)
-        shared = self._memory.shared
+        shared = None if self._variables.all else self._memory.shared  # a write changes a fact
         self._facts: dict[ir.Value, Fact] = {} if shared is None else shared
-        self._loops = {
-            body: node
-            for node in walk.nodes(model.graph)
-            if node.op_type in ("Loop", "Scan") and is_loop(node) and self._fits_its_opset(node)
-            for body in walk.bodies(node)
-        }
+        self._loops: dict[ir.Graph, ir.Node] = {}
+        self._has_all_loops = False
 
     def __getitem__(self, value: ir.Value) -> Fact:
         facts = self._facts
@@ -168,8 +164,17 @@ class Shapes:
         self._facts.update(guess)
         return self.__getitem__
 
+    def _loop_of(self, body: ir.Graph | None) -> ir.Node | None:
+        if body is None or body is self.model.graph:
+            return None
+        if body not in self._loops and not self._has_all_loops:
+            self._has_all_loops = True
+            for node in filter(is_loop, walk.nodes(self.model.graph)):
+                self._loops |= dict.fromkeys(walk.bodies(node) * self._fits_its_opset(node), node)
+        return self._loops.get(body)
+
     def _input(self, value: ir.Value) -> Fact:
-        loop = None if value.graph is None else self._loops.get(value.graph)
+        loop = self._loop_of(value.graph)
         if loop is not None and loop.graph is not None and is_loop(loop):
             bodies.enter(self.symbols, loop, self.__getitem__, self._suppose)
             return self._facts[value]
@@ -314,7 +319,7 @@ class Shapes:
 
 
 def _premises(node: ir.Node) -> Sequence[ir.Value | None]:
-    if not node.attributes.data or not (held := walk.bodies(node)):
+    if not (held := walk.bodies(node)):
         return node.inputs
     branches = held if is_if(node) else []
     return [*walk.operands(node), *(value for branch in branches for value in branch.outputs)]

@@ -107,8 +107,8 @@ def memory_of(model: ir.Model) -> Memory:
 
 
 def forget(model: ir.Model) -> None:
-    """Clears the cache, after an edit that may let the model run on other inputs than before."""
-    if _KEY in model.meta:
+    """Drops what products forced, after an edit that may let the model run on other inputs."""
+    if _KEY in model.meta and memory_of(model).symbols.are_forced:
         model.meta[_KEY] = model, Memory()
 
 
@@ -116,6 +116,30 @@ def share_facts(model: ir.Model, is_shared: bool) -> None:
     """Lets each new `Shapes` start from what the last one proved, or from nothing again."""
     memory = memory_of(model)
     memory.shared = (memory.shared or {}) if is_shared else None
+
+
+def infer_anew(model: ir.Model) -> None:
+    """Drops the shared facts, after an edit that changes a value or lets more be proven."""
+    if (memory := memory_of(model)).shared:
+        memory.shared = {}
+
+
+def doubt_contents(model: ir.Model, value: ir.Value) -> None:
+    """Drops the shared facts if they rest on the elements of a value that is constant no more."""
+    fact = (memory_of(model).shared or {}).get(value)
+    if fact is not None and fact.contents is not None:
+        infer_anew(model)
+
+
+@contextmanager
+def without_sharing(model: ir.Model) -> Iterator[None]:
+    """Sets the shared facts aside during the block, and adds none of its own to them."""
+    memory = memory_of(model)
+    kept, memory.shared = memory.shared, None
+    try:
+        yield
+    finally:
+        memory.shared = kept
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Symbolic sizes: an integer times some symbols. Equal ones are equal at run time."""
 
 import math
-from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -35,9 +34,14 @@ def product(sizes: Iterable[Size]) -> Size:
 def quotient(dividend: Size, divisor: Size) -> Size | None:
     """The exact quotient, where there provably is one."""
     (top, top_symbols), (bottom, bottom_symbols) = _parts(dividend), _parts(divisor)
-    if bottom <= 0 or top % bottom or Counter(bottom_symbols) - Counter(top_symbols):
+    if bottom <= 0 or top % bottom:
         return None
-    return _size(top // bottom, (Counter(top_symbols) - Counter(bottom_symbols)).elements())
+    left = list(top_symbols)
+    for symbol in bottom_symbols:
+        if symbol not in left:
+            return None
+        left.remove(symbol)
+    return _size(top // bottom, left)
 
 
 class _Ties(NamedTuple):
@@ -65,6 +69,11 @@ class Symbols:
         self.equated: dict[int, Size] = {}
         """The symbols that have turned out to be other sizes."""
         self.fresh_count = 0
+
+    @property
+    def are_forced(self) -> bool:
+        """Whether some sizes are taken as equal because a node would fail otherwise."""
+        return bool(self.equated or self._volumes)
 
     def of(self, formula: Hashable) -> Monomial:
         return self._by_formula.setdefault(formula, Monomial(1, (len(self._by_formula),)))

@@ -10,7 +10,8 @@ from acdc.ir.build.idioms import TUNED_FOR
 from acdc.ir.errors import Error, some
 from acdc.ir.interface import Interface
 from acdc.ir.opsets.ranges import make_range_limits_scalars
-from acdc.ir.shapes import Shapes
+from acdc.ir.schemas import ACDC
+from acdc.ir.shapes import Shapes, share_facts
 from acdc.passes.batching.maps import vectorize
 from acdc.passes.config.options import Options
 from acdc.passes.context import Context
@@ -36,10 +37,14 @@ def wants_gradients(model: ir.Model, context: Context) -> bool:
 
 
 def gradients(model: ir.Model, context: Context) -> None:
+    is_efficient = efficient.suits(model, context.options)
+    is_nested = ACDC in model.opset_imports or bool(gradient_ops(model))
+    if not is_efficient or is_nested:
+        share_facts(model, False)
     if context.options.evaluated and context.loss is None:
         expose(model, context.options.gradient.grad)
     context.is_edited |= vectorize(model)
-    if efficient.suits(model, context.options):
+    if is_efficient:
         efficient.pack(model, context)
         if context.options.evaluated:
             efficient.expand_fused_ops(op := Builder(model))
@@ -49,10 +54,11 @@ def gradients(model: ir.Model, context: Context) -> None:
     is_tuned = are_met(_TUNED, context.options)
     model.meta[TUNED_FOR] = provider_of(context.options) if is_tuned else None
     _prepare(model, context)
-    lower_traced_gradients(model, context)
-    # Now the backward pass sees each variable as it was read, whatever is written later.
-    promote_variables(model)
-    vectorize(model)
+    if is_nested:
+        lower_traced_gradients(model, context)
+        # Now the backward pass sees each variable as it was read, whatever is written later.
+        promote_variables(model)
+        vectorize(model)
     names.settle(model)
     for node in gradient_ops(model):
         lower_gradient_op(model, context, node)

@@ -10,6 +10,7 @@ from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
 from acdc.ir.control_flow import is_if
 from acdc.ir.errors import Error
+from acdc.ir.shapes import infer_anew
 from acdc.passes.context import Context
 from acdc.passes.decompositions import decompose
 from acdc.passes.decompositions.search import Search
@@ -52,11 +53,12 @@ class Problem:
         if self._fuse_decomposed_ops():
             self._survey()
         while self._decompose_ops_without_rule():
+            infer_anew(self.model)
             self._survey(tidies=self.is_efficient)
         if context.options.gradient.precision == "float16" and narrow_products(self.op):
             self._survey()
         if self.is_efficient and efficient.fuse(self.op, self.path, {*self.sources, *self.stops}):
-            self._survey()
+            self._survey(proves_more=False)
         while len(outputs) > self._counts[0]:
             outputs.pop()
         self.op.differentiates = ()
@@ -68,12 +70,14 @@ class Problem:
         nodes, seeded = self.path.nodes(self.graph), zip(self.targets, seeds, strict=True)
         return pull_back(self.op, self.path, self._effects, nodes, seeded, self.sources)
 
-    def _survey(self, tidies: bool = False) -> None:
+    def _survey(self, tidies: bool = False, proves_more: bool = True) -> None:
         if tidies:  # so that all layers share one mask, and later passes have less to read
             opsets.harmonize(self.model)
             tidy(self.model, self.context)
         opsets.harmonize(self.model)
         names.settle(self.model)
+        if proves_more:
+            infer_anew(self.model)
         start, targets, sources = self._counts
         followed = self.graph.outputs[start:]
         self.targets = list(followed[:targets])
@@ -116,6 +120,9 @@ class Problem:
     def _decompose_ops_without_rule(self) -> bool:
         """Decomposes the ops that lack a rule, or refuses. Returns whether the graph changed."""
         lacking = {n: self.path.route(n) for n in self._crossed_without_rule(self.graph)}
+        if not lacking:
+            return False
+        infer_anew(self.model)
         op = Builder(self.model)  # its shapes learn from each decomposition in turn
         homes = {None, *(node.graph for node in lacking)}
 
@@ -139,4 +146,4 @@ class Problem:
                 + f'\nAdd one with @acdc.register_gradient("{next(iter(stuck))}") and load it with '
                 "--plugin, or cut the path with --stop-gradient."
             )
-        return bool(lacking)
+        return True

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from acdc.ir import functions, opsets, walk
+from acdc.ir.shapes import infer_anew, without_sharing
 from acdc.passes.context import Context
 from acdc.passes.legalize import declarations
 from acdc.passes.legalize.conversion import offences
@@ -76,19 +77,28 @@ def opset(model: ir.Model, context: Context) -> None:
 
 
 def _repair(model: ir.Model, context: Context, repairs: Sequence[Repair]) -> None:
+    with without_sharing(model):
+        is_changed = _repair_in_rounds(model, context, repairs)
+    if is_changed:
+        infer_anew(model)
+
+
+def _repair_in_rounds(model: ir.Model, context: Context, repairs: Sequence[Repair]) -> bool:
     idle = size = 0
+    is_changed = False
     for number in range(_ROUNDS):
         if number:
             before, size = size, sum(1 for _ in walk.nodes(model.graph))
             if number > _GROWING_ROUNDS and size > before * _GROWTH:
-                return
+                return is_changed
         for repair in repairs:
             if repair(model, context):
                 opsets.harmonize(model)
                 context.is_edited, context.awaits_optimizer = True, repair is not _clean_up
-                idle = 0
+                idle, is_changed = 0, True
             elif (idle := idle + 1) == len(repairs):
-                return
+                return is_changed
+    return is_changed
 
 
 def _refuse_the_rest(context: Context) -> None:

@@ -65,7 +65,8 @@ class _Lowering:
     def __init__(self, op: Builder, effects: Effects) -> None:
         self._op = op
         self._effects = effects
-        self._run_time = hard_dependencies.run_time_values(op.model)
+        holds_if = any(must_stay_whole(node, effects) for node in walk.nodes(op.model.graph))
+        self._run_time = hard_dependencies.run_time_values(op.model) if holds_if else set()
         self.edge_count = 0
 
     def graph(self, graph: ir.Graph) -> Expr | None:
@@ -73,7 +74,8 @@ class _Lowering:
         for node in list(graph):
             self._bodies(node)
         order = Edges(graph)
-        anchored = hard_dependencies.unanchored(graph, self._effects, order)
+        has_effects = any(map(self._effects.of, graph))
+        anchored = hard_dependencies.unanchored(graph, self._effects, order) if has_effects else []
         awaited = {*anchored, *(earlier for earlier, _ in order.pairs())}
         taps: dict[ir.Node, Expr] = {}
         for node in list(graph):

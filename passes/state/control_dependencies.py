@@ -47,9 +47,10 @@ def _order_reads_before_overwrites(model: ir.Model, with_weights: bool) -> None:
     for variable, (writer, readers) in in_place.overwrites(model).items():
         if writer.op_type in in_place.SCATTERS or (with_weights and _is_large(variable)):
             waits[writer] += readers
-    edges = Edges(model.graph)
-    for writer, readers in waits.items():
-        edges.add(readers, writer)
+    if waits:
+        edges = Edges(model.graph)
+        for writer, readers in waits.items():
+            edges.add(readers, writer)
 
 
 def _is_large(variable: ir.Value) -> bool:

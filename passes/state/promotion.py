@@ -133,6 +133,10 @@ class _Promotion:
             op.replace(node, current)
         elif not operands:
             op.replace(node, op.Identity(current))
+        elif operands[0].value.meta.get(_FITS) and operands[0].value.graph is node.graph:
+            op.shapes.assume(operands[0].value, op.shapes[variable])
+            values[variable] = operands[0].value
+            op.replace(node, operands[0])
         else:
             if operands[0].value.meta.get(_FITS):
                 op.shapes.assume(operands[0].value, op.shapes[variable])

@@ -19,6 +19,7 @@ from acdc.ir.constants import stored_tensor
 from acdc.ir.errors import Error
 from acdc.ir.files import data_files
 from acdc.ir.ops import key_of
+from acdc.ir.shapes import Fact
 from acdc.passes.config.parts import Preparation
 from acdc.passes.context import Added, Context, Factors
 from acdc.passes.training import dynamic_layers, held
@@ -288,6 +289,10 @@ def _add_branch(
     frozen = ir.Value()
     names.propose(frozen, f"{last.outputs[0].name}/frozen")
     walk.graph_of(last).insert_before(last, edits.copy_node(last, last.inputs, [frozen]))
+    if key_of(node) not in dynamic_layers.PRODUCTS:  # its type spares inferring all before it
+        like = op(node.inputs[2 if key_of(node) == _PACKED else 1])
+        for value in (layer.x, frozen):
+            op.shapes.assume(value, Fact(like.fact.type))
     x = op(layer.x)
     low = idioms.cast(op, x, op(a))
     if walk.attribute(node, "transA", 0):

@@ -16,6 +16,7 @@ from acdc.ir.files.init_model import Zeros
 from acdc.ir.interface import Interface
 from acdc.ir.ops import key_of
 from acdc.ir.schemas import ACDC
+from acdc.ir.shapes import without_sharing
 from acdc.passes.config.parts import FED
 from acdc.passes.context import Context
 from acdc.passes.gradients import efficient
@@ -38,10 +39,11 @@ _GROUP_BYTES = 1 << 25
 
 
 def optimizer(model: ir.Model, context: Context) -> None:
-    lower_optimizer_ops(model, context)
-    if context.options.update.optimizer is not None:
-        _Step(model, context, optimizers.parse(context.options.update.optimizer)).build()
-        context.overwrites_weights = are_met(_IN_PLACE, context.options)
+    with without_sharing(model):  # a slot looks like a constant until something assigns it
+        lower_optimizer_ops(model, context)
+        if context.options.update.optimizer is not None:
+            _Step(model, context, optimizers.parse(context.options.update.optimizer)).build()
+            context.overwrites_weights = are_met(_IN_PLACE, context.options)
 
 
 class _Step:

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from acdc.ir import edges, exporters, ops, schemas, walk
 from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder, scope_of
+from acdc.ir.shapes import infer_anew
 from acdc.passes.config.options import Options
 from acdc.passes.context import Context
 from acdc.passes.gradients.efficient import attention, launches, norms, packing, products, scores
@@ -62,8 +63,9 @@ def pack(model: ir.Model, context: Context) -> None:
         return
     op = Builder(model)
     op.shapes.learn_forced_sizes()
-    if context.loss.scores and context.loss.target:
-        packing.pack_tokens(op, context.loss.scores, context.loss.target)
+    y, target = context.loss.scores, context.loss.target
+    if y and target and packing.pack_tokens(op, y, target):
+        infer_anew(model)
 
 
 def fuse(op: Builder, path: Path, pinned: Container[ir.Value]) -> bool:
