@@ -45,7 +45,7 @@ It takes a call's arguments and results, and passes the results on.
 ATTEND = (ACDC, "Attend")
 """Fused attention, within the gradients' pass.
 
-It takes queries, keys, values, a bias, and how many keys each query needs.
+It takes queries, keys, values, and a bias. To run in blocks, it also takes a survey of the bias.
 """
 ROW_LOSSES = (ACDC, "RowLosses")
 """Fused cross-entropy, within the gradients' pass.

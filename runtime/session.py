@@ -103,7 +103,7 @@ class Session:
         for name in values:
             if name not in self._next:
                 raise Error(f"the model has no variable {name!r}.{did_you_mean(name, self._next)}")
-        held = {name: self._hold(x) for name, x in feeds.checked(values, self._inputs).items()}
+        held = self._held(feeds.checked(values, self._inputs))
         with self._lock:
             self._state.update(held)
             self._untouched -= held.keys()
@@ -153,7 +153,7 @@ class Session:
 
     def _step(self, given: dict[str, Any], wanted: list[str]) -> dict[str, Any]:
         self._refuse_if_corrupted(self._corrupted - given.keys())
-        fed = {name: self._hold(given.pop(name)) for name in self._next if name in given}
+        fed = self._held({name: given.pop(name) for name in self._next if name in given})
         state = self._state | self._batched_zeros(given) | fed
         self._require_inputs(given | state)
         fetched = list(dict.fromkeys([*wanted, *self._next.values()]))
@@ -221,13 +221,18 @@ class Session:
                 for size, length in zip(declared, initial.shape, strict=False)
             )
             if len(shape) == initial.ndim and shape != initial.shape and not initial.any():
-                resized[name] = self._hold(np.zeros(shape, initial.dtype))
-        return resized
+                resized[name] = np.zeros(shape, initial.dtype)
+        return self._held(resized)
 
-    def _hold(self, array: Any) -> Any:
-        """Returns a private copy of an array, in the memory where the state lives."""
-        copy = np.array(array, order="C")
-        paging.release(array)
+    def _held(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns private copies of arrays, in the memory where the state lives."""
+        if self._device == "cpu":
+            copies: Iterable[Any] = paging.copies(list(map(np.asarray, arrays.values())))
+        else:  # one at a time, since each moves on
+            copies = (paging.copies([np.asarray(array)])[0] for array in arrays.values())
+        return dict(zip(arrays, map(self._bound, copies), strict=True))
+
+    def _bound(self, copy: Any) -> Any:
         if not self._binds:
             return copy
         value = ort.OrtValue.ortvalue_from_numpy(copy, self._device)

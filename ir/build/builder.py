@@ -79,16 +79,24 @@ class Builder:
         values = self._lift(history[-1] if history else schemas.Schema(1, (), ()), inputs)
         return [None if value is None else self(value) for value in values]
 
-    def body(self, block: Callable[..., Sequence[Expr]], *inputs: Fact) -> ir.Graph:
-        """A subgraph that computes `block(*inputs)`. The block may use any value from outside."""
+    def body(
+        self, block: Callable[..., Sequence[Expr]], *inputs: Fact, shares_constants: bool = False
+    ) -> ir.Graph:
+        """A subgraph that computes `block(*inputs)`. The block may use any value from outside.
+
+        With `shares_constants`, its constants stand outside, where equal bodies need them once.
+        """
         outer = self._pending, self._constants
-        self._pending, self._constants = [], {}
+        self._pending, self._constants = [], self._constants if shares_constants else {}
         try:
             arguments = [ir.Value() for _ in inputs]
             for value, fact in zip(arguments, inputs, strict=True):
                 names.propose(value, f"{self.scope}/input")
                 self.shapes.assume(value, fact)
             results = block(*map(self, arguments))
+            if shares_constants:
+                outer[0].extend(node for node in self._pending if node.op_type == "Constant")
+                self._pending = [node for node in self._pending if node.op_type != "Constant"]
             unclaimed = {value for node in self._pending for value in node.outputs}
             outputs = []
             for result in results:

@@ -114,11 +114,17 @@ class Formula:
             raise Error(f"the pattern does not use its parameter {min(unused)!r}.")
         self._root, self._tolerance = root, tolerance
         self.last_ops = (_MUL, _DIV) if root.key == _MUL else (root.key,)
+        # A sum or a product may be grouped in other ways, and a product may be a quotient.
+        direct = () if root.is_chain else root.inputs
+        self._makers = {x.key[1] for x in direct if isinstance(x, _Call) and x.key != _MUL}
 
     def matches(
         self, op: Builder, node: ir.Node, is_fixed: Callable[[ir.Node], bool]
     ) -> Iterator[Match]:
         """Yields each match of the formula at the node's first output that has no fixed node."""
+        makers = {n.op_type for value in walk.inputs(node) if (n := value.producer())}
+        if not makers >= self._makers:  # most nodes end here
+            return iter(())
         return _Search(op, is_fixed, self._tolerance).term(self._root, node.outputs[0], Match())
 
 

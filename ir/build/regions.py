@@ -28,6 +28,7 @@ def repeat(
     step: Block,
     initial: Sequence[Expr] = (),
     like: Sequence[Fact] | None = None,
+    shares_constants: bool = False,
 ) -> tuple[Expr, ...]:
     """Run `step(i, *carried)` for each i below the scalar `count`.
 
@@ -43,5 +44,5 @@ def repeat(
         return [go_on, *step(i, *carried)]
 
     facts = [x.fact for x in initial] if like is None else like
-    body = op.body(iteration, ITERATION, CONDITION, *facts)
+    body = op.body(iteration, ITERATION, CONDITION, *facts, shares_constants=shares_constants)
     return op.Loop(count, True, *initial, body=body, outputs=len(body.outputs) - 1)

@@ -1,9 +1,11 @@
-"""Keeps arrays on disk and out of the process's memory, though they can still be read."""
+"""Where the pages of large arrays lie: in memory that is quick to fill, or on disk."""
 
 import math
 import mmap
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,32 @@ from numpy.typing import NDArray
 
 from acdc.ir.errors import Error
 
+_LARGE_BYTES, _WORTH_THREADS = 1 << 16, 1 << 26
+
 
 class FileMap(mmap.mmap):
     """A read-only map of a file. Its pages can be dropped at any time, and come back when read."""
+
+
+def copies(arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+    """Contiguous copies. Large ones are filled on several cores, as page faults take the time."""
+    large = [n for n, x in enumerate(arrays) if x.nbytes >= _LARGE_BYTES and not x.dtype.hasobject]
+    large *= sum(arrays[n].nbytes for n in large) >= _WORTH_THREADS
+    # Each can be freed alone. Mapped in a row, they can still lie in Linux's huge pages.
+    buffers = {n: mmap.mmap(-1, arrays[n].nbytes, access=mmap.ACCESS_COPY) for n in large}
+    for buffer in buffers.values() if hasattr(mmap, "MADV_HUGEPAGE") else ():
+        with suppress(OSError):  # the kernel may have none
+            buffer.madvise(mmap.MADV_HUGEPAGE)
+
+    def copy(number: int, array: NDArray[Any]) -> NDArray[Any]:
+        np.copyto(own := np.ndarray(array.shape, array.dtype, buffers.get(number)), array)
+        release(array)
+        return own
+
+    if not large:
+        return list(map(copy, range(len(arrays)), arrays))
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(copy, range(len(arrays)), arrays))
 
 
 def on_disk(arrays: Iterable[NDArray[Any]], folder: Path) -> list[NDArray[Any]]:

@@ -58,19 +58,9 @@ def read(file: io.BufferedReader, size: int) -> tuple[onnx.ModelProto, Contents]
     """Reads a model, with each weight in pages of its own, which a runtime can use in place."""
     if size <= _WORTH_BYTES:
         return cut_out(file.read())
-    whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    proto, fields = cut_out(whole)
-    contents = {}
-    for key, field in fields.items():
-        file.seek(_address(field) - _address(whole))
-        if file.readinto(own := mmap.mmap(-1, len(field), access=mmap.ACCESS_COPY)) != len(field):
-            raise DecodeError("the file shrank")
-        contents[key] = memoryview(own).toreadonly()
-    return proto, contents
-
-
-def _address(buffer: mmap.mmap | memoryview) -> int:
-    return np.frombuffer(buffer, np.uint8).ctypes.data
+    proto, fields = cut_out(paging.FileMap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    copies = paging.copies([np.asarray(field) for field in fields.values()])
+    return proto, {key: own.data.toreadonly() for key, own in zip(fields, copies, strict=True)}
 
 
 def cut_out(serialized: bytes | mmap.mmap) -> tuple[onnx.ModelProto, Contents]:

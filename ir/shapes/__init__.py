@@ -17,4 +17,13 @@ from acdc.ir.shapes.inference import Shapes
 from acdc.ir.shapes.memory import forget, infer_anew, remembering, share_facts, without_sharing
 from acdc.ir.shapes.sizes import Size
 
-__all__ = ["Fact", "Shapes", "Size", "forget", "infer_anew", "remembering", "share_facts", "without_sharing"]
+__all__ = [
+    "Fact",
+    "Shapes",
+    "Size",
+    "forget",
+    "infer_anew",
+    "remembering",
+    "share_facts",
+    "without_sharing",
+]

@@ -41,6 +41,8 @@ class Options(PolicyKeys):
     """Whether to return the loss and its metric, and differentiate nothing. It is no flag."""
     is_causal: bool = False
     """Whether each score is known to follow from its row's tokens so far alone. It is no flag."""
+    longest: int | None = None
+    """The most tokens that a row is expected to have. Any is still right. It is no flag."""
     loss_alone: bool = False
     """Whether the loss is the only output, whatever else has its name. It is no flag."""
 

@@ -57,7 +57,8 @@ class Problem:
             self._survey(tidies=self.is_efficient)
         if context.options.gradient.precision == "float16" and narrow_products(self.op):
             self._survey()
-        if self.is_efficient and efficient.fuse(self.op, self.path, {*self.sources, *self.stops}):
+        pinned = {*self.sources, *self.stops}
+        if self.is_efficient and efficient.fuse(self.op, self.path, pinned, context.options):
             self._survey(proves_more=False)
         while len(outputs) > self._counts[0]:
             outputs.pop()

@@ -3,16 +3,18 @@
 Under MPI every rank runs this same loop. Rank 0 alone prints, and touches the files of the run.
 """
 
-import gc
 import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from acdc.ir.effects.in_place import WORTH_BYTES
 from acdc.ir.errors import Error, NoBetterError, RunError, in_file
 from acdc.ir.files import load, paging
 from acdc.ir.files.atomic import remove_leftovers
@@ -38,7 +40,6 @@ from acdc.runtime.training.watchers import Watchers
 from acdc.runtime.training.writer import ResultWriter
 
 _CHECKPOINT_SECONDS = 600
-_MANY_NODES = 2000
 _SECONDS_FOR_A_GIGABYTE, _QUICK_BYTES = 60, 1 << 28
 
 
@@ -108,8 +109,6 @@ class _Run:
 
     def finish(self) -> History:
         settings, history, leads = self._settings, self._history, self._world.rank == 0
-        if self._report.nodes[1] > _MANY_NODES:
-            gc.collect()  # the step's graph, before the first step needs its memory
         for path in settings.files.every if leads else ():
             remove_leftovers(path)
         self._watchers, self._is_stopped = (
@@ -140,6 +139,8 @@ class _Run:
                 self._remove_own_checkpoint()
             raise
         state = self._best if history.kept_epoch else self._of_the_model()
+        # The large ones are updated in place. A small one would keep onnxruntime's whole arena.
+        state = {name: x.copy() if x.nbytes < WORTH_BYTES else x for name, x in state.items()}
         del self._session  # merging needs its memory
         vars(self).pop("_evaluator", None)
         if leads:
@@ -284,7 +285,7 @@ class _Run:
     def _check_finite(self) -> None:
         state, steps = present_state(self._session), len(self._history.losses)
         unchecked = () if steps == self._checked_at else self._report.trained
-        for name in (name for name in unchecked if not np.isfinite(state[name]).all()):
+        for name in (name for name in unchecked if not _is_finite(state[name])):
             raise self._diverged(f"{name!r} is not finite after step {steps}")
         self._checked_at = steps
 
@@ -321,3 +322,8 @@ class _Run:
         is_there = self._saved_at is not None or files.overwrite
         if self._world.rank == 0 and files.checkpoint is None and is_there:
             files.checkpoint_file.unlink(missing_ok=True)
+
+
+def _is_finite(x: NDArray[Any]) -> bool:
+    """Looks at the extremes alone, which takes no memory."""
+    return bool(np.isfinite([x.min(initial=0), x.max(initial=0)]).all())

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from acdc.ir import walk
+from acdc.ir import exporters, walk
 from acdc.ir.errors import Error, in_file, some
 from acdc.ir.files import splice
 from acdc.passes.config.options import Options
@@ -86,7 +86,10 @@ class Programs:
     def step(self, resumed: frozenset[str] | None, history: History) -> Result:
         """Compiles the step, and fills in the plan. `resumed` are the checkpoint's variables."""
         task, prepared = self.task, self.task.prepared
+        largest = self.loaders.largest_batch()
+        has_length = task.options.is_causal and self.loaders.drawn
         options = task.options.with_flags(
+            longest=largest[exporters.TOKENS].shape[-1] if has_length else None,
             replicated=self._world.size > 1,
             resumed=resumed,
             loss_alone=True,
@@ -125,7 +128,7 @@ class Programs:
         own = self.settings.files.checkpoint_file.parent  # other ranks may not have that folder
         splice.page_out(initial.values(), Path(gettempdir()) if self._world.rank else own)
         if self.engine.provider == "cpu":
-            update, largest = options.update, self.loaders.largest_batch()
+            update = options.update
             waits = update.clip_norm is not None or update.replicated
             copies = 2 if update.accumulate > 1 else int(waits)
             history.plan.memory = memory.estimate(step, self.loss, largest, copies)

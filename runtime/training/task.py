@@ -170,11 +170,13 @@ class Task:
 
     def _is_causal(self) -> bool:
         """Whether the model takes only tokens, and its files or a trial show that it is causal."""
-        objective, sample = self.objective, self.sample
+        objective, sample, inputs = self.objective, self.sample, self.model.graph.inputs
         is_known = isinstance(objective, NextToken) or objective.spec.model.is_declared_causal
         is_language = isinstance(self._loss, Loss) and self._loss.predicts_next_token
-        fed = [v for v in self.model.graph.inputs if v.name in sample.names or not v.is_initializer()]
-        takes_tokens = all(v.name in (*packing.PER_TOKEN, *sample.caches) for v in fed)
+        fed = [v for v in inputs if v.name in sample.names or not v.is_initializer()]
+        takes_tokens = exporters.TOKENS in sample.names and all(
+            value.name in sample.caches or packing.is_per_token(value) for value in fed
+        )
         return is_known and is_language and takes_tokens and self._is_stock
 
     def _try(self, proven: Prediction | None, source: Source) -> None:

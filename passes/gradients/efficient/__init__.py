@@ -5,7 +5,8 @@ a Loop over blocks afterwards. Neither then holds more than one block's scores. 
 a size that depends on the data would make the host wait, so the forms there have neither.
 """
 
-from collections.abc import Container
+from collections.abc import Callable, Container
+from functools import partial
 
 import onnx_ir as ir
 
@@ -68,11 +69,14 @@ def pack(model: ir.Model, context: Context) -> None:
         infer_anew(model)
 
 
-def fuse(op: Builder, path: Path, pinned: Container[ir.Value]) -> bool:
+def fuse(op: Builder, path: Path, pinned: Container[ir.Value], options: Options) -> bool:
     """Fuses attention, norms and the output layer's loss. Returns whether the graph changed."""
     changed, nodes, is_on_gpu = False, path.nodes(op.model.graph), idioms.tuned_for(op) == "cuda"
+    is_short = options.longest is not None and options.longest <= attention.SHORT
+    fuse_attention = partial(attention.fuse, in_blocks=not (is_on_gpu or is_short))
+    finders: dict[str, Callable[..., bool]] = {"Softmax": fuse_attention, "LogSoftmax": scores.fuse}
     for node in nodes:
-        if find := {"Softmax": attention.fuse, "LogSoftmax": scores.fuse}.get(node.op_type):
+        if find := finders.get(node.op_type):
             op.scope = scope_of(node)
             changed |= find(op, node, path, pinned)
             op.take(())

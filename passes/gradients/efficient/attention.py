@@ -25,6 +25,8 @@ from acdc.passes.gradients.registry import Gradients
 from acdc.passes.gradients.registry import register_gradient as vjp
 
 BLOCK = 128
+SHORT = 256
+"""Up to this length, one piece is faster than blocks."""
 _NORMAL = np.finfo(np.float32)
 _HIDDEN = -1e30
 """Beside a key that is visible, one with such a bias has a weight of exactly zero."""
@@ -41,7 +43,18 @@ class _Found(NamedTuple):
     scale: float
 
 
-def fuse(op: Builder, softmax: ir.Node, path: Path, pinned: Container[ir.Value]) -> bool:
+class _Mask(NamedTuple):
+    bias: Expr
+    reach: Expr
+    """How many keys each query needs."""
+    last_row: Expr
+    """Of the bias, where one row may serve all queries."""
+    blocks: Expr
+
+
+def fuse(
+    op: Builder, softmax: ir.Node, path: Path, pinned: Container[ir.Value], in_blocks: bool
+) -> bool:
     chain = Chain(op, pinned)
     if (found := _find(op, chain, softmax, path)) is None:
         return False
@@ -52,14 +65,13 @@ def fuse(op: Builder, softmax: ir.Node, path: Path, pinned: Container[ir.Value])
     shared = [_before_repeating(op, chain, x) for x in (k, v)]
     if shared[0].shape[HEADS] == shared[1].shape[HEADS]:
         k, v = shared
-    bias, spared, sees = _surveyed(op, found.bias)
+    bias, peaks, sees = _without_blind_rows(op, found.bias)
     # The products and the sum broadcast, and the blocks do not.
     batch, heads = _joint(op, 0, q, k, v, bias), op(found.last.outputs[0]).shape[HEADS]
     q = _stretched(op, q, [batch, heads, _joint(op, POSITIONS, q, bias), 1])
     k, v = (_stretched(op, x, [batch, 1, 1, 1]) for x in (k, v))
-    queries, keys = (op([idioms.extent(op, x, POSITIONS)]) for x in (q, v))
-    reach = op.Expand(keys - spared, queries)
-    y = op["acdc::Attend"](idioms.scaled(q, scale), k, v, bias, reach)
+    mask = _surveyed(op, bias, peaks, q, v) if in_blocks else [bias]
+    y = op["acdc::Attend"](idioms.scaled(q, scale), k, v, *mask)
     op.replace(found.last, y * sees)
     return True
 
@@ -84,19 +96,22 @@ def _find(op: Builder, chain: Chain, softmax: ir.Node, path: Path) -> _Found | N
     return found if not is_stacked or _only_stacks(found, factors[0], products, scores, y) else None
 
 
-def _surveyed(op: Builder, bias: Expr) -> tuple[Expr, Expr, Expr]:
-    """The bias without blind rows, how many last keys each query spares, and whether it sees any.
-
-    They depend on nothing but the bias, so all layers come to share them.
-    """
+def _without_blind_rows(op: Builder, bias: Expr) -> tuple[Expr, Expr, Expr]:
+    """The bias with zeros for the queries that see no key, its peaks, and which queries see any."""
     bias = op.Unsqueeze(bias, list(range(4 - bias.rank))) if bias.rank < 4 else bias
     peaks = op.ReduceMax(bias, [FEATURES])
     sees = peaks > -math.inf
+    return op.Max(bias, op.Where(sees, op(-math.inf, bias), 0)), peaks, idioms.cast(op, sees, bias)
+
+
+def _surveyed(op: Builder, bias: Expr, peaks: Expr, q: Expr, v: Expr) -> _Mask:
+    """It depends on nothing but the bias and the lengths, so all layers come to share it."""
     # Where a query has only hidden keys, each of them may count.
     is_needed = idioms.cast(op, op.Or(bias > _HIDDEN, peaks < _HIDDEN / 2), bias)
     from_the_end = idioms.flip(op, op.ReduceMax(is_needed, [0, HEADS], keepdims=0), 1)
-    mended = op.Max(bias, op.Where(sees, op(-math.inf, bias), 0))
-    return mended, op.ArgMax(from_the_end, axis=1, keepdims=0), idioms.cast(op, sees, bias)
+    queries, keys, rows = (op([idioms.extent(op, x, POSITIONS)]) for x in (q, v, bias))
+    reach = op.Expand(keys - op.ArgMax(from_the_end, axis=1, keepdims=0), queries)
+    return _Mask(bias, reach, rows - 1, (op.Squeeze(queries, [0]) + (BLOCK - 1)) / BLOCK)
 
 
 def _after_weights(
@@ -214,16 +229,13 @@ class _Whole:
 
 
 class _Block(_Whole):
-    def __init__(
-        self, op: Builder, number: Expr, q: Expr, k: Expr, bias: Expr, reach: Expr
-    ) -> None:
+    def __init__(self, op: Builder, number: Expr, q: Expr, k: Expr, mask: _Mask) -> None:
         self._start = number * op([BLOCK])
-        self._end = self._start + BLOCK
-        last_row = op([idioms.extent(op, bias, POSITIONS)]) - 1  # one row may serve all queries
+        self._end = self._start + op([BLOCK])
         # With the blocks before it, so that the gradient of the keys only grows.
-        self.length = op.ReduceMax(op.Slice(reach, [0], self._end))
-        first = op.Min(self._start, last_row)
-        own = op.Slice(bias, [first, 0], [self._end, self.length], [POSITIONS, FEATURES])
+        self.length = op.ReduceMax(op.Slice(mask.reach, [0], self._end))
+        first = op.Min(self._start, mask.last_row)
+        own = op.Slice(mask.bias, [first, 0], [self._end, self.length], [POSITIONS, FEATURES])
         super().__init__(op, q, k, own)
 
     def rows(self, x: Expr) -> Expr:
@@ -234,54 +246,49 @@ class _Block(_Whole):
 
 
 def expanded(op: Builder, node: ir.Node) -> list[Expr]:
-    q, k, v, bias, reach = map(op, walk.inputs(node))
+    q, k, v, bias, *others = map(op, walk.inputs(node))
 
     def step(number: Expr, done: Expr) -> list[Expr]:
-        block = _Block(op, number, q, k, bias, reach)
+        block = _Block(op, number, q, k, mask)
         rows = block.weights(block.rows(q), block.keys(k)) @ block.keys(v)
         return [op.Concat(done, block.by_heads(rows), axis=POSITIONS)]
 
     *outer, length, _ = idioms.extents(op, q)
     width = idioms.extent(op, v, FEATURES)
-    if idioms.tuned_for(op) == "cuda":
+    if not others:
         whole = _Whole(op, q, k, bias)
         y = whole.weights(whole.rows(q), k) @ v
         return [idioms.reshape(op, y, [*outer, length, width])]
-    empty = idioms.filled(op, [*outer, 0, width], 0, q)
-    (y,) = regions.repeat(
-        op, _blocks(op, reach), step, [empty], [_growing(op, op(node.outputs[0]))]
-    )
+    mask, empty = _Mask(bias, *others), idioms.filled(op, [*outer, 0, width], 0, q)
+    fact = _growing(op, op(node.outputs[0]))
+    (y,) = regions.repeat(op, mask.blocks, step, [empty], [fact], shares_constants=True)
     return [idioms.reshape(op, y, [*outer, length, width])]
 
 
 @vjp("acdc::Attend")
 def attend(
-    op: Builder, g: Expr, y: Expr, q: Expr, k: Expr, v: Expr, bias: Expr, reach: Expr
+    op: Builder, g: Expr, y: Expr, q: Expr, k: Expr, v: Expr, bias: Expr, *others: Expr
 ) -> Gradients:
     along = op.ReduceSum(g * y, [FEATURES])
 
     def step(number: Expr, to_q: Expr, to_k: Expr, to_v: Expr) -> list[Expr]:
-        block = _Block(op, number, q, k, bias, reach)
+        block = _Block(op, number, q, k, mask)
         rows, *own = block.gradients(g, along, q, block.keys(k), block.keys(v))
         sums = map(Expr.__add__, _padded(op, block.length, to_k, to_v), own)
         return [op.Concat(to_q, rows, axis=POSITIONS), *sums]
 
-    if idioms.tuned_for(op) == "cuda":
+    if not others:
         # The zero keeps onnxruntime from taking the forward pass's weights, and keeping them.
         found = _Whole(op, q, k, bias).gradients(g, along, q + along * 0, k, v)
     else:
         empty = [op.Slice(x, [0], [0], [POSITIONS]) for x in (q, k, v)]
-        facts = [_growing(op, x) for x in (q, k, v)]
-        to_q, *others = regions.repeat(op, _blocks(op, reach), step, empty, facts)
-        found = [to_q, *_padded(op, idioms.extent(op, k, POSITIONS), *others)]
+        mask, facts = _Mask(bias, *others), [_growing(op, x) for x in (q, k, v)]
+        to_q, *sums = regions.repeat(op, mask.blocks, step, empty, facts, shares_constants=True)
+        found = [to_q, *_padded(op, idioms.extent(op, k, POSITIONS), *sums)]
     # So that later passes know the sizes.
     return tuple(
         idioms.reshape(op, part, op.Shape(x)) for part, x in zip(found, (q, k, v), strict=True)
     )
-
-
-def _blocks(op: Builder, reach: Expr) -> Expr:
-    return (op.Size(reach) + (BLOCK - 1)) / BLOCK
 
 
 def _growing(op: Builder, x: Expr) -> Fact:
@@ -290,7 +297,7 @@ def _growing(op: Builder, x: Expr) -> Fact:
 
 
 def _padded(op: Builder, length: idioms.Extent, *parts: Expr) -> list[Expr]:
-    missing = length - op.Slice(op.Shape(parts[0]), [POSITIONS], [FEATURES])
+    missing = length - op.Gather(op.Shape(parts[0]), [POSITIONS])
     pads = op.Concat([0] * 6, missing, [0], axis=0)
     return [op.Pad(x, pads) for x in parts]
 

@@ -31,8 +31,7 @@ _EMITTED = """
     Range ReduceSum Reshape ScatterND Shape Sub Transpose Unsqueeze
 """
 DEMANDS = Demands(_EMITTED.split(), providers=["cpu"], is_dynamic=True)
-PER_TOKEN = (exporters.TOKENS, exporters.MASK, exporters.POSITIONS, exporters.TOKEN_TYPES)
-"""The inputs by which two prefixes are compared. A model with others cannot be packed."""
+_PER_TOKEN = (exporters.TOKENS, exporters.MASK, exporters.POSITIONS, exporters.TOKEN_TYPES)
 _PRODUCTS = {"Gemm", "MatMul", "MatMulNBits"}
 _FLOAT = ir.DataType.FLOAT
 
@@ -52,6 +51,12 @@ class _Layout(NamedTuple):
     """The position of each of those."""
     members: Expr
     """For each row of the batch, which of those it has."""
+
+
+def is_per_token(fed: ir.Value) -> bool:
+    """Whether prefixes are compared by this input. A model that takes others cannot be packed."""
+    is_table = fed.shape is not None and len(fed.shape) == 2 and not fed.is_initializer()
+    return is_table and fed.name in _PER_TOKEN
 
 
 def pack_tokens(op: Builder, scores: ir.Value, target: ir.Value) -> bool:
@@ -118,7 +123,9 @@ class _Tokenwise:
         if any(op(value).rank != rank for value in (*results, *(node.inputs[n] for n in tokens))):
             return None
         for axis in range(rank - 1):
-            if not any(self._fits(node, signature, p, tokens, axis) for p in signature.parallel_axes):
+            if not any(
+                self._fits(node, signature, p, tokens, axis) for p in signature.parallel_axes
+            ):
                 return None
         if rank == 2:
             return {}
@@ -211,7 +218,7 @@ class _Packer:
 
 
 def _layout(op: Builder, target: Expr, sizes: Expr) -> _Layout:
-    fed = {v.name: op(v) for v in op.model.graph.inputs if v.name in PER_TOKEN}
+    fed = {v.name: op(v) for v in op.model.graph.inputs if is_per_token(v)}
     fed = {name: idioms.reshape(op, x, sizes) for name, x in fed.items()}
     is_labelled = op.Not(op.Equal(idioms.reshape(op, target, sizes), IGNORED))
     rows, positions = (idioms.positions(op, op.Gather(sizes, [axis])) for axis in (0, 1))
