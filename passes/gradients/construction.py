@@ -47,8 +47,7 @@ def gradients(model: ir.Model, context: Context) -> None:
     if is_efficient:
         efficient.pack(model, context)
         if context.options.evaluated:
-            efficient.expand_fused_ops(op := Builder(model))
-            efficient.finish(op, context)
+            efficient.for_evaluation(Builder(model), context)
     if not wants_gradients(model, context):
         return
     is_tuned = are_met(_TUNED, context.options)

@@ -22,7 +22,7 @@ from acdc.passes.gradients.problem import Problem
 _OPEN_SIZE = 64  # stands for a size that is not known; only proportions matter here
 _SMALL = 1 << 17
 _CHEAP = {("", name) for name in ("Cast", "Gelu", "Mul", "Reshape", "Sigmoid", "Transpose")}
-_CHEAP |= {schemas.PACK}
+_CHEAP |= {schemas.PACK, schemas.SILU}
 _COSTLY = {schemas.ATTEND, schemas.ROW_LOSSES}
 
 _Groups = dict[ir.Node | None, list[ir.Node]]

@@ -1,10 +1,13 @@
-"""Training starts each row from an empty cache, and keeps none."""
+"""Training starts each row from an empty cache, and keeps none. So all inputs have one length."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import onnx_ir as ir
 
 from acdc.ir import edits, walk
+from acdc.ir.build import idioms
+from acdc.ir.build.builder import Builder
+from acdc.ir.exporters import TOKENS
 from acdc.ir.ops import key_of
 
 
@@ -31,3 +34,13 @@ def skip_empty_caches(model: ir.Model, empty: Mapping[str, tuple[int, ...]]) -> 
             if is_idle and not node.outputs[0].is_graph_output():
                 node.outputs[0].replace_all_uses_with(others[0])
                 edits.remove([node])
+
+
+def share_token_sizes(model: ir.Model, alike: Container[str]) -> None:
+    """Reshapes the inputs that are always fed in the shape of the tokens, which proves that."""
+    op, fed = Builder(model), {value.name: value for value in model.graph.inputs}
+    for value in (value for name, value in fed.items() if name in alike):
+        op.scope, uses = walk.name(value), value.uses()
+        op.prepend(model.graph, same := idioms.reshape_like(op, op(value), op(fed[TOKENS])))
+        for user, index in uses:
+            user.replace_input_with(index, same.value)

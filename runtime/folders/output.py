@@ -99,7 +99,9 @@ class OutputFolder:
         files = save.save(
             {staged / name: model}, self._spared | taken, bound_for=home, layout=layout
         )
-        wanted = {file.name for file in model_files.data_files(source)} if source else set()
+        wanted = (
+            {file.name for file in model_files.data_files(source)} if source and layout else set()
+        )
         if lost := wanted - {file.name for file in files}:
             warnings.append(
                 f"The weights of {name.as_posix()!r} could not keep the name {some(sorted(lost))}, "

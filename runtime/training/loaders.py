@@ -14,7 +14,7 @@ from acdc.runtime.training.batches import Batches, Drawn, Iterated, Rows, first_
 from acdc.runtime.training.settings import Settings
 from acdc.runtime.training.task import Task
 
-_TOKENS_JUDGED = 320
+_TOKENS_JUDGED = 512
 _ONE_ROW = (
     " A language model reads a .txt file as running text. For a row on each line, give JSON Lines "
     'such as {"text": "..."}.'

@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from acdc.ir import functions, names, opsets, walk
+from acdc.ir import exporters, functions, names, opsets, walk
 from acdc.ir.build.builder import Builder
 from acdc.ir.build.expr import Expr
 from acdc.ir.effects.table import is_training_batch_norm
@@ -21,7 +21,7 @@ from acdc.passes.optimize.simplify import tidy
 from acdc.passes.pipeline import Pass, Pipeline
 from acdc.passes.prepare.resize import resize
 from acdc.passes.prepare.specialize import batch_places, specialize
-from acdc.passes.training.caches import accept_empty_caches, skip_empty_caches
+from acdc.passes.training.caches import accept_empty_caches, share_token_sizes, skip_empty_caches
 from acdc.passes.weights import stores
 from acdc.runtime.folders.description import Description
 from acdc.runtime.folders.export import Export
@@ -31,6 +31,7 @@ from acdc.runtime.objectives.task_spec import TaskSpec
 from acdc.runtime.training.settings import Goal
 
 _OPSET = 13
+_PER_TOKEN = (exporters.MASK, exporters.POSITIONS, exporters.TOKEN_TYPES)
 
 
 def task_spec(
@@ -102,6 +103,9 @@ def condense(
         return Fact()
     model.graph.outputs[:] = [value]
     skip_empty_caches(model, caches)
+    if (tokens := feeds.get(exporters.TOKENS)) is not None:
+        alike = {n for n in _PER_TOKEN if n in feeds and feeds[n].shape == tokens.shape}
+        share_token_sizes(model, alike)
     stored = dict(model.graph.initializers)
     with remembering(model):
         tidy(model, Context(options))

@@ -16,11 +16,11 @@ from acdc.ir.build.builder import Builder, scope_of
 from acdc.ir.shapes import infer_anew
 from acdc.passes.config.options import Options
 from acdc.passes.context import Context
-from acdc.passes.gradients.efficient import attention, launches, norms, packing, products, scores
+from acdc.passes.gradients.efficient import attention, elementwise, norms, packing, products, scores
 from acdc.passes.gradients.path import Path
 from acdc.passes.optimize.patterns import Pattern, Rewriter, is_pinned
 from acdc.passes.optimize.peepholes.idle import same_type
-from acdc.passes.policy.suitability import Demands, are_met
+from acdc.passes.policy.suitability import Demands, are_met, provider_of
 
 _EMITTED = """
     Add ArgMax Cast Concat ConstantOfShape CumSum Div Equal Expand Flatten Gather GatherElements
@@ -31,7 +31,7 @@ _EMITTED = """
 DEMANDS = Demands(_EMITTED.split(), providers=["cpu", "cuda"], is_dynamic=True)
 _EXPANSIONS = {
     schemas.NORMALIZE: norms.expanded,
-    schemas.SILU: launches.expanded_silu,
+    schemas.SILU: elementwise.expanded_silu,
     schemas.ATTEND: attention.expanded,
     schemas.ROW_LOSSES: scores.expanded,
     schemas.PACK: packing.expanded_pack,
@@ -80,15 +80,28 @@ def fuse(op: Builder, path: Path, pinned: Container[ir.Value], options: Options)
             op.scope = scope_of(node)
             changed |= find(op, node, path, pinned)
             op.take(())
-        elif ops.key_of(node) == ("", "Mul") and node.graph and is_on_gpu:
+        elif ops.key_of(node) == ("", "Mul") and node.graph:
             op.scope = scope_of(node)
-            changed |= launches.rewrite_rotation(op, node, pinned)
-    rewriter = Rewriter(op, lambda node: node.outputs[0] in pinned or edges.has_edges(node))
-    patterns = [*norms.PATTERNS, _IDLE_CAST, *[launches.SILU] * is_on_gpu]
+            changed |= elementwise.rewrite_rotation(op, node, pinned)
+
+    def stays(node: ir.Node) -> bool:
+        is_judged = any(ops.key_of(n) == schemas.ROW_LOSSES for n in node.outputs[0].consumers())
+        return node.outputs[0] in pinned or edges.has_edges(node) or is_judged
+
+    rewriter = Rewriter(op, stays)
+    patterns = [*norms.PATTERNS, _IDLE_CAST, elementwise.SILU, products.OF_MATRICES]
     changed |= rewriter.apply(patterns, [node for node in nodes if node.graph]) > 0
     if changed:
         op.model.opset_imports[schemas.ACDC] = 1
     return changed
+
+
+def for_evaluation(op: Builder, context: Context) -> None:
+    """Gives a model that only computes its loss and its accuracy those forms that help there."""
+    if context.loss and context.loss.scores and provider_of(context.options) == "cpu":
+        scores.judge_in_blocks(op, context.loss.scores)
+    expand_fused_ops(op)
+    finish(op, context)
 
 
 def expand_fused_ops(op: Builder) -> None:

@@ -12,6 +12,11 @@ LARGE = 1 << 14
 """The elements from which a copy costs more than the nodes that avoid it."""
 
 
+def _of_matrices(op: Builder, x: Expr, w: Expr, *, perm: Any) -> Expr | None:
+    is_stored = w.value.producer() is None and _flips(w, perm)
+    return op.Gemm(x, w, transB=1) if is_stored and len(x.fact.shape or ()) == 2 else None
+
+
 def _with_flipped_weight(op: Builder, x: Expr, w: Expr, *, perm: Any) -> Expr | None:
     sizes = w.fact.static_shape if _flips(w, perm) else None
     if not (w.value.producer() is None and sizes and math.prod(sizes) >= LARGE and x.fact.shape):
@@ -35,15 +40,19 @@ def _flips(x: Expr, perm: Any) -> bool:
     return len(x.fact.shape or ()) == 2 and (perm is None or list(perm) == [1, 0])
 
 
+def _flipped_operand(op: Builder, x: Expr, w: Expr, *, perm: Any) -> Expr:
+    return x @ op.Transpose(w, perm=perm)
+
+
+OF_MATRICES = Pattern(_flipped_operand, _of_matrices, shared=True)
 PATTERNS = [
+    OF_MATRICES,
     Pattern(
         lambda op, x, *, p, q: op.Transpose(op.Transpose(x, perm=p), perm=q),
         _flipped_twice,
         shared=True,
     ),
-    Pattern(
-        lambda op, x, w, *, perm: x @ op.Transpose(w, perm=perm), _with_flipped_weight, shared=True
-    ),
+    Pattern(_flipped_operand, _with_flipped_weight, shared=True),
     Pattern(
         lambda op, a, b, *, perm, **gemm: op.Transpose(op.Gemm(a, b, **gemm), perm=perm),
         _flipped_product,

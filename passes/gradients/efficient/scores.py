@@ -11,14 +11,14 @@ import onnx_ir as ir
 
 from acdc.ir import walk
 from acdc.ir.build import calls, idioms, regions
-from acdc.ir.build.builder import Builder
+from acdc.ir.build.builder import Builder, scope_of
 from acdc.ir.build.expr import Expr
 from acdc.ir.cloning import Substitution
 from acdc.ir.ops import key_of
+from acdc.ir.schemas import ROW_LOSSES
 from acdc.ir.shapes import Fact, Size
 from acdc.passes.decompositions.rules.quantization import BlockedWeights
 from acdc.passes.gradients.efficient.chains import Chain
-from acdc.passes.gradients.path import Path
 from acdc.passes.gradients.registry import Gradients, Outputs
 from acdc.passes.gradients.registry import register_gradient as vjp
 
@@ -27,7 +27,7 @@ MANY_CLASSES = 4096
 _PACKED = ("com.microsoft", "MatMulNBits")
 
 
-def fuse(op: Builder, logs: ir.Node, path: Path, pinned: Container[ir.Value]) -> bool:
+def fuse(op: Builder, logs: ir.Node, path: Container[object], pinned: Container[ir.Value]) -> bool:
     """Fuses `Where(is_ignored, 0, -GatherElements(LogSoftmax(x @ w), classes))` into one op."""
     chain, y = Chain(op, pinned), op(logs.inputs[0])
     layer, shape = y.value.producer(), y.fact.shape or (0,)
@@ -66,6 +66,20 @@ def fuse(op: Builder, logs: ir.Node, path: Path, pinned: Container[ir.Value]) ->
     return True
 
 
+def judge_in_blocks(op: Builder, scores: ir.Value) -> None:
+    """Computes the losses and the likeliest classes of the rows that have a label, and no slope."""
+    users = sorted(Chain(op, ()).users(scores), key=key_of)
+    if [node.op_type for node in users] != ["ArgMax", "LogSoftmax"]:
+        return
+    op.scope = scope_of(users[1])
+    if fuse(op, users[1], (), ()):
+        (fused,) = (node for node in scores.consumers() if key_of(node) == ROW_LOSSES)
+        losses, tops = expanded(op, fused, is_judged=True)
+        tops = op.Cast(op.Squeeze(tops, [-1]), to=idioms.INT64)
+        op.replace(fused, losses, keep=[tops])
+        op.replace(users[0], tops)
+
+
 @vjp("acdc::RowLosses")
 def row_losses(op: Builder, g: list[Expr], y: Outputs, *inputs: Expr) -> Gradients:
     if len(g) == 2:
@@ -79,7 +93,8 @@ class _Matrix(NamedTuple):
     has_row_for_each_class: bool
 
 
-def expanded(op: Builder, node: ir.Node) -> list[Expr]:
+def expanded(op: Builder, node: ir.Node, is_judged: bool = False) -> list[Expr]:
+    """With `is_judged`, each row's likeliest class takes the place of its slope."""
     x, y, classes, is_ignored, *trained = map(op, walk.inputs(node))
     layer = y.value.producer()
     assert layer is not None
@@ -106,6 +121,8 @@ def expanded(op: Builder, node: ir.Node) -> list[Expr]:
         # The share of the wanted class may round to zero, and the largest cannot.
         gap = op.ReduceMax(scores, [1]) - op.GatherElements(scores, wanted, axis=1)
         losses = gap - op.Log(op.ReduceMax(shares, [1]))
+        if is_judged:
+            return [losses, idioms.cast(op, op.ArgMax(scores, axis=1), scores)]
         if not so_far:  # this spares a copy of the shares
             own = op.Gather(matrix, op.Reshape(wanted, [-1]), axis=0 if is_flipped else 1)
             mean = op.Gemm(shares, matrix, transB=not is_flipped)
@@ -136,7 +153,8 @@ def expanded(op: Builder, node: ir.Node) -> list[Expr]:
         return replace(z.fact, shape=(op.shapes.symbols.fresh(), width), contents=None)
 
     # Each begins with a row of zeros, which the ignored rows take.
-    zeros = [idioms.filled(op, [1, width], 0, x) for width in (1, idioms.extent(op, x, -1))]
+    widths = 1, 1 if is_judged else idioms.extent(op, x, -1)
+    zeros = [idioms.filled(op, [1, width], 0, x) for width in widths]
     growing = [open_rows(z, z.shape[1]) for z in zeros]
     if trained:  # its slope starts as a single zero, which the first block broadcasts
         growing.append(open_rows(zeros[0], op.shapes.symbols.fresh()))

@@ -1,4 +1,4 @@
-"""Rewrites a rotary embedding and a SiLU in fewer kernels, since on a GPU each costs a launch."""
+"""Rewrites a rotary embedding and a SiLU in fewer kernels. Each is a pass, or a GPU's launch."""
 
 from collections.abc import Container
 
@@ -28,9 +28,12 @@ def rewrite_rotation(op: Builder, product: ir.Node, pinned: Container[ir.Value])
     x, same = _half_of(chain, negated[0], width // 2, width), _half_of(chain, parts[1], 0, width)
     if x is None or same is None or x.value is not same.value:
         return False
-    outer = [0] * (x.rank - 1)
-    halves = op.Reshape(x, [*outer, 2, width // 2])
-    swapped = op.Reshape(idioms.flip(op, halves, -2), [*outer, width])
+    if idioms.tuned_for(op) == "cuda":  # there a Reshape is free
+        outer = [0] * (x.rank - 1)
+        halves = op.Reshape(x, [*outer, 2, width // 2])
+        swapped = op.Reshape(idioms.flip(op, halves, -2), [*outer, width])
+    else:
+        swapped = op.Concat(*op.Split(x, [width // 2] * 2, axis=-1, outputs=2)[::-1], axis=-1)
     op.replace(product, swapped * (sines * op(np.repeat([-1, 1], width // 2), sines)))
     return True
 
