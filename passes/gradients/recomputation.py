@@ -49,6 +49,8 @@ def recompute(problem: Problem, backward: Sequence[ir.Node], seeds: Sequence[ir.
             for v in walk.inputs(node)
             if not problem.path.flow.carries_gradient(v)
         }
+        # A SiLU's input is half as much to keep as its two results.
+        needed |= {walk.inputs(node)[0] for node in forward if key_of(node) == schemas.SILU}
         groups = _cheap_groups([node for node in forward if not is_fixed(node)], needed | sizes)
 
     copies: cloning.Substitution = {}
