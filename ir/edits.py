@@ -45,7 +45,7 @@ def detach(node: ir.Node) -> None:
 
 def succeed(old: ir.Value, new: ir.Value) -> None:
     """Put `new` in the place of `old`, with its name, declared type and notes."""
-    names.insist(new, old.name)
+    names.rename(new, old.name)
     new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
     new.meta.update(old.meta)
     new.metadata_props.update(old.metadata_props)

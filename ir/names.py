@@ -10,10 +10,25 @@ from acdc.ir import walk
 _PROVISIONAL, _SCOPE = "acdc.provisional", "acdc.scope"
 
 
+class _Proposal(str):
+    """A value's provisional name. A mark in its `meta` would take four more objects for each."""
+
+    __slots__ = ()
+
+
 def propose(item: ir.Value | ir.Node, name: str) -> None:
     """Give a name that yields to every name that the model already has."""
-    item.name = name
-    item.meta.data[_PROVISIONAL] = True
+    if type(item) is ir.Node:
+        item.name, item.meta.data[_PROVISIONAL] = name, True
+    else:
+        rename(item, _Proposal(name))  # type: ignore[arg-type]
+
+
+def rename(value: ir.Value, name: str | None) -> None:
+    """Give a name, which stays provisional if it was another value's provisional one."""
+    if value.name == name and not value.is_initializer():
+        value.name = None  # or onnx-ir would keep the equal text that it has
+    value.name = name
 
 
 def propose_within(node: ir.Node, scope: str) -> None:
@@ -30,8 +45,7 @@ def stem(node: ir.Node) -> str | None:
 
 def insist(value: ir.Value, name: str | None) -> None:
     """Give a name that a proposed one cannot take away."""
-    value.name = name
-    value.meta.data.pop(_PROVISIONAL, None)
+    rename(value, name and str(name))
 
 
 def insist_on_node(node: ir.Node, name: str | None) -> None:
@@ -47,7 +61,7 @@ class Namer:
         self._tries: Counter[str] = Counter()
 
     def fresh(self, name: str) -> str:
-        candidate = name
+        candidate = str(name)
         while candidate in self._taken:
             self._tries[name] += 1
             candidate = f"{name}_{self._tries[name] + 1}"
@@ -59,7 +73,7 @@ def settle(model: ir.Model) -> None:
     """Rename what clashes. The model's inputs and outputs always keep their names."""
     graphs = walk.graphs(model.graph)
     values = [value for graph in graphs for value in walk.values(graph)]
-    proposed = [value for value in values if value.meta.data.pop(_PROVISIONAL, False)]
+    proposed = [v for v in values if type(v.name) is _Proposal and not v.is_initializer()]
     hints = [value.name for value in proposed]
     for value in proposed:
         value.name = None

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_ALLOCATIONS = 1_000_000
+_ALLOCATIONS, _MANY = 2_000_000, 200_000
 
 
 @contextmanager
@@ -18,4 +18,6 @@ def collecting_rarely() -> Iterator[None]:
     try:
         yield
     finally:
+        if gc.get_count()[0] > _MANY:
+            gc.collect(1)  # at once, where each generation would look at them in its turn
         gc.set_threshold(*before)

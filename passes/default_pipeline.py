@@ -21,6 +21,7 @@ from acdc.passes.state.control_dependencies import control_dependencies
 from acdc.passes.state.hidden_state import hidden_state
 from acdc.passes.state.resource_serialization import resource_serialization
 from acdc.passes.training.collectives import collectives
+from acdc.passes.training.condense import condense
 from acdc.passes.training.eight_bits import eight_bits
 from acdc.passes.training.head import head
 from acdc.passes.training.loading import load
@@ -44,6 +45,7 @@ _PASSES = (
     Pass(load, serves=("load",), idles=True, changes_semantics=True, prepares=True),
     Pass(tie_embeddings, essential=True, prepares=True),
     Pass(hidden_state, serves=("state",)),
+    Pass(condense),
     Pass(lora, serves=("lora", "load"), idles=True, changes_semantics=True, prepares=True),
     Pass(loss, serves=("loss",), idles=True, changes_semantics=True, keeps_shapes=True),
     Pass(gradients, serves=("grad",), keeps_shapes=True),
