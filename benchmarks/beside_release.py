@@ -12,7 +12,7 @@ import sys
 
 import numpy as np
 
-ROUNDS = 3
+ROUNDS = 7
 LORA_STEP = {
     "grad": "logits",
     "loss": "cross-entropy",

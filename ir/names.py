@@ -7,28 +7,30 @@ import onnx_ir as ir
 
 from acdc.ir import walk
 
-_PROVISIONAL, _SCOPE = "acdc.provisional", "acdc.scope"
+_SCOPE = "acdc.scope"
 
 
 class _Proposal(str):
-    """A value's provisional name. A mark in its `meta` would take four more objects for each."""
+    """A provisional name. A mark in `meta` would take four more objects for each value."""
 
     __slots__ = ()
 
 
 def propose(item: ir.Value | ir.Node, name: str) -> None:
     """Give a name that yields to every name that the model already has."""
-    if type(item) is ir.Node:
-        item.name, item.meta.data[_PROVISIONAL] = name, True
-    else:
-        rename(item, _Proposal(name))  # type: ignore[arg-type]
+    rename(item, _Proposal(name))
 
 
-def rename(value: ir.Value, name: str | None) -> None:
-    """Give a name, which stays provisional if it was another value's provisional one."""
-    if value.name == name and not value.is_initializer():
-        value.name = None  # or onnx-ir would keep the equal text that it has
-    value.name = name
+def insist(item: ir.Value | ir.Node, name: str | None) -> None:
+    """Give a name that a proposed one cannot take away."""
+    rename(item, None if name is None else str(name))
+
+
+def rename(item: ir.Value | ir.Node, name: str | None) -> None:
+    """Give another item's name, which stays provisional if it was."""
+    if item.name == name and not (isinstance(item, ir.Value) and item.is_initializer()):
+        item.name = None  # or onnx-ir would keep the equal text that it has
+    item.name = name
 
 
 def propose_within(node: ir.Node, scope: str) -> None:
@@ -41,16 +43,6 @@ def stem(node: ir.Node) -> str | None:
     """A node's name, less what `propose_within` added: replacing it must not lengthen names."""
     scope: str | None = node.meta.data.get(_SCOPE)
     return scope if scope and (node.name or "").startswith(f"{scope}/") else node.name
-
-
-def insist(value: ir.Value, name: str | None) -> None:
-    """Give a name that a proposed one cannot take away."""
-    rename(value, name and str(name))
-
-
-def insist_on_node(node: ir.Node, name: str | None) -> None:
-    node.name = name
-    node.meta.data.pop(_PROVISIONAL, None)
 
 
 class Namer:
@@ -105,11 +97,9 @@ def _settle_values(graph: ir.Graph, visible: set[str | None], namer: Namer) -> N
 
 
 def _settle_nodes(nodes: list[ir.Node]) -> None:
-    keepers: dict[str, ir.Node] = {}
-    for node in nodes:
-        if not node.meta.data.pop(_PROVISIONAL, False) and node.name:
-            keepers.setdefault(node.name, node)
+    named = [(name, node) for node in nodes if (name := node.name)]
+    keepers = {name: node for name, node in reversed(named) if type(name) is not _Proposal}
     namer = Namer(keepers)
-    for node in nodes:
-        if node.name and keepers.get(node.name) is not node:
-            node.name = namer.fresh(node.name)
+    for name, node in named if len(keepers) < len(named) else ():
+        if keepers.get(name) is not node:
+            node.name = namer.fresh(name)

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_ALLOCATIONS, _MANY = 2_000_000, 200_000
+_ALLOCATIONS, _MANY = 2_000_000, 300_000
 
 
 @contextmanager
@@ -19,5 +19,5 @@ def collecting_rarely() -> Iterator[None]:
         yield
     finally:
         if gc.get_count()[0] > _MANY:
-            gc.collect(1)  # at once, where each generation would look at them in its turn
+            gc.collect()  # at once, where each generation would look at them in its turn
         gc.set_threshold(*before)

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from acdc.ir import edges, edits, functions, marks, ops, walk
+from acdc.ir import edges, edits, functions, marks, names, ops, walk
 from acdc.ir.build.builder import Builder, replacing_many, scope_of
 from acdc.ir.build.expr import Expr
 from acdc.ir.build.match import Formula, Match
@@ -129,7 +129,7 @@ def _inherit(heir: ir.Node, forebear: ir.Node) -> None:
     """Gives a new node an old one's name and metadata, by which waivers and `--lora` know it."""
     heir.metadata_props.update(forebear.metadata_props)
     if forebear.name:
-        heir.name = forebear.name  # as a proposal: the forebear keeps it, if that lives on
+        names.propose(heir, forebear.name)  # the forebear keeps it, if that lives on
 
 
 def _check_fit(pattern: Pattern, old: Expr, new: Expr) -> None:

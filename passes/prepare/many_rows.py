@@ -108,7 +108,7 @@ def _take_over(
         before, after = old.producer(), value.producer()
         if before in kept and before and after and after.graph is graph and after not in kept:
             if before.op_type == after.op_type:
-                names.insist_on_node(after, before.name)
+                names.insist(after, before.name)
             if value not in claimed and old not in ends and old.name:
                 names.insist(value, old.name)
                 claimed.add(value)

@@ -60,7 +60,7 @@ class Storage:
         """Replaces a layer. The new `heir` op takes its name, by which adapters find it."""
         name, notes = node.name, dict(node.metadata_props)
         made = next(one for one in self._op.replace(node, y) if one.op_type == heir)
-        names.insist_on_node(made, name)
+        names.insist(made, name)
         made.metadata_props.update(notes)
 
     def _operand(self, layer: Layer) -> Expr:

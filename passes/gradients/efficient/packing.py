@@ -102,7 +102,7 @@ class _Tokenwise:
         for node in graph:
             if node in found or causal.isdisjoint(node.inputs):
                 continue
-            is_causal = causal.issuperset(filter(self.holds, node.inputs))
+            is_causal = all(value in causal for value in node.inputs if self.holds(value))
             if is_causal and (axes := self._axes(node)) is not None:
                 found[node] = axes
                 causal.update(node.outputs)

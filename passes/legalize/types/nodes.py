@@ -214,7 +214,7 @@ class Retyping(Conversion):
         for index, x in enumerate(inputs):
             copy.replace_input_with(index, None if x is None else x.value)
         if node.name:
-            copy.name = node.name
+            names.propose(copy, node.name)
         if (setting := _TYPED_BY.get(node.op_type)) and wanted[0]:
             copy.attributes.add(_typed(node, setting, wanted[0]))
         copy.version = version
