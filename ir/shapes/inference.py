@@ -38,6 +38,8 @@ _ILL_FORMED = (
     ZeroDivisionError,
 )
 
+NEVER_EMPTY = "acdc.never_empty"
+"""In the `meta` of an input that only acdc feeds, and always with elements."""
 _FORCING_ROUNDS = 4
 """How often to look for forced sizes. One equality may show the next."""
 _OPEN = ir.SymbolicDim(None)
@@ -188,7 +190,8 @@ class Shapes:
         def size(axis: int, declared: int | ir.SymbolicDim) -> Size:
             if isinstance(declared, int) and declared >= 0:
                 return declared
-            return self.symbols.fed((value, axis), exporters.size_name(declared))
+            name = exporters.size_name(declared)
+            return self.symbols.fed((value, axis), name, not value.meta.get(NEVER_EMPTY))
 
         return Fact(value.type, tuple(starmap(size, enumerate(value.shape))))
 

@@ -82,9 +82,11 @@ class Symbols:
         self.fresh_count += 1
         return self.of(object())
 
-    def fed(self, place: Hashable, name: str | None) -> Monomial:
+    def fed(self, place: Hashable, name: str | None, may_be_zero: bool = True) -> Monomial:
         """The symbol for an input's open size. Exporters use one name for several sizes."""
         self._names[symbol := self.of((place, name))] = name
+        if not may_be_zero:
+            self._tie(symbol, zero_with=())
         return symbol
 
     def is_free(self, size: Size) -> bool:

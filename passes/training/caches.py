@@ -9,6 +9,7 @@ from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder
 from acdc.ir.exporters import TOKENS
 from acdc.ir.ops import key_of
+from acdc.ir.shapes.inference import NEVER_EMPTY
 
 
 def accept_empty_caches(model: ir.Model) -> None:
@@ -39,6 +40,7 @@ def skip_empty_caches(model: ir.Model, empty: Mapping[str, tuple[int, ...]]) -> 
 def share_token_sizes(model: ir.Model, alike: Container[str]) -> None:
     """Reshapes the inputs that are always fed in the shape of the tokens, which proves that."""
     op, fed = Builder(model), {value.name: value for value in model.graph.inputs}
+    fed[TOKENS].meta[NEVER_EMPTY] = True
     for value in (value for name, value in fed.items() if name in alike):
         op.scope, uses = walk.name(value), value.uses()
         op.prepend(model.graph, same := idioms.reshape_like(op, op(value), op(fed[TOKENS])))
