@@ -19,5 +19,5 @@ def collecting_rarely() -> Iterator[None]:
         yield
     finally:
         if gc.get_count()[0] > _MANY:
-            gc.collect()  # at once, where each generation would look at them in its turn
+            gc.collect(1)  # at once, where each generation would look at them in its turn
         gc.set_threshold(*before)

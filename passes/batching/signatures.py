@@ -193,7 +193,8 @@ def along_the_last(op: Builder, x: Expr, *weights: Expr | None) -> Signature:
 def skip_norm(op: Builder, x: Expr, skip: Expr, *parameters: Expr | None) -> Signature:
     if x.shape[:1] != skip.shape[:1] or x.rank != skip.rank:
         raise Error("its skip broadcasts")
-    return _first(0, 1)
+    alike = (axis for axis in range(x.rank - 1) if x.shape[axis] == skip.shape[axis])
+    return Signature([ParallelAxis({0: axis, 1: axis}, axis) for axis in alike])
 
 
 @signature(*_contrib("EmbedLayerNormalization"))

@@ -127,9 +127,9 @@ class _Tokenwise:
                 self._fits(node, signature, p, tokens, axis) for p in signature.parallel_axes
             ):
                 return None
-        if rank == 2:
+        if rank == 2 or signature.lift is None:
             return {}
-        if signature.lift is None or not signature.lift.settings.keys() <= {"axis", "axes"}:
+        if not signature.lift.settings.keys() <= {"axis", "axes"}:
             return None
         # A lift's axes count from a new first axis.
         lifted = {n: x.constant if isinstance(x, Expr) else x for n, x in signature.lift[1].items()}

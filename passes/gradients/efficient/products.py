@@ -25,6 +25,13 @@ def _with_flipped_weight(op: Builder, x: Expr, w: Expr, *, perm: Any) -> Expr | 
     return idioms.reshape(op, product, [*idioms.extents(op, x)[:-1], sizes[0]])
 
 
+def _rows_of_flipped(op: Builder, w: Expr, at: Expr, *, perm: Any) -> Expr | None:
+    """Looks up columns, where an embedding is stored as the output layer's matrix."""
+    if not (w.value.producer() is None and _flips(w, perm) and at.fact.shape is not None):
+        return None
+    return idioms.move_axis(op, op.Gather(w, at, axis=1), 0, -1)
+
+
 def _flipped_twice(op: Builder, x: Expr, *, p: Any, q: Any) -> Expr | None:
     return x if _flips(x, p) and _flips(x, q) else None
 
@@ -50,6 +57,11 @@ PATTERNS = [
     Pattern(
         lambda op, x, *, p, q: op.Transpose(op.Transpose(x, perm=p), perm=q),
         _flipped_twice,
+        shared=True,
+    ),
+    Pattern(
+        lambda op, w, at, *, perm: op.Gather(op.Transpose(w, perm=perm), at),
+        _rows_of_flipped,
         shared=True,
     ),
     Pattern(_flipped_operand, _with_flipped_weight, shared=True),
