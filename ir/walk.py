@@ -10,7 +10,7 @@ _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 _FLAT = frozenset(
     schema.name
     for schema in onnx.defs.get_all_schemas()
-    if not any(a.type.name.startswith("GRAPH") for a in schema.attributes.values())
+    if not any(a.type == onnx.defs.OpSchema.AttrType.GRAPH for a in schema.attributes.values())
     if not schema.domain
 )
 """The standard ops that take no subgraph. Asking for those first halves the time of a walk."""

@@ -18,6 +18,7 @@ from acdc.ir.build import idioms
 from acdc.ir.build.builder import Builder, replacing_many, scope_of
 from acdc.ir.build.expr import Expr
 from acdc.ir.ops import key_of
+from acdc.ir.shapes import Size
 from acdc.passes.context import Context
 
 _ROW_STEPS = 127
@@ -75,7 +76,7 @@ def coded(model: ir.Model, use: Use, x: NDArray[Any]) -> tuple[Codes, float]:
 
 def narrow(model: ir.Model, chosen: Mapping[Any, Sequence[NDArray[Any]]]) -> None:
     """Computes the chosen products in integers, with the codes and steps that are given."""
-    op, stored = Builder(model), {}
+    op, stored, rounded = Builder(model), {}, {}
     namer = names.Namer(value.name for value in walk.values(model.graph))
     with replacing_many(op):
         for node, use in [found for found in products(model) if found[1] in chosen]:
@@ -84,23 +85,27 @@ def narrow(model: ir.Model, chosen: Mapping[Any, Sequence[NDArray[Any]]]) -> Non
                 parts = zip(Codes._fields, chosen[use], strict=True)
                 stored[use] = [_store(op, namer.fresh(f"{use.weight}/{n}"), x) for n, x in parts]
             x, _, *bias = map(op, walk.inputs(node))
-            op.replace(node, sum(bias, _product(op, x, *stored[use])))
+            codes, steps = stored[use]
+            if x.value not in rounded:
+                rounded[x.value] = _rows(op, x, codes.shape[0])
+            rows, row_steps, one, middle = rounded[x.value]
+            product = op["com.microsoft::MatMulIntegerToFloat"](rows, codes, one, steps, middle)
+            op.replace(node, sum(bias, product * row_steps))
     initializers = model.graph.initializers
     for name in {use.weight for use in stored}:
         if not walk.is_used(initializers[name]):
             del initializers[name]
 
 
-def _product(op: Builder, x: Expr, codes: Expr, steps: Expr) -> Expr:
-    width = codes.shape[0]
+def _rows(op: Builder, x: Expr, width: Size) -> tuple[Expr, ...]:
+    """Returns the codes of `x`, each row's step, and the codes' own scale and zero point."""
     assert isinstance(width, int)
     turn = _turn(width)
     x = idioms.reshape_like(op, op.Reshape(x, [-1, len(turn)]) @ op(turn), x)
     peaks = op.Max(op.ReduceMax(x, [-1]), -op.ReduceMin(x, [-1]))
     row_steps = op.Max(peaks / _ROW_STEPS, _TINY)
     one, middle = op(np.float32(1)), op(np.uint8(_MIDDLE))
-    rows = op.QuantizeLinear(x / row_steps, one, middle)
-    return op["com.microsoft::MatMulIntegerToFloat"](rows, codes, one, steps, middle) * row_steps
+    return op.QuantizeLinear(x / row_steps, one, middle), row_steps, one, middle
 
 
 def _matrix(model: ir.Model, use: Use) -> NDArray[Any]:

@@ -39,7 +39,7 @@ _EXPANSIONS = {
 }
 _IDLE_CAST = Pattern(lambda op, x: op.Cast(x, ...), same_type, shared=True)
 _FINISHED = "acdc.finished"
-_FUSIBLE = {"Conv", "ConvTranspose", "Erf", "MatMulInteger", "QuantizeLinear", "Tanh"}
+_FUSIBLE = {"Conv", "ConvTranspose", "Erf", "MatMulInteger", "Tanh"}
 
 
 def suits(model: ir.Model, options: Options) -> bool:
@@ -126,6 +126,11 @@ def needs_no_optimizer(model: ir.Model) -> bool:
         is_kept = node.op_type in ("DequantizeLinear", "Shape") or None in stored
         return not is_kept and any(x and x.size >= products.LARGE for x in stored)
 
+    def is_fusible(node: ir.Node) -> bool:
+        if node.op_type == "QuantizeLinear":  # unless `--precision int8` made it
+            return any(user.op_type != "MatMulIntegerToFloat" for user in node.successors())
+        return node.op_type in _FUSIBLE
+
     return bool(model.meta.get(_FINISHED)) and not any(
-        node.op_type in _FUSIBLE or is_foldable(node) for node in model.graph
+        is_fusible(node) or is_foldable(node) for node in model.graph
     )

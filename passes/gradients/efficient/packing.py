@@ -24,7 +24,6 @@ from acdc.passes.batching.signatures import ParallelAxis, Signature
 from acdc.passes.gradients.registry import Gradients
 from acdc.passes.gradients.registry import register_gradient as vjp
 from acdc.passes.policy.suitability import Demands
-from acdc.passes.training.losses import IGNORED
 
 _EMITTED = """
     Add And ArgMax Cast CumSum Equal Gather GatherElements GatherND Greater Mul NonZero Not Or
@@ -220,7 +219,7 @@ class _Packer:
 def _layout(op: Builder, target: Expr, sizes: Expr) -> _Layout:
     fed = {v.name: op(v) for v in op.model.graph.inputs if is_per_token(v)}
     fed = {name: idioms.reshape(op, x, sizes) for name, x in fed.items()}
-    is_labelled = op.Not(op.Equal(idioms.reshape(op, target, sizes), IGNORED))
+    is_labelled = idioms.reshape(op, target, sizes) > -1
     rows, positions = (idioms.positions(op, op.Gather(sizes, [axis])) for axis in (0, 1))
     rows = op.Unsqueeze(rows, [1])
     labels_after = op.CumSum(op.Cast(is_labelled, to=_FLOAT), 1, exclusive=1, reverse=1)
