@@ -80,6 +80,7 @@ def chosen_products(
     for uses in _ever_fewer(*([u for u in usable if (u in forward) == kind] for kind in (0, 1))):
         chosen = {use: products[use].codes for use in uses}
         eight_bits.narrow(variant := model.clone(), chosen)
+        variant.meta.update(model.meta)  # so that it is opened as the step will be
         opsets.harmonize(variant)
         names.settle(variant)
         observe(variant, gradients, [batch], [found := _Gradient(trained)], engine)
