@@ -63,8 +63,8 @@ class Namer:
 
 def settle(model: ir.Model) -> None:
     """Rename what clashes. The model's inputs and outputs always keep their names."""
-    graphs = walk.graphs(model.graph)
-    values = [value for graph in graphs for value in walk.values(graph)]
+    graphs = walk.nodes_by_graph(model.graph)
+    values = [value for graph, nodes in graphs.items() for value in walk.values(graph, nodes)]
     proposed = [v for v in values if type(v.name) is _Proposal and not v.is_initializer()]
     hints = [value.name for value in proposed]
     for value in proposed:
@@ -75,8 +75,8 @@ def settle(model: ir.Model) -> None:
     given = {value.name for value in values}
     if len(given) < len(values) or not all(given):
         _settle_values(model.graph, set(), namer)
-    for graph in graphs:
-        _settle_nodes(list(graph))
+    for nodes in graphs.values():
+        _settle_nodes(nodes)
 
 
 def _settle_values(graph: ir.Graph, visible: set[str | None], namer: Namer) -> None:

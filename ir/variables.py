@@ -32,7 +32,7 @@ class Variables:
         self.all: list[ir.Value] = []
         if ACDC not in model.opset_imports:
             return
-        for node in filter(is_state_op, walk.nodes(model.graph)):
+        for node in [n for n in walk.nodes(model.graph) if n.domain == ACDC and is_state_op(n)]:
             handle = node.inputs[0]
             assert handle is not None
             if handle not in self._variable:

@@ -31,9 +31,15 @@ def bodies(node: ir.Node) -> list[ir.Graph]:
 
 def graphs(graph: ir.Graph) -> list[ir.Graph]:
     """A graph and all that it holds, outer ones first."""
-    found = [graph]
-    for outer in found:
-        found += [b for n in outer if n.op_type not in _FLAT or n.domain for b in bodies(n)]
+    return list(nodes_by_graph(graph))
+
+
+def nodes_by_graph(graph: ir.Graph) -> dict[ir.Graph, list[ir.Node]]:
+    """Each of those graphs, with its own nodes. A list is much faster to read than a graph."""
+    found, pending = {}, [graph]
+    for outer in pending:
+        found[outer] = own = list(outer)
+        pending += [b for n in own if n.op_type not in _FLAT or n.domain for b in bodies(n)]
     return found
 
 
@@ -46,10 +52,10 @@ def nodes(graph: Iterable[ir.Node]) -> Iterator[ir.Node]:
                 yield from nodes(body)
 
 
-def values(graph: ir.Graph) -> list[ir.Value]:
-    """The values that a graph itself defines."""
-    made = [value for node in graph for value in node.outputs]
-    return list(dict.fromkeys([*graph.inputs, *graph.initializers.values(), *made]))
+def values(graph: ir.Graph, own: Iterable[ir.Node] = ()) -> list[ir.Value]:
+    """The values that a graph itself defines. `own` are its nodes, if they are at hand."""
+    made = [value for node in own or graph for value in node.outputs]
+    return [*dict.fromkeys([*graph.inputs, *graph.initializers.values()]), *made]
 
 
 def inputs(node: ir.Node) -> list[ir.Value]:

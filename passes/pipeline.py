@@ -112,7 +112,7 @@ class Pipeline:
                 found = _outline(model) if step.edits else outline
                 if is_suspect or found != outline:
                     is_verified = is_suspect or len(found) < _MANY_NODES
-                    _tidy(step, model, is_verified)
+                    _tidy(step, model, is_verified, None if is_suspect else _new(found, outline))
                     if step.foreign and _wiring(model) != before:
                         self._clean_up_after(number, model, context)
                     # What tidying replaces shows as one more change, which does no harm.
@@ -179,18 +179,26 @@ def _outline(model: ir.Model) -> list[object]:
     return [*walk.nodes(model.graph), *model.graph.inputs, *model.graph.outputs]
 
 
+def _new(found: list[object], before: list[object]) -> list[ir.Node]:
+    known = set(before)
+    return [item for item in found if item not in known and type(item) is ir.Node]
+
+
 def _wiring(model: ir.Model) -> list[object]:
     nodes = walk.nodes(model.graph)
     return [*((node, node.op_type, *node.inputs) for node in nodes), *model.graph.outputs]
 
 
-def _tidy(step: Pass, model: ir.Model, verifies: bool = True) -> None:
+def _tidy(
+    step: Pass, model: ir.Model, verifies: bool = True, new: list[ir.Node] | None = None
+) -> None:
+    """Names and credits the `new` nodes of a pass, or else any that lack it."""
     try:
         if verifies:
             verifier.verify(model)
-        opsets.harmonize(model)
+        is_upgraded = opsets.harmonize(model, new)
         names.settle(model)
-        origins.credit(walk.nodes(model.graph), step.name)
+        origins.credit(walk.nodes(model.graph) if is_upgraded or new is None else new, step.name)
         if step.foreign:
             verifier.verify_types(model)
     except Error as error:

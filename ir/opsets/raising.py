@@ -4,6 +4,7 @@ onnx's converter copies every weight, drops functions and metadata, and turns a 
 Resize into another op. Few ops have changed their form, so `changes/` lists them.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import onnx
@@ -31,10 +32,13 @@ def check_target(version: object) -> None:
         )
 
 
-def harmonize(model: ir.Model) -> None:
-    """Import the opsets that newly built nodes ask for, and bring older new nodes up to them."""
-    versions = set()
-    for node in walk.nodes(model.graph):
+def harmonize(model: ir.Model, new: Iterable[ir.Node] | None = None) -> bool:
+    """Import the opsets that `new` nodes, or any, ask for, and bring older new nodes up to them.
+
+    Returns whether that may have replaced nodes.
+    """
+    versions, before = set(), model.opset_imports.get("")
+    for node in walk.nodes(model.graph) if new is None else new:
         if node.version is not None and node.domain:
             model.opset_imports.setdefault(node.domain, node.version)
         elif node.version is not None:
@@ -43,6 +47,7 @@ def harmonize(model: ir.Model) -> None:
         require(model, max(versions))
         if min(versions) < model.opset_imports[""]:
             _upgrade_nodes(model, model.opset_imports[""])
+    return bool(versions - {before})
 
 
 def require(model: ir.Model, version: int) -> None:

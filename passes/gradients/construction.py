@@ -38,7 +38,7 @@ def wants_gradients(model: ir.Model, context: Context) -> bool:
 
 def gradients(model: ir.Model, context: Context) -> None:
     is_efficient = efficient.suits(model, context.options)
-    is_nested = ACDC in model.opset_imports or bool(gradient_ops(model))
+    is_nested = ACDC in model.opset_imports or bool(model.functions or gradient_ops(model))
     if not is_efficient or is_nested:
         share_facts(model, False)
     if context.options.evaluated and context.loss is None:
@@ -63,7 +63,8 @@ def gradients(model: ir.Model, context: Context) -> None:
         lower_gradient_op(model, context, node)
     if context.targets:
         DERIVATIVES[context.options.gradient.derivative](_requested(model, context))
-    forget_custom_gradients(model)
+    if is_nested:
+        forget_custom_gradients(model)
 
 
 def gather_weights(model: ir.Model, options: Options) -> None:
