@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _ALLOCATIONS, _MANY = 2_000_000, 300_000
+_is_first = True
 
 
 @contextmanager
@@ -19,5 +20,19 @@ def collecting_rarely() -> Iterator[None]:
         yield
     finally:
         if gc.get_count()[0] > _MANY:
-            gc.collect(1)  # at once, where each generation would look at them in its turn
+            _promote()
         gc.set_threshold(*before)
+
+
+def _promote() -> None:
+    """Moves the new objects to the oldest generation at once. The first time, it looks at none.
+
+    Those do not count toward a full collection, so a program that did this always would leak.
+    """
+    global _is_first
+    if _is_first and not gc.get_freeze_count():
+        gc.freeze()
+        gc.unfreeze()
+    else:
+        gc.collect(1)
+    _is_first = False

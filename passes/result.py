@@ -1,6 +1,8 @@
 """Running the pipeline on a model, and what comes of it."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 
 import onnx
@@ -24,7 +26,7 @@ class Result:
     def __init__(self, model: ir.Model, context: Context, source: Path | None) -> None:
         self.model = model
         self.report = context.report
-        self._init = init_model.build(context.initial_state, model)
+        self._state = dict(context.initial_state)
         self._source = source
         self.backward = None if context.backward is None else _finish(context.backward, context)
         """With `split`, the model that computes the gradients."""
@@ -36,8 +38,13 @@ class Result:
         self.parts: dict[str, Result] = {}
         """For a folder, the result for each of its models, by its path there."""
         self._stages = context.stages
-        parts = (model, self._init, *filter(None, [context.backward]))
-        self._source_data = frozenset().union(*map(data_files.sources, parts))
+        stored = (Path(t.path) for t in self._state.values() if isinstance(t, ir.ExternalTensor))
+        parts = (model, *filter(None, [context.backward]))
+        self._source_data = frozenset(stored).union(*map(data_files.sources, parts))
+
+    @cached_property
+    def _init(self) -> ir.Model:
+        return init_model.build(self._state, self.model)
 
     @collecting_rarely()
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
@@ -85,7 +92,7 @@ def models_at(result: Result, target: Path) -> dict[Path, ir.Model]:
 
 
 def initial_state(result: Result) -> dict[str, ir.TensorProtocol]:
-    return init_model.values(result._init)
+    return dict(result._state)
 
 
 def stages_of(result: Result) -> list[Stage]:
@@ -96,7 +103,9 @@ def stages_of(result: Result) -> list[Stage]:
 def compile_model(
     source: load.Source, options: Options, pipeline: Pipeline, dump_dir: Path | None = None
 ) -> Result:
-    return compile_loaded(load.load(source), load.path_of(source), options, pipeline, dump_dir)
+    with ThreadPoolExecutor(1) as idle_core:
+        model = load.load(source, reader=idle_core)
+        return compile_loaded(model, load.path_of(source), options, pipeline, dump_dir)
 
 
 @collecting_rarely()

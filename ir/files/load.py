@@ -3,6 +3,7 @@
 import codecs
 import logging
 import os
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,10 +47,11 @@ def beside(model: Path, part: str) -> Path:
     return model.with_name(f"{model.name.removesuffix('.onnx')}.{part}.onnx")
 
 
-def load(source: Source, weights: bool = True) -> ir.Model:
+def load(source: Source, weights: bool = True, reader: Executor | None = None) -> ir.Model:
     """Loads, sorts and verifies a model. A ModelProto is copied, and never changed.
 
-    Without `weights`, large tensors and those whose data file is missing are `Unread`.
+    Without `weights`, large tensors and those whose data file is missing are `Unread`. A `reader`
+    brings them in the background, so the file must stay as it is until that is shut down.
     """
     if isinstance(source, Held):
         return source.model.clone()
@@ -60,7 +62,7 @@ def load(source: Source, weights: bool = True) -> ir.Model:
         if path is None:
             proto.CopyFrom(source)  # type: ignore[arg-type]
         else:
-            proto, contents = _read(path, weights)
+            proto, contents = _read(path, weights, reader)
         if not proto.HasField("graph") or not proto.opset_import:
             raise Error("it is empty or cut short: it lacks a graph or an opset. Export it again.")
         try:
@@ -87,7 +89,9 @@ def as_stored(path: Path) -> onnx.ModelProto:
         return _read(path, weights=False)[0]
 
 
-def _read(path: Path, weights: bool) -> tuple[onnx.ModelProto, splice.Contents]:
+def _read(
+    path: Path, weights: bool, reader: Executor | None = None
+) -> tuple[onnx.ModelProto, splice.Contents]:
     if path.is_dir():
         raise Error(f"it is a folder. Name a model in it, such as {str(path / 'model.onnx')!r}.")
     try:
@@ -106,7 +110,7 @@ def _read(path: Path, weights: bool) -> tuple[onnx.ModelProto, splice.Contents]:
                 return splice.cut_out(file.read())
             if not weights:
                 return skim(file), {}
-            return splice.read(file, os.fstat(file.fileno()).st_size)
+            return splice.read(file, os.fstat(file.fileno()).st_size, reader)
     except OSError as error:
         neighbours = (str(other) for other in path.parent.glob("*.onnx*") if other != path)
         hint = did_you_mean(str(path), neighbours) if isinstance(error, FileNotFoundError) else ""

@@ -21,15 +21,20 @@ class FileMap(mmap.mmap):
     """A read-only map of a file. Its pages can be dropped at any time, and come back when read."""
 
 
-def copies(arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
-    """Contiguous copies. Large ones are filled on several cores, as page faults take the time."""
-    large = [n for n, x in enumerate(arrays) if x.nbytes >= _LARGE_BYTES and not x.dtype.hasobject]
-    large *= sum(arrays[n].nbytes for n in large) >= _WORTH_THREADS
-    # Each can be freed alone. Mapped in a row, they can still lie in Linux's huge pages.
-    buffers = {n: mmap.mmap(-1, arrays[n].nbytes, access=mmap.ACCESS_COPY) for n in large}
-    for buffer in buffers.values() if hasattr(mmap, "MADV_HUGEPAGE") else ():
+def allocate(sizes: Iterable[int]) -> list[mmap.mmap]:
+    """Buffers that can each be freed alone. Mapped in a row, they can lie in Linux's huge pages."""
+    buffers = [mmap.mmap(-1, size, access=mmap.ACCESS_COPY) for size in sizes]
+    for buffer in buffers if hasattr(mmap, "MADV_HUGEPAGE") else ():
         with suppress(OSError):  # the kernel may have none
             buffer.madvise(mmap.MADV_HUGEPAGE)
+    return buffers
+
+
+def copies(arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+    """Contiguous copies. Large ones are filled on two cores, since page faults take the time."""
+    large = [n for n, x in enumerate(arrays) if x.nbytes >= _LARGE_BYTES and not x.dtype.hasobject]
+    large *= sum(arrays[n].nbytes for n in large) >= _WORTH_THREADS
+    buffers = dict(zip(large, allocate(arrays[n].nbytes for n in large), strict=True))
 
     def copy(number: int, array: NDArray[Any]) -> NDArray[Any]:
         np.copyto(own := np.ndarray(array.shape, array.dtype, buffers.get(number)), array)

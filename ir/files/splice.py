@@ -6,8 +6,11 @@ and take the stand-in's place again on the way out. The result is what protobuf 
 
 import io
 import mmap
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, Future
+from functools import partial
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -17,6 +20,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from acdc.ir.errors import Error
 from acdc.ir.files import paging
 from acdc.ir.files.wire import DELIMITED, FIXED_BYTES, VARINT, read_varint, varint
 
@@ -32,10 +36,23 @@ Contents = Mapping[bytes, memoryview]
 """The bytes of the weights, by the stand-ins that take their place."""
 
 
+class _Arriving(dict[bytes, memoryview]):
+    """Contents that are whole once `filled` is done."""
+
+    filled: Future[None] | None = None
+
+
 class _Spliced(ir.TensorProtoTensor):
-    def __init__(self, short: onnx.TensorProto, contents: memoryview) -> None:
+    def __init__(self, short: onnx.TensorProto, contents: Contents) -> None:
         super().__init__(short)
-        self.short, self.contents = short, contents
+        self.short, self.buffer = short, contents[short.raw_data]
+        self._filled = contents.filled if isinstance(contents, _Arriving) else None
+
+    @property
+    def contents(self) -> memoryview:
+        if self._filled is not None:
+            self._filled.result()
+        return self.buffer
 
     @property
     def raw(self) -> onnx.TensorProto:
@@ -54,13 +71,38 @@ class _Spliced(ir.TensorProtoTensor):
         return flat.reshape(self.shape.numpy())
 
 
-def read(file: io.BufferedReader, size: int) -> tuple[onnx.ModelProto, Contents]:
-    """Reads a model, with each weight in pages of its own, which a runtime can use in place."""
+def read(
+    file: io.BufferedReader, size: int, reader: Executor | None = None
+) -> tuple[onnx.ModelProto, Contents]:
+    """Reads a model, with each weight in pages of its own, which a runtime can use in place.
+
+    A `reader` brings the weights in the background, and whatever needs one waits for it.
+    """
     if size <= _WORTH_BYTES:
         return cut_out(file.read())
-    proto, fields = cut_out(paging.FileMap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    copies = paging.copies([np.asarray(field) for field in fields.values()])
-    return proto, {key: own.data.toreadonly() for key, own in zip(fields, copies, strict=True)}
+    whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    proto, fields = cut_out(whole)
+    starts = [_address(field) - _address(whole) for field in fields.values()]
+    buffers = paging.allocate(map(len, fields.values()))
+    contents = _Arriving(zip(fields, (memoryview(x).toreadonly() for x in buffers), strict=True))
+    fill = partial(_fill, os.dup(file.fileno()), starts, buffers)
+    contents.filled = fill() if reader is None else reader.submit(fill)
+    return proto, contents
+
+
+def _fill(descriptor: int, starts: Sequence[int], buffers: Sequence[mmap.mmap]) -> None:
+    try:
+        with open(descriptor, "rb") as file:
+            for start, buffer in zip(starts, buffers, strict=True):
+                file.seek(start)
+                if file.readinto(buffer) != len(buffer):
+                    raise Error("it shrank while it was read. Wait until it is written.")
+    except OSError as error:
+        raise Error(f"cannot read it: {error.strerror}.") from error
+
+
+def _address(buffer: mmap.mmap | memoryview) -> int:
+    return np.frombuffer(buffer, np.uint8).ctypes.data
 
 
 def cut_out(serialized: bytes | mmap.mmap) -> tuple[onnx.ModelProto, Contents]:
@@ -83,7 +125,7 @@ def attach(graph: ir.Graph, contents: Contents) -> None:
     for value in graph.initializers.values() if contents else ():
         tensor = value.const_value
         if isinstance(tensor, ir.TensorProtoTensor) and tensor.raw.raw_data in contents:
-            value.const_value = _Spliced(tensor.raw, contents[tensor.raw.raw_data])
+            value.const_value = _Spliced(tensor.raw, contents)
 
 
 def page_out(tensors: Iterable[ir.TensorProtocol], folder: Path) -> None:
@@ -91,7 +133,7 @@ def page_out(tensors: Iterable[ir.TensorProtocol], folder: Path) -> None:
     held = [tensor for tensor in tensors if isinstance(tensor, _Spliced)]
     copies = paging.on_disk([np.asarray(t.contents) for t in held], folder) if held else []
     for tensor, copy in zip(held, copies, strict=True):
-        tensor.contents = copy.data
+        tensor.buffer = copy.data
 
 
 def stand_ins(graph: ir.Graph) -> Iterator[tuple[ir.Value, ir.TensorProtoTensor, memoryview]]:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from functools import cached_property
 from pathlib import Path
 
@@ -18,11 +19,11 @@ from acdc.runtime.folders.joining import join
 class Export:
     """A loaded export, in which an encoder and its decoder are one `model`."""
 
-    def __init__(self, source: load.Given) -> None:
+    def __init__(self, source: load.Given, reader: Executor | None = None) -> None:
         self.path = load.path_of(source)
         self.folder = None if self.path is None else Folder.of(self.path)
         self._sources: Sequence[load.Given] = self.folder.trained if self.folder else [source]
-        parts = list(map(load.load, self._sources))
+        parts = [load.load(one, reader=reader) for one in self._sources]
         self._data = frozenset[Path]().union(*map(data_files.sources, parts))
         models = self.folder.models if self.folder else ()
         self.files = self._data | {path.resolve() for path in models}

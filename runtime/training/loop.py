@@ -56,16 +56,16 @@ def train(
     engine = replace(engine, threads=engine.threads or cores)
     if validation is None and settings.keep_best:
         raise Error("--keep-best and --patience need --validation too.")
-    export, earlier = Export(source), None
-    writer = ResultWriter(export, settings)
-    if world.rank == 0:
-        read = (data, validation, options.preparation.load, settings.goal.teacher)
-        named = filter(None, map(DataPaths.of, read))
-        writer.check_files(options, [path for paths in named for path in paths.given])
-        earlier = checkpoints.earlier_run(settings)
-    if earlier := world.from_first(earlier):
-        settings = checkpoints.with_defaults_of(earlier, settings)
     with randomness.own_draws(), ThreadPoolExecutor(1) as idle_core:
+        export, earlier = Export(source, idle_core), None
+        writer = ResultWriter(export, settings)
+        if world.rank == 0:
+            read = (data, validation, options.preparation.load, settings.goal.teacher)
+            named = filter(None, map(DataPaths.of, read))
+            writer.check_files(options, [path for paths in named for path in paths.given])
+            earlier = checkpoints.earlier_run(settings)
+        if earlier := world.from_first(earlier):
+            settings = checkpoints.with_defaults_of(earlier, settings)
         idle_core.submit(lambda: export.digest)
         task = Task(export, data, options, settings, engine, world)
         loaders = Loaders(task, validation, settings, world)
