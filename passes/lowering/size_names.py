@@ -6,12 +6,13 @@ result of an op whose inference hands a name on to another size.
 """
 
 from collections import Counter
+from functools import cache
 from itertools import count
 
 import onnx_ir as ir
 
 from acdc.ir import exporters, walk
-from acdc.ir.shapes import Shapes, Size
+from acdc.ir.shapes import Fact, Shapes, Size
 from acdc.passes.lowering.declarations import may_be_declared
 
 _MAY_MISNAME = ("DFT", "Einsum", "PRelu")
@@ -41,9 +42,10 @@ def tell_sizes_apart(model: ir.Model) -> None:
                 symbol_names[size] = own
         return size if isinstance(size, int) else symbol_names[size]
 
-    def joins_namesakes(node: ir.Node) -> bool:
-        """Whether a node joins different sizes of one name, and onnxruntime loses its shape."""
-        sizes = {size for value in walk.inputs(node) for size in shapes[value].shape or ()}
+    @cache
+    def are_namesakes(*operands: Fact) -> bool:
+        """Whether they have different sizes of one name, so that onnxruntime loses a shape."""
+        sizes = {size for fact in operands for size in fact.shape or ()}
         uses = Counter(map(shapes.symbols.name, sizes))
         return any(uses[name] > 1 for name in shared)
 
@@ -58,7 +60,8 @@ def tell_sizes_apart(model: ir.Model) -> None:
         ):
             continue
         is_first = not sources.isdisjoint(walk.operands(node))
-        if is_first or not shared.isdisjoint(_names(value)) or joins_namesakes(node):
+        is_named = not shared.isdisjoint(_names(value))
+        if is_first or is_named or are_namesakes(*map(shapes.__getitem__, walk.inputs(node))):
             value.type, value.shape = fact.type, ir.Shape(map(as_dim, fact.shape))
     for value in (node.outputs[0] for node in suspects if shapes.is_misnamed(node)):
         fact = shapes[value]

@@ -316,3 +316,43 @@ def test_only_a_policy_against_its_own_ops_keeps_the_plain_form(tmp_path):
 
     blocked = op_types(deny="Det")
     assert "Loop" in blocked and blocked - op_types(**WHOLE) <= set(DEMANDS.op_types)
+
+
+@pytest.mark.parametrize("other", ["past", "window"])
+def test_caches_whose_sizes_have_one_name_must_be_alike(other):
+    model = kit.parse(
+        f"""g (float[B, T, 4] x, float[B, past, 4] past_key, float[B, {other}, 4] past_value)
+        => (float[B, T, 4] y, float[B, S, 4] k, float[B, R, 4] v) <int64[1] one = {{1}}> {{
+        k = Concat<axis = 1>(past_key, x) v = Concat<axis = 1>(past_value, x)
+        a = ReduceMean(k, one) b = ReduceMax(v, one) c = Mul(a, b) y = Mul(x, c) }}"""
+    )
+
+    def batch(keys, values):
+        caches = {"past_key": draw(2, keys, 4), "past_value": draw(2, values, 4)}
+        return {"x": draw(2, 3, 4), "target": draw(2, 3, 4), **caches}
+
+    flags = {"loss": "mse", "wrt": ["x", "past_value"]}
+    agree(model, [batch(0, 0), batch(5, 5), *[batch(5, 2)] * (other != "past")], 0, **flags)
+    if other == "past":
+        with pytest.raises(acdc.Error, match="past_value"):
+            acdc.Session(acdc.rewrite(model, grad="y", **flags)).run(batch(5, 2))
+
+
+def test_an_embedding_that_is_stored_as_the_output_layers_matrix_is_not_copied():
+    text = """g (int64[B, T] input_ids) => (float[B, T, 40] y) {
+        e = Transpose(w) h = Gather(e, input_ids) x = MatMul(h, u) y = MatMul(x, w) }"""
+    model = with_weights(kit.parse(text), w=(8, 40), u=(8, 8))
+    feeds = [{name: RANDOM.integers(0, 40, (2, 7)) for name in ("input_ids", "target")}]
+    flags = {"loss": "cross-entropy", "shift": True, "outputs": "loss"}
+    agree(model, feeds, 1, wrt="u", **flags)
+    agree(model, feeds, 1, wrt=["u", "w"], **flags)
+    step = acdc.rewrite(model, grad="y", wrt="u", **flags).model.graph
+    assert "Transpose" not in {n.op_type for n in step.initializers["w"].consumers() if n in step}
+
+
+def test_a_small_weight_is_no_constant_once_it_is_trained():
+    """Its floor makes a count, which the loss's inference takes for known."""
+    text = """g (float[B, T, 40] x) => (float[B, T, 40] y) <float[1] w = {1.5}> {
+        f = Floor(w) n = Cast<to = 7>(f) m = Cast<to = 1>(n) s = Add(w, m) y = Mul(x, s) }"""
+    feeds = {"x": draw(2, 3, 40), "target": RANDOM.integers(0, 40, (2, 3)), "w": kit.floats(3.5)}
+    agree(kit.parse(text), [feeds], 0, loss="cross-entropy", shift=True, wrt="w")

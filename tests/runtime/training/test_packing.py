@@ -165,3 +165,23 @@ def test_only_what_follows_from_a_prefix_is_packed(
     acdc.train(tmp_path, batch, tmp_path / "out/", **SGD)
     made = {node.op_type for model in opened for node in model.graph}
     assert ("GatherND" in made) == is_packed
+
+
+def test_onnxruntimes_fused_layers_are_packed(opened, tmp_path):
+    text = """g (int64[B, T] input_ids) => (float[B, T, 50] logits) {
+        h = Gather(e, input_ids) p = MatMul(h, u)
+        a = com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>(p, h, h)
+        n, , , s = com.microsoft.SkipSimplifiedLayerNormalization(h, a, scale)
+        [mlp] m = MatMul(n, v) r = Add(m, s) logits = MatMul(r, w) }"""
+    sizes = {"e": (50, 8), "u": (8, 8), "v": (8, 8), "w": (8, 50), "scale": 8}
+    onnx.save(with_weights(kit.parse(text), **sizes), tmp_path / "model.onnx")
+    batch, flags = {"input_ids": IDS, "target": LABELS}, SGD | {"epochs": 2, "batch_size": 7}
+    histories = []
+    for kind in ("ForCausalLM", "Model"):
+        (tmp_path / "config.json").write_text(f'{{"architectures": ["Some{kind}"]}}')
+        histories.append(
+            acdc.train(tmp_path, batch, tmp_path / f"{kind}/", validation=batch, **flags)
+        )
+    assert [packed_rows(model, batch) for model in opened] == [{(11,)}] * 2 + [{(7, 6)}] * 2
+    packed, whole = ([*h.losses, *(one.validation_loss for one in h.epochs)] for h in histories)
+    assert packed == pytest.approx(whole, rel=1e-4)
