@@ -7,12 +7,13 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from acdc.ir import edits, schemas, walk
+from acdc.ir import edits, names, opsets, schemas, walk
+from acdc.ir.build.builder import Builder
 from acdc.ir.errors import Error, RunError
 from acdc.passes.config.options import Options
 from acdc.passes.context import Context
 from acdc.passes.default_pipeline import default_pipeline
-from acdc.passes.gradients import expose
+from acdc.passes.gradients import efficient, expose
 from acdc.passes.gradients.selection import Values
 from acdc.passes.result import Result, compile_loaded
 from acdc.passes.training.modes import switch_to_inference
@@ -23,7 +24,7 @@ from acdc.runtime.session import Session
 from acdc.runtime.training.batches import Batch, Rows, first_rows
 from acdc.runtime.training.data import Dataset
 from acdc.runtime.training.prepared import State
-from acdc.runtime.training.signature import Prediction
+from acdc.runtime.training.signature import Prediction, is_open
 
 _NOT_PLAIN = (schemas.ACDC, "ai.onnx.preview.training")
 
@@ -52,11 +53,22 @@ class Predictor:
         else:
             graph.outputs[:] = [y]
             edits.remove(set(graph).difference(walk.needed_for(graph, [y])))
+            if efficient.suits(model, options):  # then it opens quickly, and copies no weight
+                efficient.finish(Builder(model), Context(options))
+                opsets.harmonize(model)
+                names.settle(model)
+                edits.remove(set(graph).difference(walk.needed_for(graph, graph.outputs)))
             result = Result(model, Context(), None)
+        self._inputs = {walk.name(value): value.shape for value in result.model.graph.inputs}
         self._session = _BesideTheStep(result, engine)
 
     def __call__(self, feeds: Arrays) -> NDArray[Any]:
-        return np.asarray(self._session.run(feeds, [self._y])[self._y])
+        """Ignores the feeds that are for a loss."""
+        own = {name: x for name, x in feeds.items() if name in self._inputs}
+        return np.asarray(self._session.run(own, [self._y])[self._y])
+
+    def takes_any_length(self, inputs: Iterable[str]) -> bool:
+        return all(is_open((self._inputs[name] or [1])[-1]) for name in inputs)
 
     def trial(self, data: Dataset) -> Prediction:
         """Runs the first rows, and returns the prediction's shape and type."""
@@ -118,9 +130,9 @@ class Evaluator:
     def _sums(self, weights: Arrays, data: Rows, rows: NDArray[Any]) -> NDArray[np.float64]:
         """Returns the loss's divisor, three means times that, and the accuracy's two counts."""
         keys = ("terms", "output", "variance", "power", "right", "counted")
-        names = {key: self._names[key] for key in keys if key in self._names}
-        outputs = self._session.run(data.batch(rows, training=False) | weights, names.values())
-        found = {"terms": len(rows)} | {key: float(outputs[name]) for key, name in names.items()}
+        wanted = {key: self._names[key] for key in keys if key in self._names}
+        outputs = self._session.run(data.batch(rows, training=False) | weights, wanted.values())
+        found = {"terms": len(rows)} | {key: float(outputs[name]) for key, name in wanted.items()}
         sums = np.array([found.get(key, 0) for key in keys], np.float64)
         sums[1:4] *= sums[0]
         return sums

@@ -166,7 +166,8 @@ class Programs:
 
     def _from_features(self, options: Options) -> Options:
         outputs = options.gradient.grad if self._features else ()
-        return replace(options, cut=self._features, outputs=outputs)
+        is_causal = options.is_causal and not self._features  # the tokens are gone
+        return replace(options, cut=self._features, outputs=outputs, is_causal=is_causal)
 
     def _factors(self) -> tuple[str, ...]:
         """Returns `--lr-for` as factors of the learning rate, which the step is fed."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ from acdc.runtime.objectives.next_token import NextToken
 from acdc.runtime.readers import DataKind, DataPaths, Examples, arrays
 from acdc.runtime.readers.arrays import Arrays, Data
 from acdc.runtime.replicas.world import World
-from acdc.runtime.training import task_setup
+from acdc.runtime.training import causality, task_setup
 from acdc.runtime.training.batches import Collated, Iterated, Rows, first_rows
 from acdc.runtime.training.data import Dataset
 from acdc.runtime.training.evaluation import Predictor
@@ -95,7 +95,7 @@ class Task:
             self.training = self._checked(read, source, paths or data)
             self._balance(source)
         self.options = options.with_flags(
-            loss=self._loss, grad=(self._y,), is_causal=self._is_causal()
+            loss=self._loss, grad=(self._y,), is_causal=self._is_causal
         )
 
     @property
@@ -168,27 +168,28 @@ class Task:
             return None
         return Prediction(self._y, fact.static_shape, fact.dtype.numpy(), rows)
 
-    def _is_causal(self) -> bool:
-        """Whether the model takes only tokens, and its files or a trial show that it is causal."""
+    def _may_be_packed(self) -> bool:
+        """Whether the model is said to predict the next token, and takes nothing but tokens."""
         objective, sample, inputs = self.objective, self.sample, self.model.graph.inputs
-        is_known = isinstance(objective, NextToken) or objective.spec.model.is_declared_causal
+        is_said = isinstance(objective, NextToken) or objective.spec.model.is_declared_causal
         is_language = isinstance(self._loss, Loss) and self._loss.predicts_next_token
         fed = [v for v in inputs if v.name in sample.names or not v.is_initializer()]
         takes_tokens = exporters.TOKENS in sample.names and all(
             value.name in sample.caches or packing.is_per_token(value) for value in fed
         )
-        return is_known and is_language and takes_tokens and self._is_stock
+        return is_said and is_language and takes_tokens and self._is_stock
 
     def _try(self, proven: Prediction | None, source: Source) -> None:
         """Fits the loss to the prediction for the first rows. Runs the model unless `proven`."""
         sample, signature, loss = self.sample, self._signature, self._loss
         is_suspect = isinstance(self.objective, NextToken)
         is_suspect &= not self.objective.spec.model.is_declared_causal
+        predictor = cache(self._predictor)
         if (y := proven) is None or is_suspect:
-            predictor, self._is_tried = self._predictor(), True
-            y = predictor.trial(sample)
-            if is_suspect:
-                _confirm_causal(predictor, sample)
+            y, self._is_tried = predictor().trial(sample), True
+        if is_suspect:
+            causality.refuse_copying(predictor(), sample)
+        self._is_causal = self._may_be_packed() and causality.is_confirmed(predictor(), sample, y)
         signature.prediction = y
         if loss is None and y.shape:
             raise Error(f"{y.name!r} is no scalar, so it is no loss. Give --loss, or --grad.")
@@ -254,22 +255,6 @@ class Task:
         counts = np.bincount(loss.labels(targets).astype(np.int64), minlength=y.shape[loss.axis])
         weights = counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)
         self._loss = replace(loss, class_weights=",".join(map(str, weights.tolist())))
-
-
-def _confirm_causal(predictor: Predictor, sample: Dataset) -> None:
-    """Refuses a model whose scores depend on later tokens, which it would only learn to copy."""
-    feeds = sample.batch(np.zeros(sample.fixed_batch or 1, np.int64), training=False)
-    ids = feeds[exporters.TOKENS]
-    last = int(feeds.get(exporters.MASK, np.ones_like(ids))[0].sum()) - 1
-    other = ids.copy()
-    other[:, last] = ids[:, last] == 0
-    before, after = (predictor(feeds | {exporters.TOKENS: x})[0, :last] for x in (ids, other))
-    if np.abs(after - before).max(initial=0) > 1e-3 * np.abs(before).max(initial=0):
-        raise Error(
-            "such data is for a model that predicts the next token, but this one's scores change "
-            "with the tokens that follow. If rounding does that, as in a quantized model, name its "
-            "class among the `architectures` of config.json."
-        )
 
 
 def _form(array: NDArray[Any], real: np.dtype[Any], is_fixed: bool) -> tuple[ir.DataType, ir.Shape]:

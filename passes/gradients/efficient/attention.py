@@ -217,10 +217,11 @@ class _Whole:
         scores = self.by_heads(queries @ _flipped(self._op, keys))
         return self._regrouped(self._op.Softmax(scores + self._bias), self._groups)
 
-    def gradients(self, g: Expr, along: Expr, q: Expr, keys: Expr, values: Expr) -> list[Expr]:
+    def gradients(self, g: Expr, q: Expr, keys: Expr, values: Expr) -> list[Expr]:
         op, queries, to_y = self._op, self.rows(q), self.rows(g)
-        weights = self.weights(queries, keys)
-        to_scores = weights * (to_y @ _flipped(op, values) - self.rows(along))
+        weights, to_weights = self.weights(queries, keys), to_y @ _flipped(op, values)
+        # Not from the forward pass's result: with large scores, its weights may round otherwise.
+        to_scores = weights * (to_weights - op.ReduceSum(weights * to_weights, [FEATURES]))
         to_q = self.by_heads(to_scores @ keys)
         return [to_q, _flipped(op, to_scores) @ queries, _flipped(op, weights) @ to_y]
 
@@ -269,17 +270,15 @@ def expanded(op: Builder, node: ir.Node) -> list[Expr]:
 def attend(
     op: Builder, g: Expr, y: Expr, q: Expr, k: Expr, v: Expr, bias: Expr, *others: Expr
 ) -> Gradients:
-    along = op.ReduceSum(g * y, [FEATURES])
-
     def step(number: Expr, to_q: Expr, to_k: Expr, to_v: Expr) -> list[Expr]:
         block = _Block(op, number, q, k, mask)
-        rows, *own = block.gradients(g, along, q, block.keys(k), block.keys(v))
+        rows, *own = block.gradients(g, q, block.keys(k), block.keys(v))
         sums = map(Expr.__add__, _padded(op, block.length, to_k, to_v), own)
         return [op.Concat(to_q, rows, axis=POSITIONS), *sums]
 
     if not others:
         # The zero keeps onnxruntime from taking the forward pass's weights, and keeping them.
-        found = _Whole(op, q, k, bias).gradients(g, along, q + along * 0, k, v)
+        found = _Whole(op, q, k, bias).gradients(g, q + op.ReduceSum(g, [FEATURES]) * 0, k, v)
     else:
         empty = [op.Slice(x, [0], [0], [POSITIONS]) for x in (q, k, v)]
         mask, facts = _Mask(bias, *others), [_growing(op, x) for x in (q, k, v)]

@@ -26,13 +26,16 @@ from acdc.passes.gradients.registry import register_gradient as vjp
 from acdc.passes.policy.suitability import Demands
 
 _EMITTED = """
-    Add And ArgMax Cast CumSum Equal Gather GatherElements GatherND Greater Mul NonZero Not Or
-    Range ReduceSum Reshape ScatterND Shape Sub Transpose Unsqueeze
+    And ArgMax Cast CumSum Equal Expand Flatten Gather GatherElements GatherND Greater Mul NonZero
+    Not Or Range ReduceSum Reshape ScatterElements Shape Slice Squeeze Sub Sum Transpose Unsqueeze
+    Where
 """
 DEMANDS = Demands(_EMITTED.split(), providers=["cpu"], is_dynamic=True)
-_PER_TOKEN = (exporters.TOKENS, exporters.MASK, exporters.POSITIONS, exporters.TOKEN_TYPES)
+_PER_TOKEN = (exporters.TOKENS, exporters.MASK, exporters.POSITIONS)
 _PRODUCTS = {"Gemm", "MatMul", "MatMulNBits"}
 _FLOAT = ir.DataType.FLOAT
+_COMPARED = 32
+"""Each row is compared with so many first rows, which keeps that work linear in the batch."""
 
 _Axes = dict[str, np.ndarray]
 """A node's `axis` or `axes`, counted from the end."""
@@ -44,12 +47,10 @@ class _Layout(NamedTuple):
     places: Expr
     """For each position of the batch, its packed row. Any row serves one that no label follows."""
     is_kept: Expr
-    shared: Expr
-    """The packed rows that stand for several positions."""
-    columns: Expr
-    """The position of each of those."""
-    members: Expr
-    """For each row of the batch, which of those it has."""
+    repeats: Expr
+    """The rows and positions whose prefix an earlier row has."""
+    originals: Expr
+    """The packed row of each of those, in a column."""
 
 
 def is_per_token(fed: ir.Value) -> bool:
@@ -230,23 +231,26 @@ def _layout(op: Builder, target: Expr, sizes: Expr) -> _Layout:
         is_irregular = op.ReduceSum(op.Cast(is_hidden, to=_FLOAT), keepdims=0) > 0
         is_needed = op.Or(is_needed, is_irregular)
         keys.append(rows * op.Cast(is_irregular, to=idioms.INT64))
+
+    def first_rows(x: Expr) -> Expr:
+        return op.Transpose(op.Slice(x, [0], [_COMPARED]))
+
     # For each row and position, the rows that have the same prefix and need it.
-    differences = [op.Not(op.Equal(op.Unsqueeze(x, [2]), op.Transpose(x))) for x in keys]
+    differences = [op.Not(op.Equal(op.Unsqueeze(x, [2]), first_rows(x))) for x in keys]
     so_far = op.CumSum(op.Sum(*(op.Cast(one, to=_FLOAT) for one in differences)), 1)
-    alike = op.Cast(op.And(op.Equal(so_far, 0), op.Transpose(is_needed)), to=_FLOAT)
-    owners = op.ArgMax(alike, axis=2, keepdims=0)
+    alike = op.Cast(op.And(op.Equal(so_far, 0), first_rows(is_needed)), to=_FLOAT)
+    has_owner = op.ReduceSum(alike, [2], keepdims=0) > 0
+    owners = op.Where(has_owner, op.ArgMax(alike, axis=2, keepdims=0), rows)
     is_kept = op.And(is_needed, op.Equal(owners, rows))
     numbers = op.CumSum(op.Reshape(op.Cast(is_kept, to=idioms.INT64), [-1]), 0) - 1
     places = op.GatherElements(idioms.reshape(op, numbers, sizes), owners, axis=0)
-    is_shared = op.And(is_kept, op.ReduceSum(alike, [2], keepdims=0) > 1)
-    shared = op.Transpose(op.NonZero(is_shared))
+    repeats = op.Transpose(op.NonZero(op.And(is_needed, op.Not(is_kept))))
     return _Layout(
         kept=op.Transpose(op.NonZero(is_kept)),
         places=idioms.reshape(op, places, sizes),
         is_kept=op.Unsqueeze(op.Cast(is_kept, to=_FLOAT), [2]),
-        shared=op.Unsqueeze(op.GatherND(places, shared), [1]),
-        columns=op.Gather(shared, 1, axis=1),
-        members=op.Unsqueeze(op.Transpose(op.GatherND(alike, shared)), [2]),
+        repeats=repeats,
+        originals=op.Unsqueeze(op.GatherND(places, repeats), [1]),
     )
 
 
@@ -269,6 +273,6 @@ def pack(op: Builder, g: Expr, y: Expr, x: Expr, *inputs: Expr) -> Gradients:
 @vjp("acdc::Unpack")
 def unpack(op: Builder, g: Expr, y: Expr, x: Expr, *inputs: Expr) -> Gradients:
     layout = _Layout(*inputs)
-    parts = op.Gather(g, layout.columns, axis=1) * idioms.cast(op, layout.members, g)
-    sums = op.ReduceSum(parts, [0], keepdims=0)
-    return op.ScatterND(op.GatherND(g, layout.kept), layout.shared, sums)
+    own, others = (op.GatherND(g, at) for at in (layout.kept, layout.repeats))
+    targets = op.Expand(layout.originals, [1, idioms.extent(op, x, 1)])
+    return idioms.add_at(op, own, targets, others, 0)

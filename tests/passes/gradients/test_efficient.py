@@ -356,3 +356,21 @@ def test_a_small_weight_is_no_constant_once_it_is_trained():
         f = Floor(w) n = Cast<to = 7>(f) m = Cast<to = 1>(n) s = Add(w, m) y = Mul(x, s) }"""
     feeds = {"x": draw(2, 3, 40), "target": RANDOM.integers(0, 40, (2, 3)), "w": kit.floats(3.5)}
     agree(kit.parse(text), [feeds], 0, loss="cross-entropy", shift=True, wrt="w")
+
+
+@pytest.mark.parametrize("target", [None, "cuda"])
+def test_large_scores_keep_their_gradient_where_onnxruntime_moves_their_factor(target):
+    """As in Pythia, all keys share a large part, which only an exact zero sum cancels."""
+    model = kit.parse(
+        """g (float[B, 2, T, 8] q, float[B, 2, 8, T] k, float[B, 2, T, 8] v, float[T, T] bias)
+        => (float[B, 2, T, 8] y) <float c = {0.3}> {
+        m = MatMul(q, k) d = Mul(m, c) a = Add(d, bias) p = Softmax(a) y = MatMul(p, v) }"""
+    )
+    feeds = {name: draw(1, 2, 9, 8) for name in ("q", "v", "target")}
+    feeds |= {"k": draw(1, 2, 8, 9) + 3000, "bias": np.zeros((9, 9), np.float32)}
+    q, k, v, wanted = (torch.tensor(feeds[n]).double() for n in ("q", "k", "v", "target"))
+    y = torch.softmax(q.requires_grad_() @ k * 0.3, -1) @ v
+    (exact,) = torch.autograd.grad((y - wanted).square().mean(), q)
+    step = acdc.rewrite(model, grad="y", loss="mse", wrt="q", recompute=True, target=target)
+    found = torch.tensor(kit.run(step, **feeds)["q_grad"])
+    assert (found - exact).norm() < 0.01 * exact.norm()

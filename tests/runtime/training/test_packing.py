@@ -47,6 +47,7 @@ BATCHES = {
     "right": (RIGHT, 11),
     "left": (LEFT, 42),
     "other positions": (RIGHT | {"position_ids": PLACES * np.arange(1, 8)[:, None] % 11}, 19),
+    "many rows": ({name: x[[*[0] * 32, 1, 2, 2]] for name, x in RIGHT.items()}, 10),
     "one row": ({name: x[2:3] for name, x in RIGHT.items()}, 5),
 }
 """Each with the number of rows that the layers compute."""
@@ -111,8 +112,8 @@ def test_a_step_and_validation_are_pytorchs(
         monkeypatch.setattr(attention, "BLOCK", 4)
     (folder, network), (batch, rows) = exports(kind), BATCHES[case]
     out = tmp_path / "out.onnx"
-    history = acdc.train(folder, batch, out, validation=batch, batch_size=7, **SGD)
-    assert [packed_rows(model, batch) for model in opened] == [{(rows,)}] * 2
+    history = acdc.train(folder, batch, out, validation=batch, batch_size=35, **SGD)
+    assert [packed_rows(model, batch) for model in opened[-2:]] == [{(rows,)}] * 2
 
     given = {name: torch.tensor(x) for name, x in batch.items()}
     labels, weights = given.pop("target"), dict(network.named_parameters())
@@ -141,11 +142,18 @@ def test_the_accuracy_counts_the_labels_that_are_likeliest(exports, opened, tmp_
     )
 
 
+PROMPT = "p = Slice(h, zero, two, axis) s = ReduceSum(p, axis) m = Add(h, s)"
+"""The first token sees the second, and no other sees ahead."""
+
+
 @pytest.mark.parametrize(
     ("inputs", "mixing", "is_declared", "is_packed"),
     [
         ("", "m = CumSum(h, one)", True, True),
-        ("", "m = CumSum<reverse = 1>(h, one)", False, False),
+        ("", "m = CumSum(h, one)", False, False),
+        ("", "m = CumSum<reverse = 1>(h, one)", True, False),
+        ("", PROMPT, True, False),
+        ("", "f = Slice(h, zero, two, axis) m = Concat<axis = 1>(f, h)", True, False),
         (", float[B, 1, 8] style", "m = Add(h, style)", True, False),
         ("", "r = RandomNormalLike(h) m = Add(h, r)", True, False),
     ],
@@ -153,14 +161,15 @@ def test_the_accuracy_counts_the_labels_that_are_likeliest(exports, opened, tmp_
 def test_only_what_follows_from_a_prefix_is_packed(
     opened, tmp_path, inputs, mixing, is_declared, is_packed
 ):
-    text = f"""g (int64[B, T] input_ids{inputs}) => (float[B, T, 16] logits) <int64 one = {{1}}> {{
+    text = f"""g (int64[B, T] input_ids{inputs}) => (float[B, S, 16] logits)
+        <int64 one = {{1}}, int64[1] zero = {{0}}, int64[1] two = {{2}}, int64[1] axis = {{1}}> {{
         h = Gather(e, input_ids) {mixing} u = MatMul(m, v) logits = MatMul(u, w) }}"""
     onnx.save(
         with_weights(kit.parse(text), e=(16, 8), v=(8, 8), w=(8, 16)), tmp_path / "model.onnx"
     )
     kind = "ForCausalLM" if is_declared else "Model"
     (tmp_path / "config.json").write_text(f'{{"architectures": ["Some{kind}"]}}')
-    batch = {"input_ids": IDS, "target": LABELS}
+    batch = {"input_ids": IDS, "target": np.pad(LABELS, [(0, 0), (2 * ("Concat" in mixing), 0)])}
     batch |= {"style": np.ones((7, 1, 8), np.float32)} if inputs else {}
     acdc.train(tmp_path, batch, tmp_path / "out/", **SGD)
     made = {node.op_type for model in opened for node in model.graph}
@@ -182,6 +191,19 @@ def test_onnxruntimes_fused_layers_are_packed(opened, tmp_path):
         histories.append(
             acdc.train(tmp_path, batch, tmp_path / f"{kind}/", validation=batch, **flags)
         )
-    assert [packed_rows(model, batch) for model in opened] == [{(11,)}] * 2 + [{(7, 6)}] * 2
+    assert [packed_rows(model, batch) for model in opened[1:]] == [{(11,)}] * 2 + [{(7, 6)}] * 2
     packed, whole = ([*h.losses, *(one.validation_loss for one in h.epochs)] for h in histories)
     assert packed == pytest.approx(whole, rel=1e-4)
+
+
+def test_layers_that_start_from_kept_features_are_not_packed(tmp_path):
+    text = """g (int64[7, 6] input_ids) => (float[7, 6, 16] logits) {
+        h = Gather(e, input_ids) m = MatMul(h, u) t = Tanh(m) n = MatMul(t, v) logits = MatMul(n, w) }"""
+    model = with_weights(kit.parse(text), e=(16, 64), u=(64, 8), v=(8, 8), w=(8, 16))
+    onnx.save(model, tmp_path / "model.onnx")
+    (tmp_path / "config.json").write_text('{"architectures": ["SomeForCausalLM"]}')
+    batch = {"input_ids": IDS, "target": LABELS}
+    once, twice = (
+        acdc.train(tmp_path, batch, tmp_path / f"{n}/", wrt="v", epochs=n, **SGD) for n in (1, 2)
+    )
+    assert twice.features and twice.losses[0] == pytest.approx(once.losses[0], rel=1e-5)
