@@ -116,7 +116,7 @@ class Dataset:
             raise Error(f"{about}, so its first axis is not the batch. Choose another --grad.")
         if given and _without_ones(given[1:]) == _without_ones(shape[1:]):
             self._arrays[name] = self._arrays[name].reshape(self.rows, *shape[1:])
-        elif not (self._is_batch and len(given) == len(shape)):
+        elif len(given) != len(shape) or not (self._is_batch or self._has_own_length(given, shape)):
             raise Error(
                 f"{about}, so {name!r} must have the shape {[self.rows, *shape[1:]]}, not "
                 f"{list(given)}."
@@ -128,6 +128,12 @@ class Dataset:
             counts = (loss.labels(chunk).size for _, chunk in self._chunks(name))
             if not any(counts):
                 raise Error(f"every label is {IGNORED}, which is ignored.")
+
+    def _has_own_length(self, given: tuple[int, ...], tried: tuple[int, ...]) -> bool:
+        """Whether the targets differ from the trial's in their length alone, as the tokens do."""
+        tokens = self._arrays.get(exporters.TOKENS)
+        is_per_token = tokens is not None and tokens.ndim == 2 and given[:2] == tokens.shape
+        return is_per_token and given[2:] == tried[2:] and tried[1] == self._signature.tried_length
 
     def batch(self, rows: NDArray[Any], training: bool) -> Arrays:
         """Returns the feeds for these rows. Before `fit_loss`, they lack the loss's inputs."""

@@ -48,6 +48,8 @@ class Signature:
         self.emptied: Mapping[str, tuple[int, ...]] = {}
         """The caches that the model now takes to be empty."""
         self.prediction: Prediction | None = None
+        self.tried_length: int | None = None
+        """The number of tokens in each row of that trial."""
         self.extras: Mapping[str, tuple[str, np.dtype[Any]]] | None = None
         """For each further array that the loss reads, its input and its type."""
 

@@ -190,7 +190,11 @@ class Task:
         if is_suspect:
             causality.refuse_copying(predictor(), sample)
         self._is_causal = self._may_be_packed() and causality.is_confirmed(predictor(), sample, y)
-        signature.prediction = y
+        tokens = first_rows(sample)[0].get(exporters.TOKENS)
+        signature.prediction, signature.tried_length = (
+            y,
+            None if tokens is None else tokens.shape[-1],
+        )
         if loss is None and y.shape:
             raise Error(f"{y.name!r} is no scalar, so it is no loss. Give --loss, or --grad.")
         if isinstance(loss, CrossEntropy):

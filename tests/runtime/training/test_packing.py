@@ -207,3 +207,12 @@ def test_layers_that_start_from_kept_features_are_not_packed(tmp_path):
         acdc.train(tmp_path, batch, tmp_path / f"{n}/", wrt="v", epochs=n, **SGD) for n in (1, 2)
     )
     assert twice.features and twice.losses[0] == pytest.approx(once.losses[0], rel=1e-5)
+
+
+def test_validation_arrays_may_have_another_length(exports, tmp_path):
+    (folder, network), shorter = exports("llama"), {name: x[:, :4] for name, x in RIGHT.items()}
+    history = acdc.train(folder, RIGHT, tmp_path / "out.onnx", validation=shorter, **SGD)
+    given = {name.replace("target", "labels"): torch.tensor(x) for name, x in shorter.items()}
+    assert history.epochs[0].validation_loss == pytest.approx(
+        network(**given).loss.item(), rel=1e-4
+    )
