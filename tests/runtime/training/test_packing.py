@@ -198,7 +198,8 @@ def test_onnxruntimes_fused_layers_are_packed(opened, tmp_path):
 
 def test_layers_that_start_from_kept_features_are_not_packed(tmp_path):
     text = """g (int64[7, 6] input_ids) => (float[7, 6, 16] logits) {
-        h = Gather(e, input_ids) m = MatMul(h, u) t = Tanh(m) n = MatMul(t, v) logits = MatMul(n, w) }"""
+        h = Gather(e, input_ids) m = MatMul(h, u) t = Tanh(m) n = MatMul(t, v)
+        logits = MatMul(n, w) }"""
     model = with_weights(kit.parse(text), e=(16, 64), u=(64, 8), v=(8, 8), w=(8, 16))
     onnx.save(model, tmp_path / "model.onnx")
     (tmp_path / "config.json").write_text('{"architectures": ["SomeForCausalLM"]}')
