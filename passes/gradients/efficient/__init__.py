@@ -40,6 +40,8 @@ _EXPANSIONS = {
 _IDLE_CAST = Pattern(lambda op, x: op.Cast(x, ...), same_type, shared=True)
 _FINISHED = "acdc.finished"
 _FUSIBLE = {"Conv", "ConvTranspose", "Erf", "MatMulInteger", "Tanh"}
+_OWN_CODES = {("MatMulIntegerToFloat", 0), ("DequantizeLinear", 2)}
+"""The rows of `--precision int8`, and the zero points of a 4-bit matrix."""
 
 
 def suits(model: ir.Model, options: Options) -> bool:
@@ -127,8 +129,8 @@ def needs_no_optimizer(model: ir.Model) -> bool:
         return not is_kept and any(x and x.size >= products.LARGE for x in stored)
 
     def is_fusible(node: ir.Node) -> bool:
-        if node.op_type == "QuantizeLinear":  # unless `--precision int8` made it
-            return any(user.op_type != "MatMulIntegerToFloat" for user in node.successors())
+        if node.op_type == "QuantizeLinear":
+            return any((n.op_type, index) not in _OWN_CODES for n, index in node.outputs[0].uses())
         return node.op_type in _FUSIBLE
 
     return bool(model.meta.get(_FINISHED)) and not any(
