@@ -1,6 +1,6 @@
 """Training starts each row from an empty cache, and keeps none. So all inputs have one length."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import onnx_ir as ir
 
@@ -42,7 +42,14 @@ def share_token_sizes(model: ir.Model, alike: Container[str]) -> None:
     op, fed = Builder(model), {value.name: value for value in model.graph.inputs}
     fed[TOKENS].meta[NEVER_EMPTY] = True
     for value in (value for name, value in fed.items() if name in alike):
-        op.scope, uses = walk.name(value), value.uses()
-        op.prepend(model.graph, same := idioms.reshape_like(op, op(value), op(fed[TOKENS])))
-        for user, index in uses:
-            user.replace_input_with(index, same.value)
+        share_sizes(op, value, fed[TOKENS], value.uses())
+
+
+def share_sizes(
+    op: Builder, fed: ir.Value, like: ir.Value, uses: Iterable[tuple[ir.Node, int]]
+) -> None:
+    """Has these uses read an input in the shape of another. That proves it, or fails the run."""
+    op.scope = walk.name(fed)
+    op.prepend(op.model.graph, same := idioms.reshape_like(op, op(fed), op(like)))
+    for user, index in uses:
+        user.replace_input_with(index, same.value)

@@ -12,6 +12,7 @@ from acdc.ir.ops import key_of
 from acdc.passes.context import Context
 from acdc.passes.gradients import efficient
 from acdc.passes.optimize.common_subexpressions import merge_common_subexpressions
+from acdc.passes.training.caches import share_sizes
 
 _EMPTY_SIZES_SINCE = 14  # the opset from which a Reshape takes a zero at its word
 
@@ -30,22 +31,15 @@ def _is_index(node: ir.Node) -> bool:
 
 
 def _share_cache_sizes(model: ir.Model) -> None:
-    """Has the caches that are declared alike, and that grow alike, share one mask.
-
-    Each is reshaped to the first one's shape. That proves them equal, or fails the run.
-    """
+    """Has the caches that are declared alike, and that grow alike, share one mask."""
     op, firsts = Builder(model), dict[Hashable, ir.Value]()
     for cache in (value for value in model.graph.inputs if exporters.names_cache(walk.name(value))):
         sizes = tuple(
             n if isinstance(n, int) else exporters.size_name(n) for n in cache.shape or ()
         )
         uses = [use for use in cache.uses() if _only_appends(*use)]
-        if not (uses and sizes) or None in sizes:
-            continue
-        op.scope, first = walk.name(cache), firsts.setdefault(sizes, cache)
-        op.prepend(model.graph, same := idioms.reshape_like(op, op(cache), op(first)))
-        for user, index in uses:
-            user.replace_input_with(index, same.value)
+        if uses and sizes and None not in sizes:
+            share_sizes(op, cache, firsts.setdefault(sizes, cache), uses)
 
 
 def _only_appends(node: ir.Node, index: int) -> bool:

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from tempfile import gettempdir
 from typing import Any
@@ -86,10 +87,10 @@ class Programs:
     def step(self, resumed: frozenset[str] | None, history: History) -> Result:
         """Compiles the step, and fills in the plan. `resumed` are the checkpoint's variables."""
         task, prepared = self.task, self.task.prepared
-        largest = self.loaders.largest_batch()
+        largest = cache(self.loaders.largest_batch)
         has_length = task.options.is_causal and self.loaders.drawn
         options = task.options.with_flags(
-            longest=largest[exporters.TOKENS].shape[-1] if has_length else None,
+            longest=largest()[exporters.TOKENS].shape[-1] if has_length else None,
             replicated=self._world.size > 1,
             resumed=resumed,
             loss_alone=True,
@@ -131,7 +132,7 @@ class Programs:
             update = options.update
             waits = update.clip_norm is not None or update.replicated
             copies = 2 if update.accumulate > 1 else int(waits)
-            history.plan.memory = memory.estimate(step, self.loss, largest, copies)
+            history.plan.memory = memory.estimate(step, self.loss, largest(), copies)
         elif not self.settings.trust_provider:
             history.plan.provider = self._check_provider(options)
         return step

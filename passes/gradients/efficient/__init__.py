@@ -59,9 +59,10 @@ def suits(model: ir.Model, options: Options) -> bool:
 
 def pack(model: ir.Model, context: Context) -> None:
     """Packs the tokens of a model that is known to be causal, unless its rows affect each other."""
-    options, effects = context.options, context.effects(model)
+    options = context.options
     if not (options.is_causal and context.loss and are_met(packing.DEMANDS, options)):
         return
+    effects = context.effects(model)
     if any(effects.of(n) or n.op_type == "DynamicQuantizeLinear" for n in walk.nodes(model.graph)):
         return
     op = Builder(model)
